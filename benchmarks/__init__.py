@@ -1,0 +1,1 @@
+"""Models and timings. Run `python -m benchmarks --help`."""

@@ -1,0 +1,50 @@
+"""The cases that speed goals are stated on, each with a small twin for checking values."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks import models
+from benchmarks.models import Workload
+
+
+class Case(NamedTuple):
+    full: Callable[[], Workload]
+    small: Callable[[], Workload]
+    goal: float | None = None  # The least speed-up over folx at its best.
+
+
+def _wave_function(
+    model: Callable[..., Workload], n: int, batch: int, goal: float | None = None
+) -> Case:
+    return Case(partial(model, n, batch), partial(model, 6, 2, width=8, layers=2, dets=2), goal)
+
+
+CASES: dict[str, Case] = {
+    "psiformer-14": _wave_function(models.psiformer, 14, 16),
+    "psiformer-42": _wave_function(models.psiformer, 42, 8, goal=1.0),
+    "lapnet-14": _wave_function(models.lapnet, 14, 16),
+    "lapnet-42": _wave_function(models.lapnet, 42, 8, goal=1.3),
+    "ferminet-42": _wave_function(models.ferminet, 42, 8),
+    "tied-attention-84": Case(
+        partial(models.tied_attention, 84, 2), partial(models.tied_attention, 5, 2, width=8, dets=2)
+    ),
+    "slater-jastrow-128": Case(
+        partial(models.slater_jastrow, 128, 8),
+        partial(models.slater_jastrow, 8, 2, width=8, dets=2),
+    ),
+    "sparse-attention-64": Case(
+        partial(models.sparse_attention, 64, 16),
+        partial(models.sparse_attention, 7, 2, width=5),
+        goal=3.0,
+    ),
+    "node-mlp-100": Case(partial(models.node_mlp, 100, 20), partial(models.node_mlp, 5, 2)),
+    "mixed-mlp-100": Case(
+        partial(models.mixed_mlp, 100, 4), partial(models.mixed_mlp, 5, 2, width=6)
+    ),
+    "pinn-50": Case(partial(models.pinn, 50, 256), partial(models.pinn, 5, 2, hidden=(9, 8, 7))),
+    "neighbour-net-128": Case(
+        partial(models.neighbour_net, 128, 8),
+        partial(models.neighbour_net, 7, 2, width=5, neighbours=3),
+    ),
+}

@@ -1,0 +1,172 @@
+"""Checking what users pass in. Each error names their line, the cause and the remedy."""
+
+import operator
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap.sparsity import is_threshold
+
+Argnums = int | Sequence[int] | None
+_LIBRARIES = tuple(Path(file).parent for file in (__file__, jax.__file__))
+
+
+def located(message: str) -> str:
+    """`message` behind the innermost line that is neither ours nor JAX's."""
+    for frame, line in traceback.walk_stack(None):
+        file = Path(frame.f_code.co_filename)
+        if file.name != "contextlib.py" and not any(map(file.is_relative_to, _LIBRARIES)):
+            return f"{file}:{line}: {message}"
+    return message
+
+
+def check_options(f: Any, threshold: Any) -> None:
+    if not callable(f):
+        raise TypeError(
+            located(
+                f"expected a function, got {type(f).__name__}. Transform the function first and call "
+                "the result: `laplacian(f)(x)`."
+            )
+        )
+    if not is_threshold(threshold):
+        raise ValueError(
+            located(
+                f'sparsity_threshold={threshold!r} is not valid. Pass "auto", a count (an int such as '
+                "6), a share of the inputs (a float between 0 and 1), or 0 for dense Jacobians."
+            )
+        )
+
+
+def positions(argnums: Argnums, count: int, name: str) -> tuple[int, ...]:
+    """The positional arguments to differentiate, out of `count`."""
+    if argnums is None and count > 1 and name != "forward_laplacian":
+        raise TypeError(
+            located(
+                f"{name} got {count} positional arguments and no `argnums`, so it cannot tell which to "
+                "differentiate. Pass `argnums` (1 for `f(params, x)`), or close over the others."
+            )
+        )
+    try:
+        listed: Any = (
+            range(count) if argnums is None else argnums if np.iterable(argnums) else [argnums]
+        )
+        chosen = [operator.index(i) for i in listed]
+    except TypeError:
+        raise TypeError(
+            located(f"argnums={argnums!r} is not valid. Pass an int or a tuple of ints.")
+        ) from None
+    if not chosen or not all(-count <= i < count for i in chosen):
+        raise TypeError(
+            located(
+                f"{name} has nothing to differentiate at argnums={argnums!r}: the call has {count} "
+                "positional argument(s). Pass the input by position; keyword arguments are constants."
+            )
+        )
+    if len({i % count for i in chosen}) < len(chosen):
+        raise ValueError(located(f"argnums={argnums!r} names an argument twice. Name each once."))
+    return tuple(i % count for i in chosen)
+
+
+def real_input(leaf: Any, name: str) -> Array:
+    try:
+        array = jnp.asarray(leaf)
+    except (TypeError, ValueError):
+        raise TypeError(
+            located(
+                f"{name} is a {type(leaf).__name__}, which cannot be differentiated. Leave it out with "
+                "`argnums`, or pass it by keyword."
+            )
+        ) from None
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(
+            located(
+                f"{name} is complex ({array.dtype}), but differentiated inputs must be real. Pass its "
+                "real and imaginary parts as real inputs, or leave it out with `argnums`."
+            )
+        )
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            located(
+                f"{name} has dtype {array.dtype}, but differentiated inputs must be floating point. "
+                "Convert it with `.astype(float)`, or leave it out with `argnums`."
+            )
+        )
+    return array
+
+
+def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
+    """One array of `values` (weights or masses) for each leaf of `inputs`, checked against it.
+
+    `values` may stop short of the leaves: one scalar serves a whole subtree.
+    """
+    structure = jax.tree.structure(inputs)
+    try:
+        leaves = structure.flatten_up_to(values)
+    except (TypeError, ValueError):
+        try:
+            leaves = jax.tree.leaves(jax.tree.broadcast(values, inputs))
+        except (TypeError, ValueError):
+            raise ValueError(
+                located(
+                    f"`{name}` has the structure {jax.tree.structure(values)}, but the differentiated "
+                    f"input has {structure}. Pass one scalar, or a pytree like the input."
+                )
+            ) from None
+    return [
+        _fitted(leaf, jnp.shape(x), name)
+        for leaf, x in zip(leaves, jax.tree.leaves(inputs), strict=True)
+    ]
+
+
+def _fitted(leaf: Any, shape: tuple[int, ...], name: str) -> Array:
+    try:
+        array = jnp.asarray(leaf)
+    except (TypeError, ValueError):
+        array = None
+    if array is None or jnp.iscomplexobj(array):
+        raise TypeError(
+            located(f"`{name}` holds {leaf!r}. Pass a real scalar or array for each input.")
+        )
+    if array.ndim and array.ndim != len(shape):
+        new_axes = ", ".join([":"] * array.ndim + ["None"] * (len(shape) - array.ndim))
+        hint = (
+            f", such as `{name}[{new_axes}]` for one value per row"
+            if array.ndim < len(shape)
+            else ""
+        )
+        if len(shape) == 1 and array.ndim > 1:
+            hint = f", such as `{name}.ravel()`"
+        raise ValueError(
+            located(
+                f"`{name}` has shape {array.shape}, but its input has shape {shape}, so it is unclear "
+                f"which axes it means. Pass a scalar or an array of the input's rank{hint}."
+            )
+        )
+    if array.ndim and any(n not in (1, size) for n, size in zip(array.shape, shape, strict=True)):
+        raise ValueError(
+            located(
+                f"`{name}` has shape {array.shape}, which does not broadcast to its input's shape "
+                f"{shape}. Give each axis the input's size or size 1 (for flat coordinates and one "
+                f"value per particle, `jnp.repeat({name}, 3)`)."
+            )
+        )
+    return array
+
+
+def check_masses(masses: Any) -> None:
+    for leaf in jax.tree.leaves(masses):
+        concrete = isinstance(
+            leaf, int | float | np.ndarray | np.generic | Array
+        ) and not isinstance(leaf, jax.core.Tracer)
+        if concrete and not np.iscomplexobj(leaf) and not (np.asarray(leaf) > 0).all():
+            raise ValueError(
+                located(
+                    f"`masses` must be positive, got {leaf}. To hold a particle still, give it the mass `jnp.inf`."
+                )
+            )

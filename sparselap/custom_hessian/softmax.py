@@ -1,0 +1,201 @@
+"""Softmax and logsumexp in centred form, which stays accurate when the softmax saturates.
+
+The mean Σⱼ pⱼ Jⱼ is constant along the softmax's axis. For sparse logits it is therefore one small
+dense term beside their narrow ones, and a later product with V contracts only that term's scale.
+This is the two-step softmax: no array of directions × rows × columns exists at any point.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sparselap import sparsity
+from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.jet import Jet, total
+from sparselap.interpreter.rules.derivatives import body, derivative_graph
+from sparselap.interpreter.walk import Match, Site
+from sparselap.sparsity import Jacobian
+
+Axes = tuple[int, ...]
+
+
+def _centred(
+    site: Site, logits: Jet, p: Array, axes: Axes
+) -> tuple[Jacobian, Jacobian, Array | None]:
+    """m = Σ p J,  c = J - m,  t = L + Σ c²."""
+    shape = logits.jacobian.shape
+    mean = sparsity.sum_over(logits.jacobian, axes, p)
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    centred = sparsity.add(
+        logits.jacobian, sparsity.broadcast(sparsity.scale(mean, -1), shape, kept)
+    )
+    return mean, centred, total(logits.laplacian, site.inner(centred, centred))
+
+
+def _softmax(site: Site, logits: Jet, *, axes: Axes) -> Jet:
+    """J = p c,  L = p (t - Σ p t)."""
+    p = site.value
+    _, centred, t = _centred(site, logits, p, axes)
+    laplacian = None if t is None else p * (t - (p * t).sum(axes, keepdims=True))
+    return Jet(p, sparsity.scale(centred, p), laplacian)
+
+
+def _logsumexp(site: Site, logits: Jet, *, axes: Axes) -> Jet:
+    """J = m,  L = Σ p t."""
+    p = jax.nn.softmax(logits.value, axes)
+    mean, _, t = _centred(site, logits, p, axes)
+    laplacian = None if t is None else (p * t).sum(axes).reshape(site.shape)
+    return Jet(site.value, sparsity.reshape(mean, site.shape), laplacian)
+
+
+def match_softmax(node: Node) -> Match | None:
+    """exp(a) / Σ exp(a), or a `custom_jvp` function with a softmax's first two derivatives."""
+    if spelled := _spelled_softmax(node):
+        return Match(partial(_softmax, axes=spelled.axes), [spelled.operand])
+    if (axes := _custom_softmax(node)) is not None:
+        return Match(partial(_softmax, axes=axes), node.inputs)
+    return None
+
+
+def match_logsumexp(node: Node) -> Match | None:
+    """log Σ exp(a), or a `custom_jvp` function whose rule is Σ softmax(a) t."""
+    if node.name == "log" and jnp.issubdtype(node.outputs[0].dtype, jnp.floating):
+        absolute = node.inputs[0].made_by("abs")
+        summed = _sum_behind((absolute or node).inputs[0], keepdims=False)
+        exp = summed and summed.operand.made_by("exp")
+        if summed and exp and exp.outputs[0].dtype == node.outputs[0].dtype:
+            return Match(partial(_logsumexp, axes=summed.axes), exp.inputs)
+    elif _is_unary_custom(node):
+        graph = derivative_graph(node, [0])
+        summed = _sum_behind(graph.outputs[0], keepdims=False)
+        p = summed and _other_factor(summed.operand, graph.inputs[1])
+        if (
+            summed
+            and p
+            and p.node
+            and p.node.inputs == graph.inputs[:1]
+            and _is_true_softmax(p.node, summed.axes)
+        ):
+            return Match(partial(_logsumexp, axes=summed.axes), node.inputs)
+    return None
+
+
+class _Sum(NamedTuple):
+    operand: Value
+    axes: Axes
+
+
+def _sum_behind(value: Value, keepdims: bool) -> _Sum | None:
+    """The `reduce_sum` that `value` is, but for axes of size 1. With `keepdims`, it must line up
+    with the sum's operand, and may be broadcast to that."""
+    base, origins = _origins(value)
+    if not (node := base.made_by("reduce_sum")):
+        return None
+    operand, axes = node.inputs[0], tuple(map(int, node.params["axes"]))
+    kept = [axis for axis in range(len(operand.shape)) if axis not in axes]
+    if keepdims:
+        fits = origins == {kept[axis]: axis for axis, size in enumerate(base.shape) if size != 1}
+        fits = fits and len(value.shape) in (0, len(operand.shape))
+    else:
+        long = [axis for axis, size in enumerate(value.shape) if size != 1]
+        fits = sorted(origins) == long and [origins[axis] for axis in long] == sorted(
+            origins.values()
+        )
+    return _Sum(operand, axes) if fits else None
+
+
+def _spelled_softmax(node: Node) -> _Sum | None:
+    """The logits and the axes, if `node` is exp(a) / Σ exp(a)."""
+    if node.name == "div" and (exp := node.inputs[0].made_by("exp")):
+        summed = _sum_behind(node.inputs[1], keepdims=True)
+        if (
+            summed
+            and summed.operand is node.inputs[0]
+            and node.outputs[0].shape == summed.operand.shape
+        ):
+            return _Sum(_unshifted(exp.inputs[0], summed.axes), summed.axes)
+    return None
+
+
+def _origins(value: Value) -> tuple[Value, dict[int, int]]:
+    """What `value` is a broadcast of, and the axis there of each axis along which it varies."""
+    long = [axis for axis, size in enumerate(value.shape) if size != 1]
+    if node := value.made_by("broadcast_in_dim", "reshape"):
+        (operand,) = node.inputs
+        before = [axis for axis, size in enumerate(operand.shape) if size != 1]
+        base, origins = _origins(operand)
+        if node.name == "broadcast_in_dim":
+            return base, {
+                int(node.params["broadcast_dimensions"][a]): o for a, o in origins.items()
+            }
+        same = [operand.shape[axis] for axis in before] == [value.shape[axis] for axis in long]
+        if same and node.params["dimensions"] is None:
+            return base, {long[before.index(axis)]: origin for axis, origin in origins.items()}
+    return value, {axis: axis for axis in long}
+
+
+def _unshifted(logits: Value, axes: Axes) -> Value:
+    """A softmax ignores a shift, such as the maximum, so its derivatives are never needed."""
+    if (sub := logits.made_by("sub")) and sub.inputs[0].shape == logits.shape:
+        if not set(axes).intersection(_origins(sub.inputs[1])[1]):
+            return sub.inputs[0]
+    return logits
+
+
+def _is_unary_custom(node: Node) -> bool:
+    """A cheap filter before any rule is traced: one real operand, and an `exp` in the body."""
+    if node.name != "custom_jvp_call" or len(node.inputs) != 1 or len(node.outputs) != 1:
+        return False
+    real = all(jnp.issubdtype(v.dtype, jnp.floating) for v in (*node.inputs, *node.outputs))
+    names = {inner.name for inner in body(node).nodes}
+    return real and not node.params["num_consts"] and {"exp", "reduce_sum"} <= names
+
+
+def _other_factor(product: Value, factor: Value) -> Value | None:
+    if (node := product.made_by("mul")) and factor in node.inputs:
+        other = node.inputs[node.inputs[0] is factor]
+        return other if other.shape == factor.shape else None
+    return None
+
+
+def _softmax_rule(node: Node) -> tuple[Node, Axes] | None:
+    """If the rule of `node` is p (t - Σ p t), with p a call on the same operand: it and the axes."""
+    if not _is_unary_custom(node):
+        return None
+    graph = derivative_graph(node, [0])
+    x, t = graph.inputs
+    product = graph.outputs[0].made_by("mul")
+    for p, centred in (product.inputs, product.inputs[::-1]) if product else ():
+        if (
+            (sub := centred.made_by("sub"))
+            and sub.inputs[0] is t
+            and p.node
+            and p.node.inputs == [x]
+        ):
+            summed = _sum_behind(sub.inputs[1], keepdims=True)
+            if summed and _other_factor(summed.operand, t) is p and _same_body(node, p.node):
+                return p.node, summed.axes
+    return None
+
+
+def _same_body(a: Node, b: Node) -> bool:
+    return a.name == b.name and str(a.params["call_jaxpr"]) == str(b.params["call_jaxpr"])
+
+
+def _custom_softmax(node: Node) -> Axes | None:
+    """The rule is the first derivative, and the rule of the call inside it gives the second."""
+    first = _softmax_rule(node)
+    second = first and _softmax_rule(first[0])
+    return first[1] if first and second and first[1] == second[1] else None
+
+
+def _is_true_softmax(node: Node, axes: Axes) -> bool:
+    """Whether value and rule are both a softmax's, over `axes`."""
+    if _custom_softmax(node) != axes:
+        return False
+    graph = body(node)
+    last = graph.outputs[0].node
+    return last is not None and _spelled_softmax(last) == (graph.inputs[0], axes)

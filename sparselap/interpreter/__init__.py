@@ -1,0 +1,1 @@
+"""The walk over a jaxpr that carries value, Jacobian and Laplacian, and its rules."""

@@ -1,0 +1,40 @@
+"""Everything that differs between JAX releases."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[Any], **overrides: Any) -> list[Any]:
+    """Apply an equation's primitive to new operands."""
+    got: Any = eqn.primitive.get_bind_params(eqn.params | overrides)
+    subfunctions, params = got if isinstance(got, tuple) else ((), got)  # A pair before 0.10.
+    result = eqn.primitive.bind(*subfunctions, *args, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def opened(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """The equations and the constants of a jaxpr, closed or not. From 0.11 on, all are closed."""
+    return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
+
+
+def inlined_body(eqn: core.JaxprEqn) -> Any | None:
+    """The jaxpr of an equation that is nothing more than a call."""
+    if eqn.primitive.name == "jit":
+        return eqn.params["jaxpr"]
+    if eqn.primitive.name in ("closed_call", "core_call", "eval_jaxpr"):
+        return eqn.params["call_jaxpr"]
+    return None
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # Before 0.11.
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def top_k_axis(params: dict[str, Any], rank: int) -> int:
+    return params.get("axis", -1) % rank  # Always the last before 0.8.

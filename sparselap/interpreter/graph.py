@@ -1,0 +1,156 @@
+"""A jaxpr as one flat graph, in which a rule can look at what produced its operands."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core, source_info_util
+
+from sparselap.interpreter import compat
+
+_PIECEWISE_CONSTANT = frozenset({"stop_gradient", "floor", "ceil", "round"})
+# Their results can differ between trace time and run time, although their operands do not.
+_NEVER_STATIC = frozenset({"axis_index", "platform_index", "pure_callback", "rng_uniform", "psum"})
+
+
+@dataclass(eq=False)
+class Value:
+    aval: Any
+    node: "Node | None" = None
+    constant: Any = None  # A literal or a closed-over array, which may be a tracer.
+    alias: "Value | None" = None  # The same value in the enclosing graph.
+    tracked: bool = False  # It may have derivatives.
+    static: bool = False  # It can be computed at trace time.
+    known: np.ndarray | None = None  # Its static value, once a rule has asked.
+    users: list["Node | None"] = field(default_factory=list)  # None stands for a graph output.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    def inner(self, tracked: bool | None = None) -> "Value":
+        """This value as an input of a nested graph."""
+        tracked = self.tracked if tracked is None else tracked
+        return Value(self.aval, alias=self, tracked=tracked, static=self.static)
+
+    def made_by(self, *names: str) -> "Node | None":
+        return self.node if self.node and self.node.name in names else None
+
+
+@dataclass(eq=False)
+class Node:
+    eqn: core.JaxprEqn
+    inputs: list[Value]
+    position: int
+    callers: tuple[core.JaxprEqn, ...]  # The equations around this one, innermost first.
+    outputs: list[Value] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def location(self) -> str:
+        """The user's `file:line`. Equations inside JAX's own functions have only their caller's."""
+        lines = (source_info_util.summarize(eqn.source_info) for eqn in (self.eqn, *self.callers))
+        return next((line for line in lines if line and _PACKAGE not in line), "unknown location")
+
+    def bind(self, *args: Any, **overrides: Any) -> list[Any]:
+        info = self.eqn.source_info
+        stack = source_info_util.current_name_stack() + info.name_stack
+        with source_info_util.user_context(info.traceback, name_stack=stack), self.eqn.ctx.manager:
+            return compat.bind(self.eqn, args, **overrides)
+
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+@dataclass
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+
+def is_inexact(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def flatten(
+    jaxpr: Any, inputs: Sequence[Value], caller: Node | None = None, effects: bool = True
+) -> Graph:
+    """Inline every `jit`, and drop what reaches neither an output nor, if wanted, an effect."""
+    nodes: list[Node] = []
+    outputs = _inline(jaxpr, inputs, nodes, (caller.eqn, *caller.callers) if caller else ())
+    live = ancestors(outputs, [node for node in nodes if effects and node.eqn.effects])
+    for node in live:
+        for value in node.inputs:
+            value.users.append(node)
+    for value in outputs:
+        value.users.append(None)
+    return Graph(list(inputs), live, outputs)
+
+
+def ancestors(values: Iterable[Value], nodes: Iterable[Node] = ()) -> list[Node]:
+    """`nodes`, and all that they and `values` are computed from, in program order."""
+    pending = [*nodes, *(value.node for value in values)]
+    found: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) and node not in found:
+            found.add(node)
+            pending += [value.node for value in node.inputs]
+    return sorted(found, key=lambda node: node.position)
+
+
+def _inline(
+    closed: Any, inputs: Sequence[Value], nodes: list[Node], callers: tuple[core.JaxprEqn, ...]
+) -> list[Value]:
+    jaxpr, constants = compat.opened(closed)
+    env = {var: _constant(var, c) for var, c in zip(jaxpr.constvars, constants, strict=True)}
+    env.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Value:
+        return _constant(atom, atom.val) if isinstance(atom, core.Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        if (body := compat.inlined_body(eqn)) is not None:
+            outputs = _inline(body, operands, nodes, (eqn, *callers))
+        else:
+            nodes.append(node := Node(eqn, operands, len(nodes), callers))
+            tracked = any(value.tracked for value in operands) and not _is_flat(node)
+            static = all(v.static for v in operands) and not (
+                eqn.effects or node.name in _NEVER_STATIC
+            )
+            node.outputs = outputs = [
+                Value(var.aval, node, tracked=tracked and is_inexact(var.aval), static=static)
+                for var in eqn.outvars
+            ]
+        env.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _constant(atom: Any, constant: Any) -> Value:
+    static = isinstance(atom.aval, jax.core.ShapedArray) and not isinstance(
+        constant, jax.core.Tracer
+    )
+    return Value(atom.aval, constant=constant, static=static)
+
+
+def _is_flat(node: Node) -> bool:
+    if node.name == "sign":
+        return not jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
+    return node.name in _PIECEWISE_CONSTANT

@@ -1,0 +1,102 @@
+"""Sums, products, quotients, selects, and the parts of a complex number."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+
+from sparselap import sparsity
+from sparselap.interpreter.jet import Jet, times, total
+from sparselap.interpreter.rules.linear import linear
+from sparselap.interpreter.walk import Rule, Site
+from sparselap.sparsity import Jacobian, add, scale
+
+
+def spread(site: Site, jet: Jet) -> Jacobian:
+    """An operand's Jacobian with the output's shape and type. This copies nothing."""
+    return sparsity.broadcast(
+        sparsity.convert(jet.jacobian, site.node.outputs[0].dtype), site.shape
+    )
+
+
+def _combination(*coefficients: complex) -> Rule:
+    """y = Σ cᵢ xᵢ."""
+
+    def rule(site: Site, *operands: Jet) -> Jet:
+        jacobians, laplacians = [], []
+        for c, jet in zip(coefficients, operands, strict=True):
+            jet = jet.astype(site.node.outputs[0].dtype) if jet.tracked else jet
+            jacobians.append(spread(site, jet) if c == 1 else scale(spread(site, jet), c))
+            laplacians.append(jet.laplacian if c == 1 else times(c, jet.laplacian))
+        return Jet(site.value, add(*jacobians), total(*laplacians))
+
+    return rule
+
+
+def _mul(site: Site, a: Jet, b: Jet) -> Jet:
+    """J = Ja b + a Jb,  L = La b + a Lb + 2 Σ Ja Jb."""
+    same = a.jacobian is b.jacobian
+    a, b = (jet.astype(site.node.outputs[0].dtype) for jet in (a, b))
+    ja = spread(site, a)
+    jb = ja if same else spread(site, b)
+    halves = [
+        (j, jet.laplacian, other.value)
+        for j, jet, other in ((ja, a, b), (jb, b, a))
+        if not other.vanishes
+    ]
+    jacobian = add(
+        Jacobian(ja.directions, ja.shape, ja.dtype), *(scale(j, by) for j, _, by in halves)
+    )
+    laplacian = total(*(times(by, part) for _, part, by in halves), times(2, site.inner(ja, jb)))
+    return Jet(site.value, jacobian, laplacian)
+
+
+def _div(site: Site, a: Jet, b: Jet) -> Jet:
+    """J = (Ja - y Jb) / b,  L = (La - y Lb - 2 Σ J Jb) / b.
+
+    `y` is the last scale on `Jb`, so a denominator that is broadcast keeps its small Jacobian.
+    """
+    reciprocal, jb = 1 / b.value, spread(site, b)
+    jacobian, laplacian = scale(spread(site, a), reciprocal), a.laplacian
+    if b.tracked and not a.vanishes:
+        jacobian = add(jacobian, scale(scale(jb, -reciprocal), site.value))
+        laplacian = total(laplacian, times(-site.value, b.laplacian))
+    laplacian = total(laplacian, times(-2, site.inner(jacobian, jb)))
+    return Jet(site.value, jacobian, None if laplacian is None else laplacian / b.value)
+
+
+def _select(site: Site, _: Jacobian, *cases: Jacobian) -> Jacobian:
+    which = site.static(0)
+    which = jnp.asarray(site.arguments[0]) if which is None else which
+
+    def chosen(k: int) -> np.ndarray:
+        if which.dtype == bool:
+            return which if k else ~which
+        return which.clip(0, len(cases) - 1) == k
+
+    return add(
+        *(
+            case if case.is_zero else sparsity.select(case, chosen(k))
+            for k, case in enumerate(cases)
+        )
+    )
+
+
+def _unary(operation: Callable[[Jacobian], Jacobian]) -> Rule:
+    return linear(lambda _, jacobian: operation(jacobian))
+
+
+RULES: dict[str, Rule] = {
+    "add": _combination(1, 1),
+    "add_any": _combination(1, 1),
+    "sub": _combination(1, -1),
+    "neg": _combination(-1),
+    "complex": _combination(1, 1j),
+    "mul": _mul,
+    "div": _div,
+    "select_n": linear(_select),
+    "conj": _unary(sparsity.conjugate),
+    "real": _unary(sparsity.real_part),
+    "imag": _unary(sparsity.imaginary_part),
+    "convert_element_type": linear(lambda s, j: sparsity.convert(j, s.params["new_dtype"])),
+}

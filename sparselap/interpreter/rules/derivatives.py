@@ -1,0 +1,177 @@
+"""Primitives defined by a derivative rule: `custom_jvp`, `custom_vjp`, and any that we don't know.
+
+A rule is a function T(x, t) = f′(x) t made of other primitives, so our own rules can walk it and
+keep its sparsity. With `x` carrying its Jacobian J alone, and t = (value 0, J, 2L), the result has
+the Jacobian f′ J and the Laplacian 2 (f′ L + Σ f″[J, J]).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.jet import Jet, times
+from sparselap.interpreter.rules.generic import (
+    differentiating,
+    floating_outputs,
+    nested_jvp,
+    restricted,
+)
+from sparselap.interpreter.walk import Rule, Site
+
+# A rule may call its own function on a tangent, which would recurse forever.
+_DEEPEST = 2
+_JOINTLY_LINEAR = frozenset(
+    """add add_any broadcast_in_dim concatenate conj convert_element_type copy cumsum imag neg pad
+    real reduce_sum reshape rev select_n slice split squeeze stack sub transpose""".split()
+)
+
+Pushforward = Callable[[Callable[..., Any], tuple[Array, ...], tuple[Array, ...]], list[Array]]
+
+
+def _forward(fn: Callable[..., Any], xs: tuple[Array, ...], ts: tuple[Array, ...]) -> list[Array]:
+    return jax.jvp(fn, xs, ts)[1]
+
+
+def _transposed(
+    fn: Callable[..., Any], xs: tuple[Array, ...], ts: tuple[Array, ...]
+) -> list[Array]:
+    """The pullback is linear, so its own pullback is the forward rule."""
+    ys, pullback = jax.vjp(fn, *xs)
+    return jax.vjp(pullback, [jnp.zeros_like(y) for y in ys])[1](ts)[0]
+
+
+def body(node: Node) -> Graph:
+    """What a function with a custom derivative computes."""
+    return flatten(node.params["call_jaxpr"], [value.inner() for value in node.inputs], node)
+
+
+def derivative_graph(
+    node: Node, moving: Sequence[int], pushforward: Pushforward = _forward
+) -> Graph:
+    """T(x, t): from all operands and the tangents of those in `moving`, to the outputs' tangents."""
+
+    def rule(args: list[Any], tangents: tuple[Array, ...]) -> list[Array]:
+        return pushforward(restricted(node, moving, args), tuple(args[i] for i in moving), tangents)
+
+    avals = [value.aval for value in node.inputs]
+    jaxpr = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
+    inputs = [value.inner(i in moving) for i, value in enumerate(node.inputs)]
+    inputs += [Value(avals[i], tracked=True) for i in moving]
+    return flatten(jaxpr, inputs, node, effects=False)  # The node's own value has the effects.
+
+
+def through_jvp(site: Site, *operands: Jet, pushforward: Pushforward = _forward) -> list[Jet | Any]:
+    if site.interpreter.depth >= _DEEPEST:
+        return nested_jvp(site, *operands)
+    moving = [i for i, jet in enumerate(operands) if jet.tracked]
+    with differentiating(site):
+        graph = derivative_graph(site.node, moving, pushforward)
+    tangents = graph.inputs[len(operands) :]
+    primal = _independent_nodes(graph, tangents)
+    if site.node.name not in RULES and any(
+        n.name == site.node.name for n in graph.nodes if n not in primal
+    ):
+        return nested_jvp(site, *operands)  # It is linear in an operand, and its own derivative.
+
+    second_order = site.interpreter.second_order
+    inputs = [
+        Jet(jet.value, jet.jacobian) if jet.tracked and second_order else jet.value
+        for jet in operands
+    ]
+    for jet in (operands[i] for i in moving):
+        inputs.append(Jet(jnp.zeros_like(jet.value), jet.jacobian, times(2, jet.laplacian)))
+    interpreter = replace(site.interpreter, depth=site.interpreter.depth + 1)
+    outputs = interpreter.run(graph, inputs, primal, _vanishing(graph, tangents))
+    results = list(site.values)
+    for k, output, value in zip(floating_outputs(site), outputs, graph.outputs, strict=True):
+        if isinstance(output, Jet) and value.node not in primal:
+            results[k] = Jet(results[k], output.jacobian, times(0.5, output.laplacian))
+    return results
+
+
+def _independent_nodes(graph: Graph, tangents: Sequence[Value]) -> frozenset[Node]:
+    reached = set(tangents)
+    for node in graph.nodes:
+        if reached.intersection(node.inputs):
+            reached.update(node.outputs)
+    return frozenset(node for node in graph.nodes if not reached.intersection(node.inputs))
+
+
+def _vanishing(graph: Graph, tangents: Sequence[Value]) -> frozenset[Value]:
+    """Values that are zero where the tangents are. Missing one costs time, not accuracy."""
+    zero = set(tangents)
+    for node in graph.nodes:
+        zero.update(value for value in node.inputs if _is_literal_zero(value))
+        found = [value in zero for value in node.inputs[node.name == "select_n" :]]
+        if (
+            (node.name in _JOINTLY_LINEAR and all(found))
+            or (node.name in ("mul", "dot_general") and any(found))
+            or (node.name == "div" and found[0])
+        ):
+            zero.update(node.outputs)
+    return frozenset(zero)
+
+
+def _is_literal_zero(value: Value) -> bool:
+    if value.constant is None or not (value.static and is_inexact(value.aval)) or value.shape:
+        return False
+    return bool(np.asarray(value.constant) == 0)
+
+
+def _custom(pushforward: Pushforward) -> Rule:
+    def rule(site: Site, *operands: Jet) -> list[Jet | Any]:
+        if any(jet.tracked for jet in operands[: site.params["num_consts"]]):
+            raise site.error(
+                "a function with a custom derivative closes over a value that depends on the "
+                "input, and its rule does not cover that value",
+                "Pass the value to the function as an argument.",
+            )
+        return through_jvp(site, *operands, pushforward=pushforward)
+
+    return rule
+
+
+def unknown(site: Site, *operands: Jet) -> list[Jet | Any]:
+    """The rule for a primitive that has none of its own."""
+    if (position := _returned_operand(site, operands)) is not None:
+        jet = operands[position]
+        return [Jet(site.value, jet.jacobian, jet.laplacian, jet.tracked)]
+    return through_jvp(site, *operands)
+
+
+def _returned_operand(site: Site, operands: Sequence[Jet]) -> int | None:
+    """Spot a tag, such as K-FAC's: its pullback hands one operand the cotangent itself, and the
+    others zero. Its JVP is just another tag, which shows nothing."""
+    node = site.node
+    if len(node.outputs) != 1:
+        return None
+    moving = [i for i, jet in enumerate(operands) if jet.tracked]
+
+    def pullback(args: list[Any], cotangent: Array) -> tuple[Array, ...]:
+        return jax.vjp(restricted(node, moving, args), *(args[i] for i in moving))[1]([cotangent])
+
+    avals = [value.aval for value in (*node.inputs, *node.outputs)]
+    try:
+        jaxpr = jax.make_jaxpr(pullback)(avals[:-1], avals[-1])
+    except (NotImplementedError, TypeError, ValueError):  # Forward mode may still work.
+        return None
+    graph = flatten(jaxpr, [Value(aval) for aval in avals], effects=False)
+    zero = _vanishing(graph, ())
+    rest = [
+        (i, v)
+        for i, v in zip(moving, graph.outputs, strict=True)
+        if not (v in zero or _is_literal_zero(v))
+    ]
+    return rest[0][0] if len(rest) == 1 and rest[0][1] is graph.inputs[-1] else None
+
+
+RULES: dict[str, Rule] = {
+    "custom_jvp_call": _custom(_forward),
+    "custom_vjp_call": _custom(_transposed),
+}

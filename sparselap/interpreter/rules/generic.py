@@ -1,0 +1,140 @@
+"""The rule for any primitive: nested `jax.jvp`, vectorised over slots."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax import Array
+
+from sparselap import sparsity
+from sparselap.interpreter import compat
+from sparselap.interpreter.graph import Node, is_inexact
+from sparselap.interpreter.jet import Jet, total
+from sparselap.interpreter.walk import Rule, Site
+
+Axes = Sequence[int]
+
+
+@contextmanager
+def differentiating(site: Site) -> Iterator[None]:
+    """Tie JAX's refusal to differentiate a primitive to the user's line."""
+    try:
+        yield
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise site.error(
+            f"JAX cannot differentiate `{site.node.name}` twice in forward mode "
+            f"({str(error).strip().rstrip('.') or type(error).__name__})",
+            "Give the function that calls it a `jax.custom_jvp` rule, or, if no derivative "
+            "should flow, pass its operands through `jax.lax.stop_gradient`.",
+        ) from error
+
+
+def restricted(
+    node: Node, moving: Sequence[int], args: Sequence[Any]
+) -> Callable[..., list[Array]]:
+    """The node's floating outputs, as a function of its operands at the positions `moving`."""
+
+    def fn(*xs: Array) -> list[Array]:
+        changed = dict(zip(moving, xs, strict=True))
+        results = node.bind(*(changed.get(i, arg) for i, arg in enumerate(args)))
+        return [y for y, out in zip(results, node.outputs, strict=True) if is_inexact(out.aval)]
+
+    return fn
+
+
+def floating_outputs(site: Site) -> list[int]:
+    return [k for k, out in enumerate(site.node.outputs) if is_inexact(out.aval)]
+
+
+def nested_jvp(
+    site: Site,
+    *operands: Jet,
+    inputs: Sequence[Axes] | None = None,
+    outputs: Sequence[Axes] | None = None,
+) -> list[Jet | Any]:
+    """J = f′ J,  L = f′ L + Σ f″[J, J].
+
+    `inputs` and `outputs` list, for each operand and output, the axes whose positions the primitive
+    treats on their own. Jacobians stay sparse along those.
+    """
+    moving = [i for i, jet in enumerate(operands) if jet.tracked]
+    fn = restricted(site.node, moving, site.arguments)
+    xs = tuple(operands[i].value for i in moving)
+
+    def slope(at: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        return jax.jvp(fn, tuple(at), tuple(tangents))[1]
+
+    def curvature(u: Sequence[Array], v: Sequence[Array]) -> list[Array]:
+        return jax.jvp(lambda *at: slope(at, u), xs, tuple(v))[1]
+
+    slots = sparsity.bundle(
+        [operands[i].jacobian for i in moving], [inputs[i] if inputs else () for i in moving]
+    )
+    parts = []
+    with differentiating(site):
+        tangents = jax.vmap(lambda ts: slope(xs, ts))(slots.arrays)
+        if site.interpreter.second_order:
+            parts.append(sparsity.inner(slots, slots, curvature))
+            if any(operands[i].laplacian is not None for i in moving):
+                parts.append(slope(xs, [operands[i].full_laplacian() for i in moving]))
+    results = list(site.values)
+    for n, k in enumerate(floating_outputs(site)):
+        jacobian = slots.jacobian(tangents[n], outputs[k] if outputs else ())
+        results[k] = Jet(results[k], jacobian, total(*(part[n] for part in parts)))
+    return results
+
+
+def _independent(axes_of: Callable[[dict[str, Any], int], Axes]) -> Rule:
+    """For a primitive whose operands and outputs all have the same independent axes, given as a
+    function of its parameters and its first operand's rank."""
+
+    def rule(site: Site, *operands: Jet) -> list[Jet | Any]:
+        axes = list(axes_of(site.params, len(site.node.inputs[0].shape)))
+        return nested_jvp(
+            site, *operands, inputs=[axes] * len(operands), outputs=[axes] * len(site.node.outputs)
+        )
+
+    return rule
+
+
+def _all_but(axis: int, rank: int) -> Axes:
+    return [other for other in range(rank) if other != axis]
+
+
+def _convolution(site: Site, image: Jet, kernel: Jet) -> list[Jet | Any]:
+    if kernel.tracked or site.params["batch_group_count"] > 1:
+        return nested_jvp(site, image, kernel)
+    numbers = site.params["dimension_numbers"]
+    return nested_jvp(
+        site, image, kernel, inputs=[numbers.lhs_spec[:1], ()], outputs=[numbers.out_spec[:1]]
+    )
+
+
+def _unpooled(params: dict[str, Any], rank: int) -> Axes:
+    keys = ("window_dimensions", "window_strides", "base_dilation", "padding")
+    return [
+        axis for axis in range(rank) if [params[key][axis] for key in keys] == [1, 1, 1, (0, 0)]
+    ]
+
+
+RULES: dict[str, Rule] = (
+    dict.fromkeys(
+        ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
+        _independent(lambda p, rank: _all_but(p["axis"], rank)),
+    )
+    | dict.fromkeys(
+        ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"),
+        _independent(lambda _, rank: range(rank - 2)),
+    )
+    | dict.fromkeys(
+        ("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _independent(_unpooled)
+    )
+    | {
+        "sort": _independent(lambda p, rank: _all_but(p["dimension"], rank)),
+        "top_k": _independent(lambda p, rank: _all_but(compat.top_k_axis(p, rank), rank)),
+        "fft": _independent(lambda p, rank: range(rank - len(p["fft_lengths"]))),
+        "conv_general_dilated": _convolution,
+    }
+    | dict.fromkeys(("custom_linear_solve", "scan", "while", "cond", "remat2"), nested_jvp)
+)

@@ -1,0 +1,113 @@
+"""Primitives that only move elements."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from sparselap import sparsity
+from sparselap.interpreter.rules.linear import identity, linear
+from sparselap.interpreter.walk import Rule, Site
+from sparselap.sparsity import Jacobian
+
+
+def _reshape(site: Site, jacobian: Jacobian) -> Jacobian:
+    if site.params["dimensions"] is not None:
+        jacobian = sparsity.transpose(jacobian, site.params["dimensions"])
+    return sparsity.reshape(jacobian, site.shape)
+
+
+def _slice(site: Site, jacobian: Jacobian) -> Jacobian:
+    p = site.params
+    bounds = zip(
+        p["start_indices"], p["limit_indices"], p["strides"] or (1,) * len(site.shape), strict=True
+    )
+    return sparsity.cut(jacobian, {axis: range(*bound) for axis, bound in enumerate(bounds)})
+
+
+def _split(site: Site, jacobian: Jacobian) -> list[Jacobian]:
+    edges = pairwise(accumulate(map(int, site.params["sizes"]), initial=0))
+    return [sparsity.cut(jacobian, {site.params["axis"]: range(*edge)}) for edge in edges]
+
+
+def _unstack(site: Site, jacobian: Jacobian) -> list[Jacobian]:
+    axis = site.params["axis"]
+    rows = (sparsity.cut(jacobian, {axis: range(i, i + 1)}) for i in range(jacobian.shape[axis]))
+    return [sparsity.reshape(row, site.shape) for row in rows]
+
+
+def _stack(site: Site, *jacobians: Jacobian) -> Jacobian:
+    axis = site.params["axis"]
+    shape = (*site.shape[:axis], 1, *site.shape[axis + 1 :])
+    return sparsity.concatenate([sparsity.reshape(j, shape) for j in jacobians], axis)
+
+
+def _tile(site: Site, jacobian: Jacobian) -> Jacobian:
+    shape = tuple(n for pair in zip(site.params["reps"], jacobian.shape, strict=True) for n in pair)
+    return sparsity.reshape(
+        sparsity.broadcast(jacobian, shape, range(1, len(shape), 2)), site.shape
+    )
+
+
+def padded(jacobian: Jacobian, widths: list[tuple[int, int, int]]) -> tuple[Jacobian, np.ndarray]:
+    """Pad with zeros by `(low, high, interior)` on each axis. Also says where the operand is."""
+    rank = len(widths)
+    inside = np.ones((1,) * rank, bool)
+    for axis, (low, high, interior) in enumerate(widths):
+        if not (low or high or interior):
+            continue
+        size = jacobian.shape[axis]
+        length = low + high + size + max(size - 1, 0) * interior
+        along = [length if a == axis else 1 for a in range(rank)]
+        source, gap = np.divmod(np.arange(length).reshape(along) - low, interior + 1)
+        present = (gap == 0) & (source >= 0) & (source < size)
+        inside = inside & present
+        if not size or (min(low, high) >= 0 and not interior):
+            before, after = (
+                _zeros(jacobian, axis, n) for n in ((low, high) if size else (length, 0))
+            )
+            jacobian = sparsity.concatenate([before, jacobian, after], axis)
+        else:
+            shape = _zeros(jacobian, axis, length).shape
+            kept = {a: a for a in range(rank) if a != axis}
+            jacobian = sparsity.take(jacobian, shape, {axis: source.clip(0, size - 1)}, kept)
+            jacobian = sparsity.select(jacobian, present)
+    return jacobian, inside
+
+
+def _zeros(like: Jacobian, axis: int, length: int) -> Jacobian:
+    return Jacobian(
+        like.directions, (*like.shape[:axis], length, *like.shape[axis + 1 :]), like.dtype
+    )
+
+
+def _pad(site: Site, jacobian: Jacobian, padding: Jacobian) -> Jacobian:
+    jacobian, inside = padded(jacobian, site.params["padding_config"])
+    return sparsity.add(jacobian, sparsity.select(sparsity.broadcast(padding, site.shape), ~inside))
+
+
+RULES: dict[str, Rule] = {
+    "broadcast_in_dim": linear(
+        lambda s, j: sparsity.broadcast(j, s.shape, s.params["broadcast_dimensions"])
+    ),
+    "concatenate": linear(lambda s, *js: sparsity.concatenate(js, s.params["dimension"])),
+    "pad": linear(_pad),
+    "reshape": linear(_reshape),
+    "rev": linear(lambda s, j: sparsity.flip(j, s.params["dimensions"])),
+    "slice": linear(_slice),
+    "split": linear(_split),
+    "squeeze": linear(lambda s, j: sparsity.reshape(j, s.shape)),
+    "stack": linear(_stack),
+    "tile": linear(_tile),
+    "transpose": linear(lambda s, j: sparsity.transpose(j, s.params["permutation"])),
+    "unstack": linear(_unstack),
+} | dict.fromkeys(
+    (
+        "copy",
+        "device_put",
+        "name",
+        "optimization_barrier",
+        "reduce_precision",
+        "sharding_constraint",
+    ),
+    identity,
+)

@@ -1,0 +1,189 @@
+"""The walk over a graph's nodes, and what a rule sees of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap import sparsity
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.jet import Jet, value_of
+from sparselap.interpreter.static import static_value
+from sparselap.sparsity import Contraction, Directions, Jacobian
+
+# `rule(site, *operands)` returns a jet, or a list with a jet or a plain array for each output.
+Rule = Callable[..., Any]
+
+
+class Match(NamedTuple):
+    """A rule for a node, and the values that it takes as operands. Those may lie further
+    upstream than the node's inputs; the nodes in between then compute only their values."""
+
+    rule: Rule
+    operands: Sequence[Value]
+
+
+Pattern = Callable[[Node], Match | None]
+
+
+@dataclass(frozen=True)
+class RuleSet:
+    """Patterns are tried in order, then the rule for the primitive's name, then the fallback."""
+
+    patterns: Sequence[Pattern]
+    by_name: Mapping[str, Rule]
+    fallback: Rule
+
+    def match(self, node: Node) -> Match:
+        found = next(filter(None, (pattern(node) for pattern in self.patterns)), None)
+        return found or Match(self.by_name.get(node.name, self.fallback), node.inputs)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    rules: RuleSet
+    directions: Directions
+    second_order: bool = True  # Otherwise only Jacobians are needed.
+    depth: int = 0  # How many derivative rules enclose this walk.
+
+    def run(
+        self,
+        graph: Graph,
+        inputs: Sequence[Jet | Any],
+        first_order: frozenset[Node] = frozenset(),
+        vanishing: frozenset[Value] = frozenset(),
+        wanted: Sequence[Value] | None = None,
+    ) -> list[Jet | Any]:
+        """A jet for each output that has derivatives, and a plain array for each other one.
+
+        Nodes in `first_order` skip their Laplacians, values in `vanishing` are known to be zero,
+        and only the outputs in `wanted` (by default, all) need derivatives.
+        """
+        matches = self._plan(graph, set(graph.outputs if wanted is None else wanted))
+        reads = {
+            node: [*node.inputs, *matches.get(node, _NO_MATCH).operands] for node in graph.nodes
+        }
+        last_read: dict[Value, Node | None] = {v: node for node in graph.nodes for v in reads[node]}
+        last_read |= dict.fromkeys(graph.outputs)
+        env = dict(zip(graph.inputs, inputs, strict=True))
+
+        def read(value: Value) -> Any:
+            return env[value] if value.constant is None else value.constant
+
+        for node in graph.nodes:
+            _refuse_references(node)
+            values = [value_of(read(value)) for value in node.inputs]
+            rule, operands = matches.get(node, _NO_MATCH)
+            if any(isinstance(read(value), Jet) for value in operands):
+                inner = replace(self, second_order=False) if node in first_order else self
+                jets = [self.as_jet(read(value), value, value in vanishing) for value in operands]
+                results = rule(Site(inner, node, values), *jets)
+                results = [results] if isinstance(results, Jet) else results
+                results = [
+                    inner._finished(*pair) for pair in zip(results, node.outputs, strict=True)
+                ]
+            else:
+                results = node.bind(*values)
+            env.update(zip(node.outputs, results, strict=True))
+            for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
+                if last_read[value] is node:
+                    env.pop(value, None)
+        return [read(value) for value in graph.outputs]
+
+    def as_jet(self, item: Jet | Any, like: Value, vanishes: bool = False) -> Jet:
+        if not isinstance(item, Jet):
+            value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
+            shape, dtype = getattr(like.aval, "shape", ()), getattr(like.aval, "dtype", None)
+            item = Jet(value, Jacobian(self.directions, shape, dtype), tracked=False)
+        return replace(item, vanishes=True) if vanishes else item
+
+    def _plan(self, graph: Graph, wanted: set[Value]) -> dict[Node, Match]:
+        """The rule for each node whose derivatives reach a wanted value."""
+        matches = {}
+        for node in reversed(graph.nodes):
+            if any(value.tracked and value in wanted for value in node.outputs):
+                matches[node] = self.rules.match(node)
+                wanted.update(matches[node].operands)
+        return matches
+
+    def _finished(self, result: Jet | Any, output: Value) -> Jet | Any:
+        if not (isinstance(result, Jet) and result.tracked and output.tracked):
+            return value_of(result)
+        laplacian = result.laplacian if self.second_order else None
+        if laplacian is not None and (laplacian.shape, laplacian.dtype) != (
+            output.shape,
+            output.dtype,
+        ):
+            laplacian = jnp.broadcast_to(laplacian.astype(output.dtype), output.shape)
+        jacobian = sparsity.convert(result.jacobian, output.dtype)
+        return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
+
+
+_NO_MATCH = Match(lambda: None, ())
+
+
+@dataclass
+class Site:
+    """One node, as its rule sees it."""
+
+    interpreter: Interpreter
+    node: Node
+    arguments: list[Any] = field(repr=False)  # The values of the node's inputs.
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.node.params
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.node.outputs[0].shape
+
+    @cached_property
+    def values(self) -> list[Any]:
+        """The outputs, from the user's own equation, so that an outer `grad` sees their rules."""
+        return self.node.bind(*self.arguments)
+
+    @property
+    def value(self) -> Any:
+        return self.values[0]
+
+    def static(self, position: int) -> np.ndarray | None:
+        """The node's input at `position`, if it is known at trace time."""
+        return static_value(self.node.inputs[position])
+
+    def inner(self, a: Jacobian, b: Jacobian, form: Contraction | None = None) -> Array | None:
+        return sparsity.inner(a, b, form) if self.interpreter.second_order else None
+
+    def interpret(self, fn: Callable[..., Any], *operands: Jet) -> list[Jet | Any]:
+        """Walk `fn`, another way of writing this node, in its place."""
+        jaxpr = jax.make_jaxpr(fn)(*(operand.value for operand in operands))
+        inputs = [
+            Value(a, tracked=o.tracked) for a, o in zip(jaxpr.in_avals, operands, strict=True)
+        ]
+        return self.interpreter.run(flatten(jaxpr, inputs, self.node), [plain(o) for o in operands])
+
+    def error(self, cause: str, remedy: str) -> NotImplementedError:
+        return NotImplementedError(f"{self.node.location}: {cause}. {remedy}")
+
+
+def plain(jet: Jet) -> Jet | Any:
+    """The inverse of `Interpreter.as_jet`."""
+    return jet if jet.tracked else jet.value
+
+
+def _refuse_references(node: Node) -> None:
+    """What is written to a mutable array would come back without its derivatives."""
+    values = (*node.inputs, *node.outputs)
+    if any(value.tracked for value in node.inputs) and any(
+        hasattr(v.aval, "inner_aval") for v in values
+    ):
+        raise NotImplementedError(
+            f"{node.location}: `{node.name}` puts a value that depends on the input into a mutable "
+            "array reference, where its derivatives cannot be followed. Use `array.at[...]` "
+            "instead, or store `jax.lax.stop_gradient(value)`."
+        )

@@ -1,0 +1,56 @@
+"""Sparse Jacobians and the seven operations on them. Knows nothing of jaxprs.
+
+The operations: rearrange (`broadcast`, `reshape`, `transpose`, `cut`, `flip`, `take`,
+`concatenate`), `scale`, `select`, `add`, `contract` (and `sum_over`), `inner` and `densify`.
+"""
+
+from sparselap.sparsity.addition import add
+from sparselap.sparsity.bundle import Bundle, bundle
+from sparselap.sparsity.concatenation import concatenate, storage
+from sparselap.sparsity.contraction import contract, sum_over
+from sparselap.sparsity.directions import Directions, Threshold, is_threshold
+from sparselap.sparsity.inner import inner
+from sparselap.sparsity.jacobian import Jacobian, densify, dependencies, from_dense, is_local, seed
+from sparselap.sparsity.pointwise import (
+    conjugate,
+    convert,
+    imaginary_part,
+    real_part,
+    scale,
+    select,
+)
+from sparselap.sparsity.products import Contraction
+from sparselap.sparsity.rearrange import broadcast, cut, flip, reshape, take, transpose
+
+__all__ = [
+    "Bundle",
+    "Contraction",
+    "Directions",
+    "Jacobian",
+    "Threshold",
+    "add",
+    "broadcast",
+    "bundle",
+    "concatenate",
+    "conjugate",
+    "contract",
+    "convert",
+    "cut",
+    "densify",
+    "dependencies",
+    "flip",
+    "from_dense",
+    "imaginary_part",
+    "inner",
+    "is_local",
+    "is_threshold",
+    "real_part",
+    "reshape",
+    "scale",
+    "seed",
+    "select",
+    "storage",
+    "sum_over",
+    "take",
+    "transpose",
+]

@@ -1,0 +1,113 @@
+"""Adding Jacobians: which terms merge, and how the rest are kept from overlapping."""
+
+import math
+from collections.abc import Iterable
+from itertools import combinations
+
+import jax.numpy as jnp
+import numpy as np
+
+from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.jacobian import Jacobian
+from sparselap.sparsity.masks import Matches, cover
+from sparselap.sparsity.slots import keep, take_slots
+from sparselap.sparsity.terms import Term
+
+# Each term costs equations in every later rule, and `inner` visits every pair.
+_MOST_TERMS = 4
+
+
+def add(*jacobians: Jacobian) -> Jacobian:
+    """The sum of Jacobians of one shape."""
+    present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
+    if len(present) <= 1:
+        return (present or jacobians)[0]
+    return summed(present[0], (term for jacobian in present for term in jacobian._terms))
+
+
+def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
+    """A Jacobian of terms that may overlap."""
+    directions = like.directions
+    pending = _share_data(like._with(terms)._terms)
+    # Small terms meet first, so that a large one absorbs them in a single pass.
+    pending.sort(key=lambda term: term.data.size if term.mask is None else 0)
+    kept: list[Term] = []
+    while pending:
+        term = pending.pop(0)
+        if partner := next((other for other in kept if _worth_merging(other, term)), None):
+            kept.remove(partner)
+            pending.insert(0, _merge(partner, term, directions))
+        else:
+            kept.append(term)
+        if not pending and len(kept) > _MOST_TERMS:
+            pair = min(combinations(kept, 2), key=lambda pair: _growth(*pair))
+            kept = [other for other in kept if other not in pair]
+            pending.append(_merge(*pair, directions))
+    for i, j in combinations(range(len(kept)), 2):
+        kept[i], kept[j] = _separate(kept[i], kept[j])
+    return like._with(kept)
+
+
+def _share_data(terms: Iterable[Term]) -> list[Term]:
+    """Terms that differ only in scale become one, and `data` is left alone."""
+    kept: list[Term] = []
+    for term in terms:
+        for position, other in enumerate(kept):
+            if other.data is term.data and _same_slots(other, term):
+                one = np.ones((1,) * term.data.ndim, term.data.dtype)
+                first, second = (one if t.scale is None else t.scale for t in (other, term))
+                kept[position] = Term(term.mask, term.data, jnp.add(first, second))
+                break
+        else:
+            kept.append(term)
+    return kept
+
+
+def _same_slots(a: Term, b: Term) -> bool:
+    return a.mask.same(b.mask) if a.mask and b.mask else a.mask is b.mask
+
+
+def _growth(a: Term, b: Term) -> int:
+    """How many more numbers one merged term holds than the two do."""
+    if a.mask and b.mask:
+        width = cover([a.mask, b.mask]).width
+    else:
+        width = len((b if a.mask else a).data)
+    return width * math.prod(np.broadcast_shapes(a.extent, b.extent)) - a.data.size - b.data.size
+
+
+def _worth_merging(a: Term, b: Term) -> bool:
+    if not (a.mask and b.mask):
+        return _growth(a, b) <= 0
+    if a.mask.axes == b.mask.axes:
+        return True
+    # Terms that follow different axes (i and j of a pair) stay apart, since a sum over either
+    # axis is then a plain sum for one and a reshape for the other.
+    nested = a.mask.axes < b.mask.axes or b.mask.axes < a.mask.axes
+    return nested and cover([a.mask, b.mask]).width <= max(a.mask.width, b.mask.width)
+
+
+def _merge(a: Term, b: Term, directions: Directions) -> Term:
+    mask = None
+    if a.mask and b.mask:
+        mask = a.mask if a.mask.same(b.mask) else cover([a.mask, b.mask])
+        mask = None if directions.too_wide(mask.width) else mask
+    return Term(mask, a.folded().aligned(mask).product() + b.folded().aligned(mask).product())
+
+
+def _separate(a: Term, b: Term) -> tuple[Term, Term]:
+    """Move into `a` what both hold, such as the diagonal of r[i] - r[j].
+
+    Left apart, two large entries of opposite sign would cancel only after being squared.
+    """
+    if not (a.mask and b.mask):
+        return a, b
+    slots = Matches(b.mask.index, a.mask.index, a.mask.count).slots()
+    if (slots < 0).all():
+        return a, b
+    shared = Matches(a.mask.index, b.mask.index, a.mask.count).counts > 0
+    data = b.product()
+    return (
+        Term(a.mask, a.product() + take_slots(data, slots)),
+        Term(b.mask.without(shared), keep(data, ~shared)),
+    )

@@ -1,0 +1,59 @@
+"""Jacobians in common slots, as plain arrays, for a function that has no sparse rule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax import Array
+
+from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.jacobian import Jacobian, pack
+from sparselap.sparsity.masks import Mask, cover
+from sparselap.sparsity.rearrange import place
+from sparselap.sparsity.terms import Term
+
+Axes = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """`arrays[i][k]` is a tangent of operand `i`.
+
+    Slot `k` may stand for another direction at each position along the independent axes, which
+    is sound because the function never mixes those positions.
+    """
+
+    arrays: tuple[Array, ...]
+    _directions: Directions
+    _mask: Mask | None
+
+    def jacobian(self, tangents: Array, independent: Axes) -> Jacobian:
+        """The Jacobian of an output, from its tangent in each slot."""
+        like = Jacobian(self._directions, tangents.shape[1:], tangents.dtype)
+        return like._with([Term(_placed(self._mask, independent, like), tangents)])
+
+
+def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle:
+    """Align Jacobians, not all zero. `independent[i]` lists the independent axes of the i-th."""
+    directions = jacobians[0].directions
+    terms = [
+        (term, axes) for j, axes in zip(jacobians, independent, strict=True) for term in j._terms
+    ]
+    mask = None
+    if all(term.mask for term, _ in terms):
+        mask = cover([_along(term.mask, axes) for term, axes in terms if term.mask])
+        mask = None if directions.too_wide(mask.width) else mask
+    placed = (
+        pack(j, _placed(mask, axes, j)) for j, axes in zip(jacobians, independent, strict=True)
+    )
+    return Bundle(tuple(placed), directions, mask)
+
+
+def _along(mask: Mask, axes: Axes) -> Mask:
+    """The union over all other axes, which are dropped."""
+    others = [axis for axis in range(mask.index.ndim - 1) if axis not in axes]
+    index = cover([mask], others).index.transpose(0, *(axis + 1 for axis in (*axes, *others)))
+    return Mask(index.reshape(index.shape[: len(axes) + 1]), mask.count)
+
+
+def _placed(mask: Mask | None, axes: Axes, like: Jacobian) -> Mask | None:
+    return mask and Mask(place(mask.index, axes, len(like.shape)), mask.count)

@@ -1,0 +1,78 @@
+"""Concatenating Jacobians, term by term."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from sparselap.sparsity.addition import summed
+from sparselap.sparsity.jacobian import Jacobian
+from sparselap.sparsity.masks import Mask, shrink
+from sparselap.sparsity.rearrange import Part, stretch
+from sparselap.sparsity.slots import take_rows
+from sparselap.sparsity.terms import Term
+
+
+def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
+    shape = list(pieces[0].shape)
+    shape[axis] = sum(piece.shape[axis] for piece in pieces)
+    like = pieces[0]._with([], tuple(shape))
+    pieces = [piece for piece in pieces if piece.shape[axis]]
+    if len(pieces) == 1:
+        return pieces[0]
+    # Terms that follow the same axes join, so a pair's "i" term stays apart from its "j" term.
+    groups: dict[Hashable, dict[int, Term]] = defaultdict(dict)
+    for position, piece in enumerate(pieces):
+        seen: Counter[Hashable] = Counter()
+        for term in piece._terms:
+            kind = term.mask and term.mask.axes - {axis}
+            seen[kind] += 1
+            groups[kind, seen[kind]][position] = term.folded()
+    lengths = [piece.shape[axis] for piece in pieces]
+    return summed(like, (_join(group, lengths, axis) for group in groups.values()))
+
+
+def storage(jacobian: Jacobian, axis: int) -> Hashable:
+    """Equal for Jacobians whose concatenation along `axis` is no larger than they are together."""
+    return frozenset(
+        (term.mask and term.mask.axes - {axis}, term.extent[:axis], term.extent[axis + 1 :])
+        for term in jacobian._terms
+    )
+
+
+def _join(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Term:
+    """One term from those of some of the pieces; the other pieces get unused slots."""
+    width = max(len(term.data) for term in terms.values())
+    first = next(iter(terms.values()))
+    ones = (1,) * first.data.ndim
+
+    def join(parts: dict[int, Part], filler: Part) -> Part:
+        shape = np.broadcast_shapes(*(across(part) for part in parts.values()))
+        sizes = dict(enumerate(shape))
+        whole = [stretch(parts.get(i, filler), sizes | {axis: n}) for i, n in enumerate(lengths)]
+        return (np if isinstance(filler, np.ndarray) else jnp).concatenate(whole, axis + 1)
+
+    def across(part: Part) -> tuple[int, ...]:
+        return (*part.shape[1 : axis + 1], 1, *part.shape[axis + 2 :])
+
+    slots = np.arange(width)
+    data = {
+        i: take_rows(t.data, np.where(slots < len(t.data), slots, -1)) for i, t in terms.items()
+    }
+    joined = join(data, jnp.zeros((width, *ones[1:]), first.data.dtype))
+    if first.mask is None:
+        scales = {i: term.scale for i, term in terms.items() if term.scale is not None}
+        return Term(None, joined, join(scales, jnp.ones(ones, joined.dtype)) if scales else None)
+    count = first.mask.count
+    unused = np.full((width, *ones[1:]), count, np.int32)
+    indices = {
+        i: np.pad(
+            t.mask.index,
+            [(0, width - t.mask.width)] + [(0, 0)] * len(ones[1:]),
+            constant_values=count,
+        )
+        for i, t in terms.items()
+        if t.mask
+    }
+    return Term(Mask(shrink(join(indices, unused)), count), joined)

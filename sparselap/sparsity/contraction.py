@@ -1,0 +1,121 @@
+"""Dots of a Jacobian with a constant, and sums over its elements."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap.sparsity.addition import summed
+from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.jacobian import Jacobian
+from sparselap.sparsity.masks import Mask, cover, fold, repeats
+from sparselap.sparsity.products import SLOT, Contraction, Factor, multiply_out
+from sparselap.sparsity.rearrange import place
+from sparselap.sparsity.slots import expand, realign
+from sparselap.sparsity.terms import Term
+
+
+def contract(jacobian: Jacobian, constant: Array | None, spec: Contraction) -> Jacobian:
+    """The einsum `spec` of each direction's derivatives (left) with `constant` (right)."""
+    sizes = dict(zip(spec.left, jacobian.shape, strict=True))
+    if constant is not None:
+        sizes |= dict(zip(spec.right, constant.shape, strict=True))
+    dtype = jacobian.dtype if spec.dtype is None else spec.dtype
+    like = Jacobian(jacobian.directions, tuple(sizes[label] for label in spec.out), dtype)
+    if jacobian.is_zero or 0 in sizes.values():
+        return like
+    constants = [] if constant is None else [Factor.of(jnp.asarray(constant), spec.right)]
+    spec = replace(spec, dtype=dtype)
+    terms = (_contract(term, constants, spec, sizes, like.directions) for term in jacobian._terms)
+    return summed(like, terms)
+
+
+def sum_over(jacobian: Jacobian, axes: Sequence[int], weights: Array | None = None) -> Jacobian:
+    """Σ weights · Jacobian over `axes`; `weights` has the Jacobian's shape."""
+    labels = tuple(range(len(jacobian.shape)))
+    out = tuple(axis for axis in labels if axis not in axes)
+    return contract(jacobian, weights, Contraction(labels, labels, out))
+
+
+def _contract(
+    term: Term,
+    constants: list[Factor],
+    spec: Contraction,
+    sizes: dict[Hashable, int],
+    directions: Directions,
+) -> Term:
+    """An axis along which the index is constant is summed. One along which it varies has other
+    directions at each position, so it joins the slots, and nothing is summed."""
+    axes = [axis for axis, label in enumerate(spec.left) if label not in spec.out]
+
+    def to_output(index: np.ndarray) -> np.ndarray:
+        kept = [spec.out.index(label) for label in spec.left if label in spec.out]
+        return place(index.squeeze(tuple(axis + 1 for axis in axes)), kept, len(spec.out))
+
+    if term.mask is None:
+        return Term(None, *_multiply(term, constants, spec, sizes, ()))
+    mask = term.mask.collapse(axes)
+    moved = [axis for axis in axes if mask.index.shape[axis + 1] > 1]
+    covering = cover([mask], moved) if moved else mask
+    dense = directions.too_wide(covering.width)
+    result = None if dense else Mask(to_output(covering.index), mask.count)
+    if not moved:
+        return Term(result, *_multiply(term, constants, spec, sizes, ()))
+
+    outline = mask.outline
+    lengths = [mask.index.shape[a] if a - 1 in moved else n for a, n in enumerate(outline.shape)]
+    source = fold(np.broadcast_to(outline, lengths), moved)
+    columns = math.prod(sizes[label] for label in spec.out if label not in spec.left)
+    width = mask.count if dense else covering.width
+    if width <= mask.width * columns and repeats(source, mask.count):
+        # Give all positions the same slots and take a plain dot: that array is the smaller one.
+        aligned = term.folded().aligned(None if dense else covering)
+        return Term(result, *_multiply(aligned, constants, spec, sizes, ()))
+    data, scale = _multiply(term, constants, spec, sizes, tuple(spec.left[axis] for axis in moved))
+    return Term(
+        result, realign(data, to_output(source), result and result.outline, mask.count), scale
+    )
+
+
+def _multiply(
+    term: Term,
+    constants: list[Factor],
+    spec: Contraction,
+    sizes: dict[Hashable, int],
+    moved: tuple[Hashable, ...],
+) -> tuple[Array, Array | None]:
+    """The new `data`, with the `moved` axes in its slots, and the new `scale`.
+
+    A factor that shares no summed axis with `data` ends up in the scale, so `data` stays small.
+    """
+    labels = (SLOT, *spec.left)
+    sizes = sizes | {SLOT: len(term.data)}
+    gone = {label for label in spec.left if label not in spec.out}
+    tied = set(moved) | (
+        gone & {label for label, n in zip(labels, term.data.shape, strict=True) if n > 1}
+    )
+    if term.scale is not None and any(
+        n > 1 and label in tied for label, n in zip(labels, term.scale.shape, strict=True)
+    ):
+        term = term.folded()
+    inside = [Factor.of(term.data, labels)]
+    outside = ([] if term.scale is None else [Factor.of(term.scale, labels)]) + constants
+    while joining := [factor for factor in outside if tied.intersection(factor.labels)]:
+        inside += joining
+        outside = [factor for factor in outside if not tied.intersection(factor.labels)]
+        tied |= gone.intersection(label for factor in joining for label in factor.labels)
+
+    def without(dropped: set[Hashable]) -> dict[Hashable, int]:
+        return {label: size for label, size in sizes.items() if label not in dropped}
+
+    scale = None
+    if outside:
+        scale = multiply_out(outside, spec.out, without(tied | {SLOT}), spec)[None]
+        sizes = without(gone - tied)
+    slots = (*moved, SLOT)
+    data = multiply_out(inside, (*slots, *spec.out), sizes, spec)
+    rest = data.shape[len(slots) :]
+    return expand(data, (*(sizes[label] for label in slots), *rest)).reshape(-1, *rest), scale

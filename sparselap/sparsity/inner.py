@@ -1,0 +1,119 @@
+"""The sum over directions. Every second derivative in the library goes through `inner`."""
+
+import math
+from collections.abc import Callable, Hashable
+from itertools import combinations_with_replacement, product
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sparselap.sparsity.bundle import Bundle
+from sparselap.sparsity.jacobian import Jacobian
+from sparselap.sparsity.masks import Matches, shrink
+from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
+from sparselap.sparsity.rearrange import place
+from sparselap.sparsity.slots import common_slots, keep, take_rows, take_slots
+from sparselap.sparsity.terms import Term
+
+Form = Callable[[tuple[Array, ...], tuple[Array, ...]], list[Array]]
+
+
+@overload
+def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> Array | None: ...
+@overload
+def inner(left: Bundle, right: Bundle, form: Form) -> list[Array]: ...
+def inner(left: Any, right: Any, form: Any = None) -> Any:
+    """Σ_d form(left[d], right[d]), for a bilinear `form`; nothing is conjugated.
+
+    Jacobians take a contraction, by default the elementwise product. The result broadcasts to the
+    output's shape, and is None if it is known to be zero. Bundles take any bilinear function.
+    """
+    if isinstance(left, Bundle):
+        return [slots.sum(0) for slots in jax.vmap(form)(left.arrays, right.arrays)]
+    labels = tuple(range(len(left.shape)))
+    spec = form or Contraction(labels, labels, labels)
+    sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
+    if left is right and spec.left == spec.right:
+        # Symmetric, and distinct indexed terms have nothing in common.
+        terms = [term.folded() for term in left._terms]
+        pairs = [
+            (a, b, 1 if a is b else 2)
+            for a, b in combinations_with_replacement(terms, 2)
+            if a is b or not (a.mask and b.mask)
+        ]
+    else:
+        folded = ([term.folded() for term in side._terms] for side in (left, right))
+        pairs = [(a, b, 1) for a, b in product(*folded)]
+    parts = [
+        part if times == 1 else times * part
+        for a, b, times in pairs
+        if (part := _pair(a, b, spec, sizes)) is not None
+    ]
+    return sum(parts[1:], parts[0]) if parts else None
+
+
+def _pair(a: Term, b: Term, spec: Contraction, sizes: dict[Hashable, int]) -> Array | None:
+    """Bring `b` into the slots of `a`, the narrower one, and sum over those."""
+    if b.mask and (not a.mask or b.mask.width < a.mask.width):
+        a, b, spec = b, a, spec.swapped()
+    if a.mask is None:
+        if a.scale is not None and b.scale is not None:
+            a, b = _normalised(a), _normalised(b)
+        return _sum(a, spec.left, b, spec.right, spec, sizes)
+
+    joint = (*spec.right, *(label for label in spec.left if label not in spec.right))
+    count, rank = a.mask.count, len(joint)
+    axes_a, axes_b = [joint.index(label) for label in spec.left], range(len(spec.right))
+    wanted, data = place(a.mask.outline, axes_a, rank), place(b.data, axes_b, rank)
+    scale = None if b.scale is None else place(b.scale, axes_b, rank)
+    if b.mask is None:
+        picked = len(wanted) * math.prod(np.broadcast_shapes(wanted.shape[1:], data.shape[1:]))
+        if picked > data.size + count * math.prod(a.extent):
+            return _sum(a.aligned(None), spec.left, b, spec.right, spec, sizes)
+        data = take_slots(data, np.where(wanted < count, wanted, -1))
+        return _sum(a, spec.left, Term(None, data, scale).folded(), joint, spec, sizes)
+
+    if not a.mask.same(b.mask):
+        exact = place(b.mask.index, axes_b, rank), place(a.mask.index, axes_a, rank)
+        if not Matches(*exact, count).counts.any():
+            return None
+    slots = Matches(place(b.mask.outline, axes_b, rank), wanted, count).slots()
+    if (rows := common_slots(slots)) is None:
+        return _sum(a, spec.left, Term(None, take_slots(data, slots)), joint, spec, sizes)
+    # The slots line up, and only whether they match varies, as in q[i] · k[j] where i == j.
+    data = take_rows(data, rows)
+    match = shrink((slots >= 0)[rows >= 0], 0)
+    if len(match) > 1:
+        match = shrink(slots >= 0)
+    varying = [label for label, size in zip((SLOT, *joint), match.shape, strict=True) if size > 1]
+
+    def arranged(labels: Labels) -> np.ndarray:
+        squeezed = match.reshape(1, *(size for size in match.shape if size > 1))
+        return place(squeezed, [labels.index(label) for label in varying], len(labels))[0]
+
+    if set(varying) <= set(spec.out):
+        return keep(_sum(a, spec.left, Term(None, data), joint, spec, sizes), arranged(spec.out))
+    if set(varying) <= {SLOT, *spec.left}:
+        a = Term(None, keep(a.data, arranged((SLOT, *spec.left))))
+    else:
+        data = keep(data, match)
+    return _sum(a, spec.left, Term(None, data), joint, spec, sizes)
+
+
+def _normalised(term: Term) -> Term:
+    """Bring `data` near 1, so that it can be squared before the scale applies."""
+    assert term.scale is not None
+    size = lax.stop_gradient(jnp.abs(term.data).max(0, keepdims=True))
+    size = jnp.where(size > 0, size, 1).astype(term.data.dtype)
+    return Term(None, term.data / size, term.scale * size)
+
+
+def _sum(
+    a: Term, left: Labels, b: Term, right: Labels, spec: Contraction, sizes: dict[Hashable, int]
+) -> Array:
+    parts = ((a.scale, left), (b.data, right), (a.data, left), (b.scale, right))
+    factors = [Factor.of(part, (SLOT, *labels)) for part, labels in parts if part is not None]
+    return multiply_out(factors, spec.out, sizes | {SLOT: len(a.data)}, spec)

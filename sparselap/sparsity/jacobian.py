@@ -1,0 +1,100 @@
+"""A Jacobian as a short, lazy sum of terms; the ways into that form, and the way out."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.masks import Mask, cover, fold, repeats
+from sparselap.sparsity.slots import expand
+from sparselap.sparsity.terms import Term
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Jacobian:
+    """The derivatives of an array of `shape` along all `directions`; zero if it has no terms.
+
+    No two indexed terms hold the same direction for the same element.
+    """
+
+    directions: Directions
+    shape: Shape
+    dtype: np.dtype
+    _terms: tuple[Term, ...] = ()
+
+    @property
+    def is_zero(self) -> bool:
+        return not self._terms
+
+    def _with(self, terms: Iterable[Term], shape: Shape | None = None) -> "Jacobian":
+        """A Jacobian of `terms` that are known not to overlap."""
+        shape = self.shape if shape is None else tuple(shape)
+        if 0 in shape or not self.directions.count:
+            return replace(self, shape=shape, _terms=())
+        tidied = (term.tidied(self.directions) for term in terms)
+        return replace(self, shape=shape, _terms=tuple(filter(None, tidied)))
+
+
+def seed(directions: Directions, like: Array, first: int, weight: Array | None) -> Jacobian:
+    """diag(weight) for an input whose elements are the directions from `first` on."""
+    ones = (1,) * (like.ndim + 1)
+    index = first + np.arange(like.size, dtype=np.int32).reshape(1, *like.shape)
+    if weight is None:
+        data = jnp.ones(ones, like.dtype)
+    else:
+        data = weight.astype(like.dtype).reshape((1, *weight.shape) if weight.ndim else ones)
+    term = Term(Mask(index, directions.count), data)
+    return Jacobian(directions, like.shape, like.dtype)._with([term])
+
+
+def from_dense(directions: Directions, array: Array) -> Jacobian:
+    return Jacobian(directions, array.shape[1:], array.dtype)._with([Term(None, array)])
+
+
+def densify(jacobian: Jacobian) -> Array:
+    """The plain array `(directions, *shape)`."""
+    return pack(jacobian, None)
+
+
+def pack(jacobian: Jacobian, mask: Mask | None) -> Array:
+    """The full-size array of a Jacobian in the slots of `mask` (None: dense), which covers it."""
+    shape = (mask.width if mask else jacobian.directions.count, *jacobian.shape)
+    if jacobian.is_zero:
+        return jnp.zeros(shape, jacobian.dtype)
+    first, *rest = (term.folded().aligned(mask).product() for term in jacobian._terms)
+    return expand(sum(rest, first), shape)
+
+
+def dependencies(jacobian: Jacobian) -> np.ndarray:
+    """Booleans `(directions, *shape)`: where the Jacobian can be non-zero."""
+    count, size = jacobian.directions.count, math.prod(jacobian.shape)
+    found = np.zeros((count + 1, size), bool)
+    for term in jacobian._terms:
+        if term.mask is None:
+            found[:] = True
+        else:
+            index = np.broadcast_to(term.mask.index, (term.mask.width, *jacobian.shape))
+            found[index.reshape(-1, size), np.arange(size)] = True
+    return found[:count].reshape(count, *jacobian.shape)
+
+
+def is_local(jacobian: Jacobian, axis: int, across: int) -> bool:
+    """Whether no direction reaches two positions along `axis`, at any positions along `across`.
+
+    For a matrix, `is_local(jacobian, 0, 1)` says that each direction moves one row at most.
+    """
+    masks = [term.mask for term in jacobian._terms if term.mask]
+    if len(masks) < len(jacobian._terms):
+        return False
+    if not masks:
+        return True
+    index = cover(masks, [across]).index
+    if index.shape[axis + 1] < jacobian.shape[axis]:
+        return False
+    return not repeats(fold(index, [axis]), jacobian.directions.count)

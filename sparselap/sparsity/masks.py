@@ -1,0 +1,132 @@
+"""Which directions each element depends on. NumPy only, so all of it happens at trace time.
+
+An *index* is an integer array `(slots, *shape)` that has size 1 along the axes on which it is
+constant. The entry `count`, one past the last direction, marks an unused slot.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+# Packing slots differently for each element costs a gather, so it has to save this much width.
+_WORTH_PACKING = 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """An index in which no element names a direction twice."""
+
+    index: np.ndarray
+    count: int
+
+    @property
+    def width(self) -> int:
+        return len(self.index)
+
+    @cached_property
+    def used(self) -> np.ndarray:
+        return self.index < self.count
+
+    @cached_property
+    def outline(self) -> np.ndarray:
+        """The smallest index that agrees with this one in every used slot."""
+        return self.collapse(range(self.index.ndim - 1)).index
+
+    @cached_property
+    def axes(self) -> frozenset[int]:
+        """The element axes along which the directions change, unused slots aside."""
+        return frozenset(axis for axis, size in enumerate(self.outline.shape[1:]) if size > 1)
+
+    def collapse(self, axes: Iterable[int]) -> "Mask":
+        """Give size 1 to those of `axes` along which each slot holds one direction or none."""
+        index = self.index
+        for axis in axes:
+            if index.shape[axis + 1] > 1:
+                low = index.min(axis + 1, keepdims=True)
+                if ((index == low) | (index == self.count)).all() and not repeats(low, self.count):
+                    index = low
+        return self if index is self.index else Mask(shrink(index), self.count)
+
+    def without(self, dropped: np.ndarray) -> "Mask":
+        return Mask(shrink(np.where(dropped, np.int32(self.count), self.index)), self.count)
+
+    def same(self, other: "Mask") -> bool:
+        return self is other or np.array_equal(self.index, other.index)
+
+    def packed(self) -> "Mask":
+        """The same dependencies in fewer slots, where that pays."""
+        if self.used.all():
+            return self
+        needed = self.used.reshape(self.width, -1).any(1)
+        if self.used.sum(0).max() <= _WORTH_PACKING * needed.sum():
+            return Mask(union([self.index], self.count), self.count)
+        return self if needed.all() else Mask(shrink(self.index[needed]), self.count)
+
+
+def shrink(array: np.ndarray, start: int = 1) -> np.ndarray:
+    """Give size 1 to each axis, from `start` on, along which `array` is constant."""
+    for axis in range(start, array.ndim):
+        if array.shape[axis] > 1:
+            first = array[(slice(None),) * axis + (slice(1),)]
+            if array.strides[axis] == 0 or (array == first).all():
+                array = first
+    return array
+
+
+def repeats(index: np.ndarray, count: int) -> bool:
+    ordered = np.sort(index, axis=0)
+    return bool(((ordered[1:] == ordered[:-1]) & (ordered[1:] < count)).any())
+
+
+def fold(index: np.ndarray, axes: Iterable[int]) -> np.ndarray:
+    """Move element axes into the slots, ahead of the old slot axis; they keep size 1.
+
+    Folding the last axis of `[[[0, 1], [2, 3]]]` gives `[[[0], [2]], [[1], [3]]]`.
+    """
+    moved = [axis + 1 for axis in axes]
+    shape = [1 if axis in moved else size for axis, size in enumerate(index.shape)]
+    return np.moveaxis(index, moved, range(len(moved))).reshape(-1, *shape[1:])
+
+
+def union(indices: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """Each element's directions from all of `indices`, in order, with unused slots last."""
+    shape = np.broadcast_shapes(*(index.shape[1:] for index in indices))
+    joined = np.concatenate([np.broadcast_to(i, (len(i), *shape)) for i in indices])
+    joined.sort(axis=0)
+    joined[1:][joined[1:] == joined[:-1]] = count
+    joined.sort(axis=0)
+    return shrink(joined[: (joined < count).sum(0).max()])
+
+
+def cover(masks: Sequence[Mask], axes: Sequence[int] = ()) -> Mask:
+    """The union of `masks` and of all elements along `axes`, as regular as its width allows."""
+    count = masks[0].count
+    exact = union([fold(mask.index, axes) for mask in masks], count)
+    if all(mask.outline is mask.index for mask in masks):
+        return Mask(exact, count)
+    regular = union([fold(mask.outline, axes) for mask in masks], count)
+    if len(exact) <= _WORTH_PACKING * len(regular):
+        return Mask(exact, count)
+    return Mask(regular, count).without(Matches(exact, regular, count).counts == 0)
+
+
+class Matches:
+    """For each slot of `wanted`, the slots of `source` that hold the same direction there."""
+
+    def __init__(self, source: np.ndarray, wanted: np.ndarray, count: int) -> None:
+        # One sorted list of (element, direction) keys keeps this linear in both widths.
+        offset = np.arange(source[0].size).reshape(source.shape[1:]) * (count + 1)
+        keys = np.moveaxis(source + offset, 0, -1).ravel()
+        order = np.argsort(keys, kind="stable")
+        keys, queries = keys[order], wanted + offset
+        self._slots = order % len(source)
+        self._first = np.searchsorted(keys, queries)
+        last = np.searchsorted(keys, queries, side="right")
+        self.counts = np.where(wanted < count, last - self._first, 0)
+
+    def slots(self, nth: int | np.ndarray = 0) -> np.ndarray:
+        """The `nth` matching slot, or -1 where there is none."""
+        found = self._slots.take(self._first + nth, mode="clip")
+        return np.where(nth < self.counts, found, -1).astype(np.int32)

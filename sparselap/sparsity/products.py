@@ -1,0 +1,123 @@
+"""Multiplying out a few labelled arrays, as `einsum` would, without expanding a broadcast."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Labels = tuple[Hashable, ...]
+SLOT = "slot"
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """An einsum `left,right->out`. Dots that stand for a user's dot copy its options."""
+
+    left: Labels
+    right: Labels
+    out: Labels
+    precision: Any = lax.Precision.HIGHEST
+    dtype: np.dtype | None = None
+
+    @classmethod
+    def of(cls, spec: str, batch: int = 0) -> "Contraction":
+        """From a string such as `ij,jk->ik`, with `batch` leading axes shared by all three."""
+        left, right, out = ((*range(batch), *part) for part in spec.replace("->", ",").split(","))
+        return cls(left, right, out)
+
+    def swapped(self) -> "Contraction":
+        return Contraction(self.right, self.left, self.out, self.precision, self.dtype)
+
+
+class Factor(NamedTuple):
+    """An array with a label for each axis. It is constant along the labels that it lacks."""
+
+    array: Array
+    labels: Labels
+
+    @classmethod
+    def of(cls, array: Array, labels: Labels) -> "Factor":
+        long = [axis for axis, size in enumerate(array.shape) if size != 1]
+        squeezed = array.reshape([array.shape[axis] for axis in long])
+        return cls(squeezed, tuple(labels[axis] for axis in long))
+
+    def arranged(self, labels: Labels) -> Array:
+        """With its axes in the order of `labels`, and size 1 for those that it lacks."""
+        order = [self.labels.index(label) for label in labels if label in self.labels]
+        array = self.array if order == sorted(order) else self.array.transpose(order)
+        sizes = dict(zip(self.labels, self.array.shape, strict=True))
+        return array.reshape([sizes.get(label, 1) for label in labels])
+
+    def summed(self, keep: set[Hashable]) -> "Factor":
+        """Sum over the other labels. Runs of adjacent axes go one by one, minor first: XLA's
+        CPU reduction over scattered axes is many times slower."""
+        array, labels = self
+        while dropped := [axis for axis, label in enumerate(labels) if label not in keep]:
+            stop = start = dropped[-1] + 1
+            while start - 1 in dropped:
+                start -= 1
+            array, labels = array.sum(tuple(range(start, stop))), labels[:start] + labels[stop:]
+        return Factor(array, labels)
+
+
+def multiply_out(
+    factors: Sequence[Factor], out: Labels, sizes: Mapping[Hashable, int], options: Contraction
+) -> Array:
+    """Σ of the product of `factors` over the labels in `sizes` that are not in `out`.
+
+    Pairs are multiplied smallest result first. The result has size 1 where it is constant.
+    """
+    factors = list(factors)
+    present = {label for factor in factors for label in factor.labels}
+    copies = math.prod(n for label, n in sizes.items() if label not in present | set(out))
+
+    def needed(*without: int) -> set[Hashable]:
+        return set(out).union(*(f.labels for i, f in enumerate(factors) if i not in without))
+
+    def size(pair: tuple[int, int]) -> int:
+        labels = {*factors[pair[0]].labels, *factors[pair[1]].labels}
+        return math.prod(sizes[label] for label in labels & needed(*pair))
+
+    for i, factor in enumerate(factors):
+        factors[i] = (
+            _cast(factor, options.dtype).summed(needed(i))
+            if set(factor.labels) - needed(i)
+            else factor
+        )
+    while len(factors) > 1:
+        i, j = min(combinations(range(len(factors)), 2), key=size)
+        factors[i] = _multiply(factors[i], factors[j], needed(i, j), options)
+        del factors[j]
+    result = _cast(factors[0], options.dtype).arranged(out)
+    return result if copies == 1 else result * copies
+
+
+def _cast(factor: Factor, dtype: np.dtype | None) -> Factor:
+    return (
+        factor
+        if dtype in (None, factor.array.dtype)
+        else Factor(factor.array.astype(dtype), factor.labels)
+    )
+
+
+def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -> Factor:
+    if a.array.size < b.array.size:
+        a, b = b, a  # The larger operand's axes stay in their order.
+    shared = [label for label in a.labels if label in b.labels]
+    batch = [label for label in shared if label in keep]
+    inner = [label for label in shared if label not in keep]
+    free_a, free_b = ([label for label in f.labels if label not in shared] for f in (a, b))
+    if inner and ((free_a and free_b) or ((free_a or free_b) and not batch)):
+        numbers = [
+            [[f.labels.index(label) for label in group] for f in (a, b)] for group in (inner, batch)
+        ]
+        dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
+        return Factor(dot, (*batch, *free_a, *free_b))
+    labels = (*a.labels, *free_b)
+    a, b = _cast(a, options.dtype), _cast(b, options.dtype)
+    return Factor(jnp.multiply(a.arranged(labels), b.arranged(labels)), labels).summed(keep)

@@ -1,0 +1,185 @@
+"""The transforms that users call."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
+
+from sparselap import arguments, sparsity
+from sparselap.interpreter.jet import Jet, value_of
+from sparselap.kinetic import kinetic
+from sparselap.sparsity import Threshold
+from sparselap.tracing import Call
+from sparselap.triple import Triple
+
+Outputs = PyTree[ArrayLike]
+
+
+def forward_laplacian(
+    f: Callable[..., Outputs],
+    sparsity_threshold: Threshold = "auto",
+    *,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    weights: PyTree[Real[ArrayLike, "..."]] | None = None,
+) -> Callable[..., PyTree[Triple | Array]]:
+    """Transform `f` to return a `Triple` of value, Jacobian and Laplacian for each output.
+
+    >>> out = forward_laplacian(lambda x: (x**3).sum())(jnp.array([1.0, 2.0]))
+    >>> print(out.x, out.jacobian.dense_array, out.laplacian)
+    9.0 [ 3. 12.] 18.0
+
+    Outputs without derivatives, such as integers or a real determinant's sign, stay plain arrays.
+    `f` is traced at each call, so wrap the result in `jax.jit`.
+
+    Args:
+        f: Any JAX function from pytrees to pytrees. Differentiated inputs are real.
+        sparsity_threshold: When a Jacobian turns dense: `"auto"`, past a count of inputs per
+            element, past a share of all inputs, or at once for 0. It never changes the answer.
+        argnums: The positional arguments to differentiate; by default, all. Other arguments
+            and all keyword arguments reach `f` untouched.
+        has_aux: `f` returns `(output, aux)`, and the transform returns `(result, aux)`.
+        weights: Seeds the Jacobian with `diag(weights)`, so the Laplacian is `Σ wᵢ² ∂ᵢ² f`. Each
+            leaf is a scalar or has its input's rank.
+    """
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        seeds = None if weights is None else arguments.per_input(weights, call.inputs, "weights")
+        outputs, aux = call.propagate(sparsity_threshold, seeds)
+        return jax.tree.map(_triple, outputs), aux
+
+    return _transform("forward_laplacian", compute, f, sparsity_threshold, argnums, has_aux)
+
+
+def laplacian(
+    f: Callable[..., Outputs],
+    sparsity_threshold: Threshold = "auto",
+    *,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+) -> Callable[..., PyTree[Array]]:
+    """Transform `f` to return the Laplacian of each output; zeros for one without derivatives.
+
+    >>> print(laplacian(lambda w, x: w * (x**2).sum(), argnums=1)(2.0, jnp.ones(3)))
+    12.0
+
+    The options are those of `forward_laplacian`, but several positional arguments need `argnums`.
+    """
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        outputs, aux = call.propagate(sparsity_threshold)
+        return jax.tree.map(_laplacian, outputs), aux
+
+    return _transform("laplacian", compute, f, sparsity_threshold, argnums, has_aux)
+
+
+def value_grad_and_laplacian(
+    f: Callable[..., Any],
+    sparsity_threshold: Threshold = "auto",
+    *,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """Transform a scalar `f` to return `(value, gradient, laplacian)`.
+
+    >>> print(*value_grad_and_laplacian(lambda x: (x**2).sum())(jnp.array([1.0, 2.0])))
+    5.0 [2. 4.] 4.0
+
+    The gradient has the input's structure and shapes; a complex `f` gets a complex one. The
+    options are those of `laplacian`; with `has_aux` the result is `((value, gradient,
+    laplacian), aux)`.
+    """
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        out, aux = call.propagate(sparsity_threshold)
+        _check_scalar(out)
+        leaves, structure = jax.tree.flatten(call.inputs)
+        *firsts, count = accumulate((x.size for x in leaves), initial=0)
+        flat = (
+            sparsity.densify(out.jacobian) if isinstance(out, Jet) else jnp.zeros(count, out.dtype)
+        )
+        parts = []
+        for x, first in zip(leaves, firsts, strict=True):
+            part = flat[first : first + x.size].reshape(x.shape)
+            parts.append(part if jnp.iscomplexobj(part) else part.astype(x.dtype))
+        return (value_of(out), structure.unflatten(parts), _laplacian(out)), aux
+
+    return _transform("value_grad_and_laplacian", compute, f, sparsity_threshold, argnums, has_aux)
+
+
+def kinetic_energy(
+    log_psi: Callable[..., Any],
+    masses: PyTree[Real[ArrayLike, "..."]] = 1.0,
+    sparsity_threshold: Threshold = "auto",
+    *,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+) -> Callable[..., Inexact[Array, "*states"] | tuple[Inexact[Array, "*states"], Any]]:
+    """Transform `log_psi` to return the local kinetic energy, -½ Σᵢ (∂ᵢ² log ψ + (∂ᵢ log ψ)²) / mᵢ.
+
+    >>> print(kinetic_energy(lambda x: -(x**2).sum() / 2)(jnp.zeros(3)))
+    1.5
+
+    The other options are those of `laplacian`.
+
+    Args:
+        log_psi: Returns log ψ, real or complex, or the pair `(sign or phase, log|ψ|)`. A phase is
+            either the complex number ψ / |ψ| or the real angle. Output axes are kept.
+        masses: Positive. Each leaf is a scalar or has its input's rank, so one mass for each
+            particle of an `x` of shape `(n, 3)` is `masses[:, None]`.
+    """
+    arguments.check_masses(masses)
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        weights = [mass**-0.5 for mass in arguments.per_input(masses, call.inputs, "masses")]
+        outputs, aux = call.propagate(sparsity_threshold, weights)
+        return kinetic(outputs), aux
+
+    return _transform("kinetic_energy", compute, log_psi, sparsity_threshold, argnums, has_aux)
+
+
+def _transform(
+    name: str,
+    compute: Callable[[Call], tuple[Any, Any]],
+    f: Callable[..., Any],
+    threshold: Threshold,
+    argnums: arguments.Argnums,
+    has_aux: bool,
+) -> Callable[..., Any]:
+    arguments.check_options(f, threshold)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
+        return (result, aux) if has_aux else result
+
+    transformed.__name__ = transformed.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"
+    return transformed
+
+
+def _triple(out: Jet | Array) -> Triple | Array:
+    if not isinstance(out, Jet):
+        return out
+    return Triple(out.value, sparsity.densify(out.jacobian), out.full_laplacian())
+
+
+def _laplacian(out: Jet | Array) -> Array:
+    return out.full_laplacian() if isinstance(out, Jet) else jnp.zeros_like(out)
+
+
+def _check_scalar(out: Any) -> None:
+    value = value_of(out)
+    if not isinstance(value, Array):
+        found = f"the pytree {jax.tree.structure(out)}"
+    elif value.shape or not jnp.issubdtype(value.dtype, jnp.inexact):
+        found = f"an array of shape {value.shape} and dtype {value.dtype}"
+    else:
+        return
+    raise TypeError(
+        arguments.located(
+            f"value_grad_and_laplacian needs a floating scalar output, but the function returned {found}. "
+            "Use `forward_laplacian` for other outputs, or `has_aux=True` for extra ones."
+        )
+    )
