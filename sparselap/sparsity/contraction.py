@@ -97,10 +97,12 @@ def _multiply(
     tied = set(moved) | (
         gone & {label for label, n in zip(labels, term.data.shape, strict=True) if n > 1}
     )
-    if term.scale is not None and any(
-        n > 1 and label in tied for label, n in zip(labels, term.scale.shape, strict=True)
+    if (
+        constants
+        and term.scale is not None
+        and tied.intersection(Factor.of(term.scale, labels).labels)
     ):
-        term = term.folded()
+        term = term.folded()  # Leaves one plain dot with the constant.
     inside = [Factor.of(term.data, labels)]
     outside = ([] if term.scale is None else [Factor.of(term.scale, labels)]) + constants
     while joining := [factor for factor in outside if tied.intersection(factor.labels)]:

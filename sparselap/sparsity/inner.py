@@ -18,6 +18,9 @@ from sparselap.sparsity.rearrange import place
 from sparselap.sparsity.slots import common_slots, keep, take_rows, take_slots
 from sparselap.sparsity.terms import Term
 
+# A scale that would make `data` this many times larger is applied after the sum.
+_WORTH_NORMALISING = 2
+
 Form = Callable[[tuple[Array, ...], tuple[Array, ...]], list[Array]]
 
 
@@ -38,15 +41,13 @@ def inner(left: Any, right: Any, form: Any = None) -> Any:
     sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
     if left is right and spec.left == spec.right:
         # Symmetric, and distinct indexed terms have nothing in common.
-        terms = [term.folded() for term in left._terms]
         pairs = [
             (a, b, 1 if a is b else 2)
-            for a, b in combinations_with_replacement(terms, 2)
+            for a, b in combinations_with_replacement(left._terms, 2)
             if a is b or not (a.mask and b.mask)
         ]
     else:
-        folded = ([term.folded() for term in side._terms] for side in (left, right))
-        pairs = [(a, b, 1) for a, b in product(*folded)]
+        pairs = [(a, b, 1) for a, b in product(left._terms, right._terms)]
     parts = [
         part if times == 1 else times * part
         for a, b, times in pairs
@@ -57,9 +58,20 @@ def inner(left: Any, right: Any, form: Any = None) -> Any:
 
 def _pair(a: Term, b: Term, spec: Contraction, sizes: dict[Hashable, int]) -> Array | None:
     """Bring `b` into the slots of `a`, the narrower one, and sum over those."""
+    if a is b and spec.left == spec.right:
+        if a.scale is not None and math.prod(a.extent) >= _WORTH_NORMALISING * math.prod(
+            a.data.shape[1:]
+        ):
+            a = _normalised(a)
+        else:
+            a = Term(a.mask, a.product())
+        return _sum(a, spec.left, a, spec.right, spec, sizes)
+    a, b = a.folded(), b.folded()
     if b.mask and (not a.mask or b.mask.width < a.mask.width):
         a, b, spec = b, a, spec.swapped()
     if a.mask is None:
+        if a.scale is None and b.scale is not None:
+            a, b, spec = b, a, spec.swapped()
         if a.scale is not None and b.scale is not None:
             a, b = _normalised(a), _normalised(b)
         return _sum(a, spec.left, b, spec.right, spec, sizes)
@@ -114,6 +126,7 @@ def _normalised(term: Term) -> Term:
 def _sum(
     a: Term, left: Labels, b: Term, right: Labels, spec: Contraction, sizes: dict[Hashable, int]
 ) -> Array:
+    # A dot's rule has just contracted `a.scale` with `b.data`, and XLA will reuse that product.
     parts = ((a.scale, left), (b.data, right), (a.data, left), (b.scale, right))
     factors = [Factor.of(part, (SLOT, *labels)) for part, labels in parts if part is not None]
     return multiply_out(factors, spec.out, sizes | {SLOT: len(a.data)}, spec)

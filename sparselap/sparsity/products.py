@@ -54,15 +54,11 @@ class Factor(NamedTuple):
         return array.reshape([sizes.get(label, 1) for label in labels])
 
     def summed(self, keep: set[Hashable]) -> "Factor":
-        """Sum over the other labels. Runs of adjacent axes go one by one, minor first: XLA's
-        CPU reduction over scattered axes is many times slower."""
-        array, labels = self
-        while dropped := [axis for axis, label in enumerate(labels) if label not in keep]:
-            stop = start = dropped[-1] + 1
-            while start - 1 in dropped:
-                start -= 1
-            array, labels = array.sum(tuple(range(start, stop))), labels[:start] + labels[stop:]
-        return Factor(array, labels)
+        """Sum over the other labels."""
+        dropped = tuple(axis for axis, label in enumerate(self.labels) if label not in keep)
+        if not dropped:
+            return self
+        return Factor(self.array.sum(dropped), tuple(x for x in self.labels if x in keep))
 
 
 def multiply_out(
@@ -70,9 +66,11 @@ def multiply_out(
 ) -> Array:
     """Σ of the product of `factors` over the labels in `sizes` that are not in `out`.
 
-    Pairs are multiplied smallest result first. The result has size 1 where it is constant.
+    Pairs are multiplied in order, unless that makes an array larger than any factor: then smallest
+    first. The result has size 1 where it is constant.
     """
     factors = list(factors)
+    largest = max(factor.array.size for factor in factors)
     present = {label for factor in factors for label in factor.labels}
     copies = math.prod(n for label, n in sizes.items() if label not in present | set(out))
 
@@ -81,7 +79,7 @@ def multiply_out(
 
     def size(pair: tuple[int, int]) -> int:
         labels = {*factors[pair[0]].labels, *factors[pair[1]].labels}
-        return math.prod(sizes[label] for label in labels & needed(*pair))
+        return max(largest, math.prod(sizes[label] for label in labels & needed(*pair)))
 
     for i, factor in enumerate(factors):
         factors[i] = (
@@ -107,17 +105,25 @@ def _cast(factor: Factor, dtype: np.dtype | None) -> Factor:
 
 def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -> Factor:
     if a.array.size < b.array.size:
-        a, b = b, a  # The larger operand's axes stay in their order.
+        a, b = b, a
     shared = [label for label in a.labels if label in b.labels]
     batch = [label for label in shared if label in keep]
     inner = [label for label in shared if label not in keep]
-    free_a, free_b = ([label for label in f.labels if label not in shared] for f in (a, b))
-    if inner and ((free_a and free_b) or ((free_a or free_b) and not batch)):
-        numbers = [
-            [[f.labels.index(label) for label in group] for f in (a, b)] for group in (inner, batch)
-        ]
-        dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
-        return Factor(dot, (*batch, *free_a, *free_b))
-    labels = (*a.labels, *free_b)
-    a, b = _cast(a, options.dtype), _cast(b, options.dtype)
-    return Factor(jnp.multiply(a.arranged(labels), b.arranged(labels)), labels).summed(keep)
+    one_sided = len(shared) == len(b.labels)
+    if not inner or len(shared) == len(a.labels) or (one_sided and batch and len(inner) == 1):
+        labels = (*a.labels, *(label for label in b.labels if label not in shared))
+        if len(inner) > 1:
+            # XLA's CPU reduction over scattered axes is many times slower than a transpose.
+            labels = tuple(sorted(labels, key=lambda label: label in inner))
+        a, b = _cast(a, options.dtype), _cast(b, options.dtype)
+        return Factor(jnp.multiply(a.arranged(labels), b.arranged(labels)), labels).summed(keep)
+    # XLA lays a dot out as (batch, free, inner) · (batch, inner, free). On the side where its last
+    # axis stays last, the larger operand is copied in whole rows, if at all.
+    if a.labels[-1] not in shared:
+        a, b = b, a
+        inner.sort(key=lambda label: label == SLOT)  # The layout that other dots on `b` need.
+    numbers = [
+        [[f.labels.index(label) for label in group] for f in (a, b)] for group in (inner, batch)
+    ]
+    dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
+    return Factor(dot, (*batch, *(label for label in a.labels + b.labels if label not in shared)))

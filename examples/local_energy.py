@@ -1,0 +1,80 @@
+"""Local energies of a Psiformer and a LapNet for the nitrogen molecule, beside plain autodiff.
+
+The networks are untrained, so the energies lie far above the ground state's. Everything runs in
+float64, where the two methods have to agree closely.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import sparselap
+from benchmarks import models
+from benchmarks.methods import with_loop
+
+CHARGES = np.array([7.0, 7.0])
+NUCLEI = np.array([[0.0, 0.0, -1.037], [0.0, 0.0, 1.037]])  # In bohr.
+ELECTRONS, WALKERS = 14, 16
+
+LogPsi = Callable[[Any, Array], Array]
+
+
+def coulomb_energy(x: Array) -> Array:
+    positions = jnp.concatenate([x.reshape(-1, 3), NUCLEI])
+    charges = np.concatenate([-np.ones(ELECTRONS), CHARGES])
+    i, j = np.triu_indices(len(charges), 1)
+    return (charges[i] * charges[j] / jnp.linalg.norm(positions[i] - positions[j], axis=-1)).sum()
+
+
+def with_sparselap(log_psi: LogPsi, params: Any, x: Array) -> Array:
+    return sparselap.kinetic_energy(log_psi, argnums=1)(params, x) + coulomb_energy(x)
+
+
+def with_autodiff(log_psi: LogPsi, params: Any, x: Array) -> Array:
+    _, gradient, laplacian = with_loop(lambda x: log_psi(params, x), x)
+    return -(laplacian + gradient @ gradient) / 2 + coulomb_energy(x)
+
+
+def timed(
+    local_energy: Callable[..., Array], log_psi: LogPsi, params: Any, walkers: Array
+) -> tuple[Array, float]:
+    """The walkers' energies, and the best of three times after compiling."""
+    batched = jax.jit(jax.vmap(lambda params, x: local_energy(log_psi, params, x), (None, 0)))
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        energies = batched(params, walkers).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return energies, min(seconds[1:])
+
+
+def main() -> None:
+    jax.config.update("jax_enable_x64", True)
+    print(
+        f"N2: {ELECTRONS} electrons, {WALKERS} walkers, untrained networks, jax {jax.__version__}"
+    )
+    for name, model in (("Psiformer", models.psiformer), ("LapNet", models.lapnet)):
+        log_psi, params, noise = model(
+            ELECTRONS, WALKERS, width=64, layers=2, dets=4, atoms=len(NUCLEI)
+        )
+        params["atoms"] = jnp.asarray(NUCLEI)
+        walkers = noise / 2 + np.resize(NUCLEI, (ELECTRONS, 3)).ravel()
+        energies, ours = timed(with_sparselap, log_psi, params, walkers)
+        reference, theirs = timed(with_autodiff, log_psi, params, walkers)
+        error = jnp.abs(energies / reference - 1).max()
+        print(
+            f"{name}\n  local energies  {np.array2string(energies[:4], precision=4)[:-1]} ...] hartree"
+        )
+        print(f"  largest relative error against plain autodiff  {error:.1e}")
+        print(
+            f"  sparselap {ours * 1e3:.1f} ms, plain autodiff {theirs * 1e3:.1f} ms ({theirs / ours:.1f}x)"
+        )
+
+
+if __name__ == "__main__":
+    main()
