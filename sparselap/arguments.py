@@ -1,5 +1,6 @@
 """Checking what users pass in. Each error names their line, the cause and the remedy."""
 
+import inspect
 import operator
 import traceback
 from collections.abc import Sequence
@@ -12,18 +13,23 @@ import numpy as np
 from jax import Array
 
 from sparselap.sparsity import is_threshold
+from sparselap.triple import Triple, is_triple
 
 Argnums = int | Sequence[int] | None
 _LIBRARIES = tuple(Path(file).parent for file in (__file__, jax.__file__))
 
 
-def located(message: str) -> str:
-    """`message` behind the innermost line that is neither ours nor JAX's."""
-    for frame, line in traceback.walk_stack(None):
+def user_line() -> str:
+    """The innermost `file:line` on the stack that is neither ours nor JAX's."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         file = Path(frame.f_code.co_filename)
         if file.name != "contextlib.py" and not any(map(file.is_relative_to, _LIBRARIES)):
-            return f"{file}:{line}: {message}"
-    return message
+            return f"{file}:{line}"
+    return "unknown location"
+
+
+def located(message: str) -> str:
+    return f"{user_line()}: {message}"
 
 
 def check_options(f: Any, threshold: Any) -> None:
@@ -43,9 +49,9 @@ def check_options(f: Any, threshold: Any) -> None:
         )
 
 
-def positions(argnums: Argnums, count: int, name: str) -> tuple[int, ...]:
+def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> tuple[int, ...]:
     """The positional arguments to differentiate, out of `count`."""
-    if argnums is None and count > 1 and name != "forward_laplacian":
+    if argnums is None and count > 1 and not all_by_default:
         raise TypeError(
             located(
                 f"{name} got {count} positional arguments and no `argnums`, so it cannot tell which to "
@@ -100,11 +106,36 @@ def real_input(leaf: Any, name: str) -> Array:
     return array
 
 
+def triple_input(triple: Triple, name: str, first: Triple) -> Triple:
+    """`triple` as arrays of one type, checked for shape and against the directions of `first`."""
+    x = jnp.asarray(triple.x)
+    jacobian, laplacian = jnp.asarray(triple.jacobian.dense_array), jnp.asarray(triple.laplacian)
+    expected = (*jnp.shape(first.jacobian.dense_array)[:1], *x.shape)
+    if jacobian.shape != expected or jacobian.ndim != x.ndim + 1 or laplacian.shape != x.shape:
+        raise ValueError(
+            located(
+                f"{name} is a Triple whose x, Jacobian and Laplacian have the shapes {x.shape}, "
+                f"{jacobian.shape} and {laplacian.shape}. The Jacobian must be (k, *x.shape), with the "
+                "same k in every Triple, and the Laplacian must be like x."
+            )
+        )
+    complex_derivatives = jnp.iscomplexobj(jacobian) or jnp.iscomplexobj(laplacian)
+    if not jnp.issubdtype(x.dtype, jnp.complexfloating if complex_derivatives else jnp.inexact):
+        raise TypeError(
+            located(
+                f"{name} is a Triple whose x has dtype {x.dtype}, which cannot hold its derivatives. "
+                f"Convert it with `.astype({'complex' if complex_derivatives else 'float'})`."
+            )
+        )
+    return Triple(x, jacobian.astype(x.dtype), laplacian.astype(x.dtype))
+
+
 def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
     """One array of `values` (weights or masses) for each leaf of `inputs`, checked against it.
 
     `values` may stop short of the leaves: one scalar serves a whole subtree.
     """
+    refuse_triples(inputs, f"`{name}`")
     structure = jax.tree.structure(inputs)
     try:
         leaves = structure.flatten_up_to(values)
@@ -122,6 +153,16 @@ def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
         _fitted(leaf, jnp.shape(x), name)
         for leaf, x in zip(leaves, jax.tree.leaves(inputs), strict=True)
     ]
+
+
+def refuse_triples(inputs: Any, what: str) -> None:
+    if any(map(is_triple, jax.tree.leaves(inputs, is_triple))):
+        raise TypeError(
+            located(
+                f"{what} needs plain inputs, since a Triple's directions are not coordinates. Use "
+                "`forward_laplacian` or `laplacian`, and put any weights into the Triple's Jacobian."
+            )
+        )
 
 
 def _fitted(leaf: Any, shape: tuple[int, ...], name: str) -> Array:

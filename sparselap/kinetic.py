@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparselap import arguments, sparsity
-from sparselap.interpreter.jet import Jet, times, total, value_of
+from sparselap.interpreter.jet import Jet, is_jet, times, total, value_of
 
 
 def kinetic(outputs: Any) -> Array:
@@ -47,7 +47,7 @@ def _log_phase(phase: Jet) -> Jet:
 
 def _check(outputs: Any, values: list[Any]) -> None:
     if not all(isinstance(value, Array) for value in values):
-        found = f"the pytree {jax.tree.structure(outputs)}"
+        found = f"the pytree {jax.tree.structure(outputs, is_jet)}"
     elif not jnp.issubdtype(values[-1].dtype, jnp.inexact):
         found = f"a logarithm of dtype {values[-1].dtype}"
     elif values[0].shape not in ((), values[-1].shape):

@@ -16,8 +16,13 @@ from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.sparsity import Directions, Threshold
+from sparselap.triple import is_triple
 
-RULES = RuleSet((*custom_hessian.PATTERNS, *rules.PATTERNS), rules.BY_NAME, rules.FALLBACK)
+RULES = RuleSet(
+    (*custom_hessian.PATTERNS, *rules.PATTERNS),
+    rules.BY_NAME | custom_hessian.BY_NAME,
+    rules.FALLBACK,
+)
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,21 @@ class Call:
         argnums: arguments.Argnums,
         has_aux: bool,
     ) -> "Call":
-        chosen = arguments.positions(argnums, len(args), name)
+        seeded = any(map(is_triple, jax.tree.leaves(args, is_triple)))
+        chosen = arguments.positions(
+            argnums, len(args), name, seeded or name == "forward_laplacian"
+        )
         single = len(chosen) == 1 and not np.iterable(argnums)
+        first = next(filter(is_triple, jax.tree.leaves([args[i] for i in chosen], is_triple)), None)
 
         def checked(i: int) -> Any:
-            return jax.tree.map_with_path(
-                lambda path, leaf: arguments.real_input(
-                    leaf, f"argument {i}{jax.tree_util.keystr(path)}"
-                ),
-                args[i],
-            )
+            def check(path: Any, leaf: Any) -> Any:
+                label = f"argument {i}{jax.tree_util.keystr(path)}"
+                if first is None:
+                    return arguments.real_input(leaf, label)
+                return arguments.triple_input(leaf, label, first) if is_triple(leaf) else leaf
+
+            return jax.tree.map_with_path(check, args[i], is_leaf=is_triple)
 
         def fn(inputs: Any) -> tuple[Any, Any]:
             changed = dict(zip(chosen, [inputs] if single else inputs, strict=True))
@@ -66,26 +76,28 @@ class Call:
         self, threshold: Threshold, weights: Sequence[Array] | None = None
     ) -> tuple[Any, Any]:
         """The outputs, with a `Jet` for each leaf that has derivatives, and the plain aux."""
-        leaves, structure = jax.tree.flatten(self.inputs)
-        traced: list[Any] = []  # What `make_jaxpr` cannot return: the structure, and aux's strings.
+        leaves, structure = jax.tree.flatten(self.inputs, is_triple)
+        directions, jets = _seed(leaves, threshold, weights)
+        traced: list[Any] = []  # What `make_jaxpr` cannot return: structures, and aux's strings.
 
         def flat(*xs: Array) -> tuple[list[Any], list[Any]]:
-            outputs, aux = self.fn(structure.unflatten(xs))
+            changed = dict(zip(jets, xs, strict=True))
+            outputs, aux = self.fn(
+                structure.unflatten(changed.get(i, x) for i, x in enumerate(leaves))
+            )
             extras, aux_structure = jax.tree.flatten(aux)
             arrays = {i: x for i, x in enumerate(extras) if isinstance(x, jax.core.Tracer)}
             rest = [None if i in arrays else extra for i, extra in enumerate(extras)]
             traced.extend((jax.tree.structure(outputs), aux_structure, rest))
             return jax.tree.leaves(outputs), list(arrays.values())
 
-        jaxpr = jax.make_jaxpr(flat)(*leaves)
-        *firsts, count = accumulate((leaf.size for leaf in leaves), initial=0)
-        directions = Directions(count, threshold)
-        seeds = zip(leaves, firsts, weights or [None] * len(leaves), strict=True)
-        jets = [Jet(x, sparsity.seed(directions, x, first, weight)) for x, first, weight in seeds]
+        jaxpr = jax.make_jaxpr(flat)(*(jet.value for jet in jets.values()))
         out_structure, aux_structure, rest = traced
         graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
         split = out_structure.num_leaves
-        results = Interpreter(RULES, directions).run(graph, jets, wanted=graph.outputs[:split])
+        results = Interpreter(RULES, directions).run(
+            graph, list(jets.values()), wanted=graph.outputs[:split]
+        )
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)
             for result, value in zip(results, graph.outputs, strict=True)
@@ -93,3 +105,21 @@ class Call:
         extras = map(value_of, results[split:])
         aux = aux_structure.unflatten([next(extras) if x is None else x for x in rest])
         return out_structure.unflatten(results[:split]), aux
+
+
+def _seed(
+    leaves: Sequence[Any], threshold: Threshold, weights: Sequence[Array] | None
+) -> tuple[Directions, dict[int, Jet]]:
+    """The directions, and a jet for each position in `leaves` that is differentiated."""
+    if triples := {i: leaf for i, leaf in enumerate(leaves) if is_triple(leaf)}:
+        directions = Directions(len(triples[min(triples)].jacobian.dense_array), threshold)
+        return directions, {
+            i: Jet(x, sparsity.from_dense(directions, jacobian.dense_array), laplacian)
+            for i, (x, jacobian, laplacian) in triples.items()
+        }
+    *firsts, count = accumulate((leaf.size for leaf in leaves), initial=0)
+    directions = Directions(count, threshold)
+    return directions, {
+        i: Jet(x, sparsity.seed(directions, x, firsts[i], weights[i] if weights else None))
+        for i, x in enumerate(leaves)
+    }

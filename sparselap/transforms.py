@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
 
 from sparselap import arguments, sparsity
-from sparselap.interpreter.jet import Jet, value_of
+from sparselap.interpreter.jet import Jet, is_jet, value_of
 from sparselap.kinetic import kinetic
 from sparselap.sparsity import Threshold
 from sparselap.tracing import Call
@@ -33,7 +33,8 @@ def forward_laplacian(
     9.0 [ 3. 12.] 18.0
 
     Outputs without derivatives, such as integers or a real determinant's sign, stay plain arrays.
-    `f` is traced at each call, so wrap the result in `jax.jit`.
+    `f` is traced at each call, so wrap the result in `jax.jit`. Arguments may be `Triple`s, to seed
+    other directions or to chain results; plain arguments beside them are constants.
 
     Args:
         f: Any JAX function from pytrees to pytrees. Differentiated inputs are real.
@@ -49,7 +50,7 @@ def forward_laplacian(
     def compute(call: Call) -> tuple[Any, Any]:
         seeds = None if weights is None else arguments.per_input(weights, call.inputs, "weights")
         outputs, aux = call.propagate(sparsity_threshold, seeds)
-        return jax.tree.map(_triple, outputs), aux
+        return jax.tree.map(_triple, outputs, is_leaf=is_jet), aux
 
     return _transform("forward_laplacian", compute, f, sparsity_threshold, argnums, has_aux)
 
@@ -71,7 +72,7 @@ def laplacian(
 
     def compute(call: Call) -> tuple[Any, Any]:
         outputs, aux = call.propagate(sparsity_threshold)
-        return jax.tree.map(_laplacian, outputs), aux
+        return jax.tree.map(_laplacian, outputs, is_leaf=is_jet), aux
 
     return _transform("laplacian", compute, f, sparsity_threshold, argnums, has_aux)
 
@@ -94,6 +95,7 @@ def value_grad_and_laplacian(
     """
 
     def compute(call: Call) -> tuple[Any, Any]:
+        arguments.refuse_triples(call.inputs, "value_grad_and_laplacian")
         out, aux = call.propagate(sparsity_threshold)
         _check_scalar(out)
         leaves, structure = jax.tree.flatten(call.inputs)
@@ -172,7 +174,7 @@ def _laplacian(out: Jet | Array) -> Array:
 def _check_scalar(out: Any) -> None:
     value = value_of(out)
     if not isinstance(value, Array):
-        found = f"the pytree {jax.tree.structure(out)}"
+        found = f"the pytree {jax.tree.structure(out, is_jet)}"
     elif value.shape or not jnp.issubdtype(value.dtype, jnp.inexact):
         found = f"an array of shape {value.shape} and dtype {value.dtype}"
     else:

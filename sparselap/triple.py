@@ -24,7 +24,8 @@ class DenseJacobian:
 class Triple:
     """A value `x`, its `jacobian` and its `laplacian`. A pytree of three plain arrays.
 
-    `jacobian.dense_array` has the shape `(D, *x.shape)`, and `laplacian` that of `x`.
+    `jacobian.dense_array` has the shape `(D, *x.shape)`, and `laplacian` that of `x`. To build one,
+    pass the Jacobian as an array `(k, *x.shape)` over any `k` directions.
     """
 
     x: Inexact[Array, "*shape"]
@@ -54,6 +55,10 @@ class Triple:
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Any) -> "Triple":
         return cls(*leaves)
+
+
+def is_triple(node: Any) -> bool:
+    return isinstance(node, Triple)
 
 
 def _short(leaf: Any) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from sparselap import sparsity
+from sparselap.custom_hessian import lu
 from sparselap.custom_hessian.recognition import matrix_axes
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
@@ -29,10 +29,10 @@ def _slogdet(site: Site, a: Jet, *, order: tuple[int, ...]) -> list[Jet | Any]:
     The sign s of a complex A is exp(i Im g):  J = i s Im Jg,  L = s (i Im Lg - Σ (Im Jg)²).
     """
     sign, logarithm, inverse = _factorise(a.value.transpose(order))
-    jacobian, square = _traces(site, sparsity.transpose(a.jacobian, order), inverse)
+    jacobian, square = traces(site, sparsity.transpose(a.jacobian, order), inverse)
     laplacian = times(-1, square)
     if a.laplacian is not None:
-        laplacian = total(laplacian, _trace_of_product(a.laplacian.transpose(order), inverse))
+        laplacian = total(laplacian, trace_of_product(a.laplacian.transpose(order), inverse))
     if not jnp.iscomplexobj(sign):
         return [sign, Jet(logarithm, jacobian, laplacian)]
     real, imaginary = (None, None) if laplacian is None else (laplacian.real, laplacian.imag)
@@ -46,16 +46,14 @@ def _slogdet(site: Site, a: Jet, *, order: tuple[int, ...]) -> list[Jet | Any]:
     ]
 
 
-def _traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, Array | None]:
-    """tr M and Σ tr(M M)."""
+def traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, Array | None]:
+    """tr M and Σ tr(M M), for M = J · `inverse`."""
     batch, n = len(jacobian.shape) - 2, jacobian.shape[-1]
-    rows, columns = batch, batch + 1
     spec = partial(Contraction.of, batch=batch)
-    for axis, across, diagonal in ((rows, columns, "ij,ji->i"), (columns, rows, "ij,ji->j")):
-        if sparsity.is_local(jacobian, axis, across):
-            # Each direction moves one row, so M has rank one, and tr(M M) = (tr M)²: O(n²).
-            own = sparsity.contract(jacobian, inverse, spec(diagonal))
-            return sparsity.sum_over(own, [batch]), site.inner(own, own, spec("i,i->"))
+    if axis := local_axis(jacobian):
+        # Each direction moves one row, so M has rank one, and tr(M M) = (tr M)²: O(n²).
+        own = sparsity.contract(jacobian, inverse, spec(f"ij,ji->{axis}"))
+        return sparsity.sum_over(own, [batch]), site.inner(own, own, spec("i,i->"))
     if not site.interpreter.second_order:
         return sparsity.contract(jacobian, inverse, spec("ij,ji->")), None
     m = sparsity.contract(jacobian, inverse, spec("ik,kj->ij"))
@@ -64,28 +62,30 @@ def _traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, A
     return trace, site.inner(m, m, spec("ij,ji->"))
 
 
-def _trace_of_product(a: Array, b: Array) -> Array:
+def local_axis(jacobian: Jacobian) -> str | None:
+    """`i` if each direction moves one row of a matrix at most, `j` if one column."""
+    rows, columns = len(jacobian.shape) - 2, len(jacobian.shape) - 1
+    if sparsity.is_local(jacobian, rows, columns):
+        return "i"
+    return "j" if sparsity.is_local(jacobian, columns, rows) else None
+
+
+def trace_of_product(a: Array, b: Array) -> Array:
     return (a * b.mT).sum((-2, -1))
 
 
 @jax.custom_jvp
 def _factorise(a: Array) -> tuple[Array, Array, Array]:
     """sign det A, log |det A| and A⁻¹."""
-    lu, pivots, permutation = lax.linalg.lu(a)
-    n = a.shape[-1]
-    diagonal = lu.reshape(*a.shape[:-2], n * n)[..., :: n + 1]
-    swaps = (pivots != np.arange(n, dtype=pivots.dtype)).sum(-1)
-    sign = jnp.sign(diagonal).prod(-1) * (1 - 2 * (swaps % 2)).astype(a.dtype)
-    identity = (permutation[..., None] == np.arange(n, dtype=permutation.dtype)).astype(a.dtype)
-    half = lax.linalg.triangular_solve(lu, identity, left_side=True, lower=True, unit_diagonal=True)
-    inverse = lax.linalg.triangular_solve(lu, half, left_side=True, lower=False)
-    return sign, jnp.log(jnp.abs(diagonal)).sum(-1), inverse
+    factors = lu.Factors.of(a)
+    sign = jnp.sign(factors.pivots).prod(-1) * factors.parity
+    return sign, jnp.log(jnp.abs(factors.pivots)).sum(-1), factors.inverse()
 
 
 @_factorise.defjvp
 def _factorise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     sign, logarithm, inverse = _factorise(*primals)
-    trace = _trace_of_product(tangents[0], inverse)
+    trace = trace_of_product(tangents[0], inverse)
     turn = 1j * trace.imag * sign if jnp.iscomplexobj(sign) else jnp.zeros_like(sign)
     return (sign, logarithm, inverse), (
         turn,

@@ -1,7 +1,8 @@
 """A jaxpr as one flat graph, in which a rule can look at what produced its operands."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,10 +70,14 @@ class Node:
         return next((line for line in lines if line and _PACKAGE not in line), "unknown location")
 
     def bind(self, *args: Any, **overrides: Any) -> list[Any]:
+        with self.eqn.ctx.manager:
+            return compat.bind(self.eqn, args, **overrides)
+
+    def source(self) -> AbstractContextManager[None]:
+        """Inside, new equations carry this one's line and name, for profiles and for errors."""
         info = self.eqn.source_info
         stack = source_info_util.current_name_stack() + info.name_stack
-        with source_info_util.user_context(info.traceback, name_stack=stack), self.eqn.ctx.manager:
-            return compat.bind(self.eqn, args, **overrides)
+        return source_info_util.user_context(info.traceback, name_stack=stack)
 
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -113,6 +118,29 @@ def ancestors(values: Iterable[Value], nodes: Iterable[Node] = ()) -> list[Node]
             found.add(node)
             pending += [value.node for value in node.inputs]
     return sorted(found, key=lambda node: node.position)
+
+
+def replay(nodes: Iterable[Node], env: Mapping[Value, Any], outputs: Iterable[Value]) -> list[Any]:
+    """The plain values of `outputs`, from those in `env`."""
+    env = dict(env)
+
+    def read(value: Value) -> Any:
+        return env.get(value, value.constant)
+
+    for node in nodes:
+        with node.source():
+            env.update(zip(node.outputs, node.bind(*map(read, node.inputs)), strict=True))
+    return list(map(read, outputs))
+
+
+def downstream(nodes: Iterable[Node], values: Iterable[Value]) -> set[Node]:
+    """Those of `nodes`, given in program order, that depend on any of `values`."""
+    reached, found = set(values), set()
+    for node in nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+            found.add(node)
+    return found
 
 
 def _inline(

@@ -1,8 +1,10 @@
 """What the interpreter carries for each array."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +13,11 @@ from sparselap import sparsity
 from sparselap.sparsity import Jacobian
 
 
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["value", "jacobian", "laplacian"],
+    meta_fields=["tracked", "vanishes"],
+)
 @dataclass(frozen=True, eq=False)
 class Jet:
     """A value, its sparse Jacobian, and its Laplacian (None: zero).
@@ -37,6 +44,10 @@ class Jet:
             jacobian=sparsity.convert(self.jacobian, dtype),
             laplacian=None if self.laplacian is None else self.laplacian.astype(dtype),
         )
+
+
+def is_jet(item: Any) -> bool:
+    return isinstance(item, Jet)
 
 
 def value_of(item: Jet | Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from sparselap import sparsity
+from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.static import static_value
@@ -79,16 +80,13 @@ class Interpreter:
             _refuse_references(node)
             values = [value_of(read(value)) for value in node.inputs]
             rule, operands = matches.get(node, _NO_MATCH)
-            if any(isinstance(read(value), Jet) for value in operands):
-                inner = replace(self, second_order=False) if node in first_order else self
-                jets = [self.as_jet(read(value), value, value in vanishing) for value in operands]
-                results = rule(Site(inner, node, values), *jets)
-                results = [results] if isinstance(results, Jet) else results
-                results = [
-                    inner._finished(*pair) for pair in zip(results, node.outputs, strict=True)
-                ]
-            else:
-                results = node.bind(*values)
+            with node.source():
+                if any(isinstance(read(value), Jet) for value in operands):
+                    jets = [self.as_jet(read(v), v, v in vanishing) for v in operands]
+                    inner = replace(self, second_order=False) if node in first_order else self
+                    results = inner._apply(rule, Site(inner, node, values), jets)
+                else:
+                    results = node.bind(*values)
             env.update(zip(node.outputs, results, strict=True))
             for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
                 if last_read[value] is node:
@@ -110,6 +108,13 @@ class Interpreter:
                 matches[node] = self.rules.match(node)
                 wanted.update(matches[node].operands)
         return matches
+
+    def _apply(self, rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]:
+        results = rule(site, *operands)
+        pairs = zip(
+            [results] if isinstance(results, Jet) else results, site.node.outputs, strict=True
+        )
+        return [self._finished(*pair) for pair in pairs]
 
     def _finished(self, result: Jet | Any, output: Value) -> Jet | Any:
         if not (isinstance(result, Jet) and result.tracked and output.tracked):
@@ -161,11 +166,26 @@ class Site:
 
     def interpret(self, fn: Callable[..., Any], *operands: Jet) -> list[Jet | Any]:
         """Walk `fn`, another way of writing this node, in its place."""
-        jaxpr = jax.make_jaxpr(fn)(*(operand.value for operand in operands))
-        inputs = [
-            Value(a, tracked=o.tracked) for a, o in zip(jaxpr.in_avals, operands, strict=True)
+        jaxpr = jax.make_jaxpr(fn)(*(value.aval for value in self.node.inputs))
+        return self.call(jaxpr, [plain(jet) for jet in operands], self.node.inputs)
+
+    def call(
+        self, jaxpr: Any, inputs: Sequence[Jet | Any], same: Sequence[Value] = ()
+    ) -> list[Jet | Any]:
+        """Walk a nested jaxpr. Its first inputs are the values `same` of this graph."""
+        return self.interpreter.run(self.flatten(jaxpr, inputs, same), inputs)
+
+    def flatten(self, jaxpr: Any, inputs: Sequence[Jet | Any], same: Sequence[Value] = ()) -> Graph:
+        values = [
+            same[i].inner(isinstance(item, Jet))
+            if i < len(same)
+            else Value(var.aval, tracked=isinstance(item, Jet))
+            for i, (var, item) in enumerate(
+                zip(compat.opened(jaxpr)[0].invars, inputs, strict=True)
+            )
         ]
-        return self.interpreter.run(flatten(jaxpr, inputs, self.node), [plain(o) for o in operands])
+        # Inside a derivative rule, the node that the rule belongs to has had the effects.
+        return flatten(jaxpr, values, self.node, effects=not self.interpreter.depth)
 
     def error(self, cause: str, remedy: str) -> NotImplementedError:
         return NotImplementedError(f"{self.node.location}: {cause}. {remedy}")

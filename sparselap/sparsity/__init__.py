@@ -5,6 +5,7 @@ The operations: rearrange (`broadcast`, `reshape`, `transpose`, `cut`, `flip`, `
 """
 
 from sparselap.sparsity.addition import add
+from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, unstack
 from sparselap.sparsity.bundle import Bundle, bundle
 from sparselap.sparsity.concatenation import concatenate, storage
 from sparselap.sparsity.contraction import contract, sum_over
@@ -27,10 +28,12 @@ __all__ = [
     "Contraction",
     "Directions",
     "Jacobian",
+    "Layout",
     "Threshold",
     "add",
     "broadcast",
     "bundle",
+    "changes_along_rows",
     "concatenate",
     "conjugate",
     "contract",
@@ -42,6 +45,7 @@ __all__ = [
     "from_dense",
     "imaginary_part",
     "inner",
+    "is_dense",
     "is_local",
     "is_threshold",
     "real_part",
@@ -53,4 +57,5 @@ __all__ = [
     "sum_over",
     "take",
     "transpose",
+    "unstack",
 ]

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +18,11 @@ from sparselap.sparsity.terms import Term
 Shape = tuple[int, ...]
 
 
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["_terms"],
+    meta_fields=["directions", "shape", "dtype"],
+)
 @dataclass(frozen=True, eq=False)
 class Jacobian:
     """The derivatives of an array of `shape` along all `directions`; zero if it has no terms.

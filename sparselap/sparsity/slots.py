@@ -85,10 +85,9 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
 def realign(data: Array, source: np.ndarray, target: np.ndarray | None, count: int) -> Array:
     """Lay out `data`, indexed by `source`, as `target` (None: dense) says; repeats add up."""
     if target is None:
-        column = (count,) + (1,) * (data.ndim - 1)
         if len(data) <= _FEW and source[0].size > 1:
-            return _select_slots(data, lax.broadcasted_iota(np.int32, column, 0), source)
-        target = np.arange(count, dtype=np.int32).reshape(column)
+            return spread(data, source, count)
+        target = np.arange(count, dtype=np.int32).reshape((count,) + (1,) * (data.ndim - 1))
     elif np.array_equal(source, target):
         return data
     matches = Matches(source, target, count)
@@ -102,7 +101,17 @@ def realign(data: Array, source: np.ndarray, target: np.ndarray | None, count: i
     return taken.reshape(most, len(target), *taken.shape[1:]).sum(0)
 
 
-def _select_slots(data: Array, wanted: Array | np.ndarray, held: np.ndarray) -> Array:
+def spread(data: Array, index: Array | np.ndarray, count: int) -> Array:
+    """The dense form of `data`. This alone also takes an index that is known only at run time."""
+    if len(data) <= _FEW:
+        column = (count,) + (1,) * (data.ndim - 1)
+        return _select_slots(data, lax.broadcasted_iota(np.int32, column, 0), index)
+    positions = np.indices(data.shape, sparse=True)[1:]
+    zeros = jnp.zeros_like(data, shape=(count, *data.shape[1:]))
+    return zeros.at[index, *positions].add(data, mode="drop")
+
+
+def _select_slots(data: Array, wanted: Array | np.ndarray, held: Array | np.ndarray) -> Array:
     rows = jnp.split(data, len(data)) if len(data) > 1 else [data]
     parts = [keep(row, wanted == held[k : k + 1]) for k, row in enumerate(rows)]
     total = sum(parts[1:], parts[0])

@@ -1,7 +1,8 @@
 """One summand of a Jacobian. Nothing outside `sparselap.sparsity` opens a term."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -15,6 +16,7 @@ def fits(small: Array | np.ndarray, large: Array) -> bool:
     return all(a in (1, b) for a, b in zip(small.shape, large.shape, strict=True))
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Term:
     """J[d, s] = Σₖ (index[k, s] == d) · data[k, s] · scale[0, s].
@@ -23,7 +25,7 @@ class Term:
     `data` is zero in unused slots. A term without a mask is dense: slot `d` is direction `d`.
     """
 
-    mask: Mask | None
+    mask: Mask | None = field(metadata={"static": True})
     data: Array
     scale: Array | None = None
 

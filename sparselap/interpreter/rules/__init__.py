@@ -2,12 +2,14 @@
 
 from sparselap.interpreter.rules import (
     arithmetic,
+    branches,
     derivatives,
     dot,
     elementwise,
     generic,
     indexing,
     layout,
+    loops,
     reductions,
 )
 
@@ -20,6 +22,8 @@ BY_NAME = (
     | elementwise.RULES
     | dot.RULES
     | reductions.RULES
+    | branches.RULES
+    | loops.RULES
 )
 PATTERNS = (dot.through_concatenation, elementwise.chain)
 FALLBACK = derivatives.unknown

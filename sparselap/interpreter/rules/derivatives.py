@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import Graph, Node, Value, downstream, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, times
 from sparselap.interpreter.rules.generic import (
     differentiating,
@@ -27,8 +27,30 @@ from sparselap.interpreter.walk import Rule, Site
 # A rule may call its own function on a tangent, which would recurse forever.
 _DEEPEST = 2
 _JOINTLY_LINEAR = frozenset(
-    """add add_any broadcast_in_dim concatenate conj convert_element_type copy cumsum imag neg pad
-    real reduce_sum reshape rev select_n slice split squeeze stack sub transpose""".split()
+    [
+        "add",
+        "add_any",
+        "broadcast_in_dim",
+        "concatenate",
+        "conj",
+        "convert_element_type",
+        "copy",
+        "cumsum",
+        "imag",
+        "neg",
+        "pad",
+        "real",
+        "reduce_sum",
+        "reshape",
+        "rev",
+        "select_n",
+        "slice",
+        "split",
+        "squeeze",
+        "stack",
+        "sub",
+        "transpose",
+    ]
 )
 
 Pushforward = Callable[[Callable[..., Any], tuple[Array, ...], tuple[Array, ...]], list[Array]]
@@ -73,7 +95,7 @@ def through_jvp(site: Site, *operands: Jet, pushforward: Pushforward = _forward)
     with differentiating(site):
         graph = derivative_graph(site.node, moving, pushforward)
     tangents = graph.inputs[len(operands) :]
-    primal = _independent_nodes(graph, tangents)
+    primal = frozenset(graph.nodes) - downstream(graph.nodes, tangents)
     if site.node.name not in RULES and any(
         n.name == site.node.name for n in graph.nodes if n not in primal
     ):
@@ -93,14 +115,6 @@ def through_jvp(site: Site, *operands: Jet, pushforward: Pushforward = _forward)
         if isinstance(output, Jet) and value.node not in primal:
             results[k] = Jet(results[k], output.jacobian, times(0.5, output.laplacian))
     return results
-
-
-def _independent_nodes(graph: Graph, tangents: Sequence[Value]) -> frozenset[Node]:
-    reached = set(tangents)
-    for node in graph.nodes:
-        if reached.intersection(node.inputs):
-            reached.update(node.outputs)
-    return frozenset(node for node in graph.nodes if not reached.intersection(node.inputs))
 
 
 def _vanishing(graph: Graph, tangents: Sequence[Value]) -> frozenset[Value]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -16,7 +15,7 @@ from sparselap.interpreter.walk import Match, Rule, Site
 from sparselap.sparsity import Contraction, Jacobian
 
 
-def _contraction(node: Node) -> Contraction:
+def contraction_of(node: Node) -> Contraction:
     (inner_a, inner_b), (batch_a, batch_b) = node.params["dimension_numbers"]
     rank_a, rank_b = (len(value.shape) for value in node.inputs)
     shared = {
@@ -30,7 +29,7 @@ def _contraction(node: Node) -> Contraction:
 
 def _dot(site: Site, a: Jet, b: Jet) -> Jet:
     """J = Ja·b + a·Jb,  L = La·b + a·Lb + 2 Σ Ja·Jb."""
-    spec = _contraction(site.node)
+    spec = contraction_of(site.node)
     jacobians = [Jacobian(a.jacobian.directions, site.shape, site.node.outputs[0].dtype)]
     parts = [times(2, site.inner(a.jacobian, b.jacobian, spec))]
     if not b.vanishes:
@@ -55,7 +54,7 @@ def through_concatenation(node: Node) -> Match | None:
 
 
 def _dot_pieces(site: Site, weights: Jet, *pieces: Jet, side: int, axis: int) -> Jet:
-    spec = _contraction(site.node).swapped() if side else _contraction(site.node)
+    spec = contraction_of(site.node).swapped() if side else contraction_of(site.node)
     across = spec.right.index(spec.left[axis])
     edges = pairwise(accumulate((piece.jacobian.shape[axis] for piece in pieces), initial=0))
     # Pieces that are stored alike still share a dot: each dot writes a whole output.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.graph import Node, Value, replay
 from sparselap.interpreter.jet import Jet, times, total
 from sparselap.interpreter.rules.arithmetic import spread
 from sparselap.interpreter.rules.derivatives import through_jvp
@@ -19,10 +19,48 @@ from sparselap.interpreter.walk import Match, Rule, Site
 
 # Real or holomorphic, so that one number describes each first derivative.
 _SMOOTH = frozenset(
-    """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf
-    erf_inv erfc exp exp2 expm1 igamma igammac integer_pow lgamma log log1p log2 logistic
-    one_minus_square polygamma polynomial pow regularized_incomplete_beta rsqrt sin sinh sqrt
-    square tan tanh zeta""".split()
+    [
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "bessel_i0e",
+        "bessel_i1e",
+        "cbrt",
+        "cos",
+        "cosh",
+        "digamma",
+        "erf",
+        "erf_inv",
+        "erfc",
+        "exp",
+        "exp2",
+        "expm1",
+        "igamma",
+        "igammac",
+        "integer_pow",
+        "lgamma",
+        "log",
+        "log1p",
+        "log2",
+        "logistic",
+        "one_minus_square",
+        "polygamma",
+        "polynomial",
+        "pow",
+        "regularized_incomplete_beta",
+        "rsqrt",
+        "sin",
+        "sinh",
+        "sqrt",
+        "square",
+        "tan",
+        "tanh",
+        "zeta",
+    ]
 )
 _ARITHMETIC = frozenset({"add", "add_any", "sub", "neg", "mul", "div", "copy"})
 
@@ -126,10 +164,7 @@ def _is_curved(node: Node) -> bool:
 
 
 def _replay(nodes: Sequence[Node], operands: Sequence[Value], *args: Any) -> Array:
-    env = dict(zip(operands, args, strict=True))
-    for node in nodes:
-        env[node.outputs[0]] = _apply(node, *(env[value] for value in node.inputs))
-    return env[nodes[-1].outputs[0]]
+    return replay(nodes, dict(zip(operands, args, strict=True)), nodes[-1].outputs)[0]
 
 
 RULES: dict[str, Rule] = (

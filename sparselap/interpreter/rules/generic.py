@@ -136,5 +136,4 @@ RULES: dict[str, Rule] = (
         "fft": _independent(lambda p, rank: range(rank - len(p["fft_lengths"]))),
         "conv_general_dilated": _convolution,
     }
-    | dict.fromkeys(("custom_linear_solve", "scan", "while", "cond", "remat2"), nested_jvp)
 )

@@ -105,10 +105,10 @@ def _scatter(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet |
     if name == "scatter-mul":
         numbers, mode = site.params["dimension_numbers"], site.params["mode"]
 
-        def multiply(a: Any, b: Any) -> Any:
-            return a * lax.scatter(jnp.ones_like(a), known, b, numbers, mode=mode)
+        def multiply(a: Any, at: Any, b: Any) -> Any:
+            return a * lax.scatter(jnp.ones_like(a), at, b, numbers, mode=mode)
 
-        return site.interpret(multiply, operand, updates)
+        return site.interpret(multiply, *operands)
 
     coordinates = dict(enumerate(np.unravel_index(sources.clip(0), shape))) if shape else {}
     kept = {to: axis + 1 for axis, to in windows.whole.items()}

@@ -1,0 +1,92 @@
+"""Users' own Laplacian rules."""
+
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+
+from sparselap import arguments
+from sparselap.custom_hessian.marker import marked_call
+from sparselap.triple import Triple, is_triple
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class custom_laplacian(Generic[P, R]):
+    """Give a function its own Jacobian and Laplacian rule, in the manner of `jax.custom_jvp`.
+
+    >>> @custom_laplacian
+    ... def cube(a):
+    ...     return a**3
+    >>> @cube.deflaplacian
+    ... def _(a):
+    ...     x, jacobian = a.x, a.jacobian.dense_array
+    ...     curvature = 6 * x * (jacobian**2).sum(0)
+    ...     return Triple(cube(x), 3 * x**2 * jacobian, 3 * x**2 * a.laplacian + curvature)
+    >>> print(laplacian(cube)(2.0))
+    12.0
+
+    Outside sparselap's transforms, and under an inner `jax.grad`, the function is just its body.
+    The body may close over constants, but not over anything that depends on the input.
+    """
+
+    def __init__(self, fun: Callable[P, R]) -> None:
+        update_wrapper(self, fun, updated=())
+        self._fun = fun
+        self._name = getattr(fun, "__name__", type(fun).__name__)
+        self._rule: Callable[..., Any] | None = None
+
+    def deflaplacian(self, rule: Rule) -> Rule:
+        """Set the rule. It takes the function's arguments and returns a `Triple` for each output.
+
+        Each array that depends on the input arrives as a `Triple`, and all else as it was passed.
+        The rule sees one unbatched example, with Jacobians of shape `(k, *x.shape)` over `k` common
+        directions, and sums over those itself. `k` need not be the number of inputs, and the rule
+        may run several times.
+        """
+        self._rule = rule
+        return rule
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
+        if not traced:
+            return self._fun(*args, **kwargs)
+        static = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
+
+        def apply(fn: Callable[..., Any], *values: Any) -> Any:
+            changed = dict(zip(traced, values, strict=True))
+            args, kwargs = structure.unflatten(
+                changed.get(i, leaf) for i, leaf in enumerate(static)
+            )
+            return fn(*args, **kwargs)
+
+        def rule(*parts: tuple[Any, ...]) -> tuple[list[tuple[Any, ...]], Any]:
+            if self._rule is None:
+                raise NotImplementedError(
+                    arguments.located(
+                        f"`{self._name}` is a custom_laplacian function without a rule. Give it one "
+                        f"with `@{self._name}.deflaplacian`."
+                    )
+                )
+            result = apply(self._rule, *(Triple(*p) if len(p) > 1 else p[0] for p in parts))
+            outputs, found = jax.tree.flatten(result, is_triple)
+            return [
+                (y.x, y.jacobian.dense_array, y.laplacian) if is_triple(y) else (y,)
+                for y in outputs
+            ], found
+
+        try:
+            return marked_call(
+                self._name,
+                arguments.user_line(),
+                lambda *xs: apply(self._fun, *xs),
+                rule,
+                [leaves[i] for i in traced],
+            )
+        except jax.errors.ConcretizationTypeError:
+            # Python control flow on values works under an eager `jax.grad`. Elsewhere it raises again.
+            return self._fun(*args, **kwargs)

@@ -1,0 +1,109 @@
+"""How a call to a `custom_laplacian` function shows up in a jaxpr.
+
+The call is a `custom_jvp` whose rule differentiates the plain body. Only its primal holds the
+marker, an identity primitive that carries the user's rule and records each `vmap` around it. So the
+mark survives `jit`, `vmap` and `scan`, vanishes under `grad`, and compiles to nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from sparselap.interpreter import compat
+
+
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """The marker's operands are `closed` closed-over values, `arity` arguments, then the outputs."""
+
+    name: str
+    location: str  # The user's `file:line` of the call.
+    rule: Callable[..., Any]  # From the `arity` arguments to a pytree like the outputs.
+    closed: int
+    arity: int
+    structure: Any
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def marked_call(
+    name: str,
+    location: str,
+    body: Callable[..., Any],
+    rule: Callable[..., Any],
+    args: Sequence[Array],
+) -> Any:
+    jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(*args)
+    equations, constants = compat.opened(jaxpr)
+    closed = [i for i, constant in enumerate(constants) if isinstance(constant, jax.core.Tracer)]
+    mark = Mark(name, location, rule, len(closed), len(args), jax.tree.structure(shapes))
+
+    def unmarked(*operands: Array) -> list[Array]:
+        passed = dict(zip(closed, operands, strict=False))
+        values = [passed.get(i, constant) for i, constant in enumerate(constants)]
+        return jax.core.eval_jaxpr(equations, values, *operands[len(closed) :])
+
+    @jax.custom_jvp
+    def call(*operands: Array) -> list[Array]:
+        return marker_p.bind(*operands, *unmarked(*operands), mark=mark, batched=())
+
+    call.defjvp(partial(_jvp_of, unmarked), symbolic_zeros=True)
+    # The copy is free. Without it, JAX 0.12 fails on a `custom_jvp` mapped over a NumPy array.
+    operands = [x.copy() for x in (*(constants[i] for i in closed), *args)]
+    return mark.structure.unflatten(call(*operands))
+
+
+def _jvp_of(fn: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+    def restricted(*xs: Array) -> Any:
+        changed = dict(zip(moving, xs, strict=True))
+        return fn(*(changed.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(restricted, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _outputs(*operands: Any, mark: Mark, batched: Any = ()) -> list[Any]:
+    return list(operands[mark.closed + mark.arity :])
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, mark: Mark, batched: Any
+) -> Any:
+    """Every batched operand, and every output, gets the new axis first."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    inputs = mark.closed + mark.arity
+    moved = [
+        jnp.moveaxis(x, axis, 0)
+        if axis is not None
+        else x
+        if i < inputs
+        else jax.lax.broadcast(x, [size])
+        for i, (x, axis) in enumerate(zip(operands, axes, strict=True))
+    ]
+    level = tuple(axis is not None for axis in axes[mark.closed : inputs])
+    results = marker_p.bind(*moved, mark=mark, batched=(level, *batched))
+    return results, [0] * len(results)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, mark: Mark, batched: Any) -> list[Any]:
+    return [None] * (mark.closed + mark.arity) + list(cotangents)
+
+
+marker_p = Primitive("custom_laplacian")
+marker_p.multiple_results = True
+marker_p.def_impl(_outputs)
+marker_p.def_abstract_eval(_outputs)
+mlir.register_lowering(marker_p, lambda _, *operands, **params: _outputs(*operands, **params))
+batching.primitive_batchers[marker_p] = _batch
+ad.primitive_jvps[marker_p] = lambda xs, ts, **p: (_outputs(*xs, **p), _outputs(*ts, **p))
+ad.primitive_transposes[marker_p] = _transpose

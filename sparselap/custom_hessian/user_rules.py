@@ -1,0 +1,120 @@
+"""Applying a rule that a user gave with `custom_laplacian`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sparselap import sparsity
+from sparselap.custom_hessian.marker import Mark, marker_p
+from sparselap.interpreter.graph import Node, Value, flatten
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.rules.derivatives import body
+from sparselap.interpreter.walk import Match, Site, plain
+
+# (value,) for a constant, and otherwise (value, Jacobian (k, *shape), Laplacian).
+Parts = tuple[Array, ...]
+
+
+def match(node: Node) -> Match | None:
+    if node.eqn.primitive is marker_p:
+        mark = node.params["mark"]
+        return Match(_apply_rule, node.inputs[: mark.closed + mark.arity])
+    if node.name == "custom_jvp_call" and any(
+        n.eqn.primitive is marker_p for n in body(node).nodes
+    ):
+        return Match(_enter, node.inputs)
+    return None
+
+
+def _enter(site: Site, *operands: Jet) -> list[Jet | Any]:
+    """Walk the primal down to its marker. The rule stands in for the body, effects included."""
+    inputs = [
+        value.inner(jet.tracked) for value, jet in zip(site.node.inputs, operands, strict=True)
+    ]
+    graph = flatten(site.params["call_jaxpr"], inputs, site.node, effects=False)
+    return site.interpreter.run(graph, [plain(jet) for jet in operands])
+
+
+def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
+    mark: Mark = site.params["mark"]
+    levels: Sequence[tuple[bool, ...]] = site.params["batched"]  # Outermost `vmap` first.
+    if any(jet.tracked for jet in operands[: mark.closed]):
+        raise NotImplementedError(
+            f"{mark.location}: `{mark.name}` has a custom_laplacian rule, but its body closes over "
+            "a value that depends on the input, which the rule cannot see. Pass that value as an "
+            "argument."
+        )
+    args = operands[mark.closed :]
+    moving = [i for i, jet in enumerate(args) if jet.tracked]
+    # Examples that `vmap` keeps apart can share slots, so k is the width of one example.
+    apart = [n for n, level in enumerate(levels) if all(level[i] for i in moving)]
+    axes = [[sum(level[i] for level in levels[:n]) for n in apart] for i in moving]
+    slots = sparsity.bundle([args[i].jacobian for i in moving], axes)
+    parts: list[Parts] = [(jet.value,) for jet in args]
+    for i, array in zip(moving, slots.arrays, strict=True):
+        parts[i] = (args[i].value, array, args[i].full_laplacian())
+
+    rule: Callable[..., Any] = partial(_checked, site, len(slots.arrays[0]))
+    for n, level in reversed(list(enumerate(levels))):
+        in_axes = [
+            (0, 1, 0)[: len(p)] if mapped else None for p, mapped in zip(parts, level, strict=True)
+        ]
+        rule = jax.vmap(rule, in_axes, (0, 1, 0), axis_size=site.shape[n])
+    values, jacobians, laplacians = rule(*parts)
+    return [
+        value if jacobian is None else Jet(value, slots.jacobian(jacobian, apart), laplacian)
+        for value, jacobian, laplacian in zip(values, jacobians, laplacians, strict=True)
+    ]
+
+
+def _checked(site: Site, width: int, *args: Parts) -> tuple[list[Any], ...]:
+    """The rule's values, Jacobians and Laplacians for one example, checked against the body's."""
+    mark: Mark = site.params["mark"]
+    where = f"{mark.location}: the custom_laplacian rule of `{mark.name}`"
+    try:
+        results, structure = mark.rule(*args)
+    except jax.errors.UnexpectedTracerError as error:
+        raise TypeError(
+            f"{where} closes over a value that was traced around the call. Pass that value to "
+            "the function as an argument."
+        ) from error
+    if structure != mark.structure:
+        raise TypeError(
+            f"{where} returned {structure}, but the function returns {mark.structure}. Return "
+            "the same structure, with a `sparselap.Triple` for each floating output."
+        )
+    columns: tuple[list[Any], ...] = ([], [], [])
+    for result, output in zip(results, site.node.outputs, strict=True):
+        for column, array in zip(
+            columns, _fitted(where, result, output, width, len(site.params["batched"])), strict=True
+        ):
+            column.append(array)
+    return columns
+
+
+def _fitted(where: str, result: Parts, output: Value, width: int, batch: int) -> list[Array | None]:
+    shape = output.shape[batch:]
+    if len(result) == 1 and output.tracked:
+        raise TypeError(
+            f"{where} returned a plain array for a floating output. Return a `sparselap.Triple`, "
+            "with zeros if the output has no derivatives."
+        )
+    fitted: list[Array | None] = [None] * 3
+    expected = {"value": shape, "Jacobian": (width, *shape), "Laplacian": shape}
+    for i, (array, (name, wanted)) in enumerate(zip(result, expected.items(), strict=False)):
+        if array is None or jnp.shape(array) != wanted:
+            found = "None" if array is None else f"shape {jnp.shape(array)}"
+            raise ValueError(
+                f"{where} returned {found} for a {name} that must have shape {wanted}. The output "
+                f"has shape {shape}, and this call has {width} directions, which come first."
+            )
+        if jnp.iscomplexobj(array) and not jnp.issubdtype(output.dtype, jnp.complexfloating):
+            raise TypeError(
+                f"{where} returned a complex {name} for a real output. Return a real one."
+            )
+        fitted[i] = jnp.asarray(array).astype(output.dtype)
+    return fitted

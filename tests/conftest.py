@@ -1,0 +1,26 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of a test's time.
+
+# `--hypothesis-profile long` tries fresh programs on every run.
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
+settings.register_profile(
+    "long",
+    max_examples=int(os.environ.get("PROGRAMS", 5000)),
+    derandomize=False,
+    print_blob=True,
+    **_common,
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    yield
+    jax.clear_caches()

@@ -1,0 +1,116 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.numpy import linalg
+
+from sparselap import forward_laplacian
+from tests.cases import with_jvp
+from tests.oracle import assert_agrees, dot_flops, largest_array, normal, primitives, reference
+
+pytestmark = pytest.mark.core
+X = normal(5, 3)
+
+
+def orbitals(x):
+    return jnp.sin(x @ normal(3, len(x)) + 1)
+
+
+MATRICES = {
+    "row-local": orbitals,
+    "column-local": lambda x: orbitals(x).T,
+    "dense": lambda x: orbitals(x + jnp.tanh(x).mean(0)),
+    "pairs": lambda x: jnp.exp(-((x[:, None] - x[::-1]) ** 2).sum(-1) / 4),
+    "two rows for each particle": lambda x: orbitals(x[:2].repeat(2, 0) * np.arange(1, 5)[:, None]),
+    "complex": lambda x: orbitals(x) * jnp.exp(1j * orbitals(x) ** 2),
+    "complex and dense": lambda x: orbitals(x) + 1j * orbitals(x - x.mean(0)).T,
+    "batched": lambda x: jnp.stack([orbitals(x), orbitals(2 * x[::-1])]),
+}
+
+
+@pytest.mark.parametrize("function", [linalg.slogdet, linalg.det, linalg.inv])
+@pytest.mark.parametrize("matrix", MATRICES)
+def test_agrees_and_factors_once(function, matrix):
+    def f(x):
+        return function(MATRICES[matrix](x))
+
+    assert_agrees(f, X, thresholds=["auto"])
+    assert primitives(f, X)["lu"] == 1
+
+
+@pytest.mark.parametrize("function", [linalg.slogdet, linalg.det])
+@pytest.mark.parametrize("matrix", ["row-local", "column-local", "complex", "batched"])
+def test_local_determinants_need_only_the_inverse(function, matrix):
+    def f(x):
+        return function(MATRICES[matrix](x))
+
+    x = normal(90, 3)
+    assert largest_array(f, x, threshold=6) <= 2 * 3 * 90 * 90
+    assert dot_flops(f, x) < 90**3
+
+
+@pytest.mark.parametrize("n", [1, 2, 3])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_vmap_along_any_axis_takes_the_closed_form(n, axis):
+    def f(x):
+        return jax.vmap(linalg.slogdet, axis)(
+            jnp.moveaxis(jnp.sin(x @ normal(3, n * n)).reshape(-1, n, n), 0, axis)
+        )
+
+    assert_agrees(f, X[:3], thresholds=["auto"])
+    assert primitives(f, X[:3])["custom_linear_solve"] == 0
+
+
+def test_other_functions_with_the_same_body_keep_their_rules():
+    doubled = functools.wraps(linalg.slogdet)(
+        with_jvp(lambda a: linalg.slogdet(a)[1], lambda a, t: (a * t).sum())
+    )
+    assert_agrees(
+        lambda x: (jax.jit(doubled)(orbitals(x)), linalg.slogdet(orbitals(x), method="qr")), X
+    )
+
+
+def leibniz(a):
+    orders = np.array(list(itertools.permutations(range(len(a)))))
+    return np.linalg.det(np.eye(len(a))[orders]).round() @ a[np.arange(len(a)), orders].prod(1)
+
+
+@pytest.mark.parametrize(
+    "point",
+    [
+        normal(4, 4)[[0, 0, 1, 2]],
+        normal(4, 4) * [0, 1, 1, 1],
+        np.diag([0.0, 2, 0, 3]),
+        np.zeros((4, 4)),
+        1e6 * normal(4, 4),
+    ],
+    ids=["equal rows", "zero column", "rank two", "zero", "large"],
+)
+def test_det_is_right_at_singular_matrices(point):
+    def of(det):
+        return lambda v: det(point + jnp.sin(normal(4, 4, 3) @ v) + (v @ v))
+
+    assert_agrees(of(linalg.det), np.zeros(3), expected=reference(of(leibniz), np.zeros(3)))
+
+
+def test_singular_slogdet_has_jax_s_value():
+    sign, logarithm = forward_laplacian(linalg.slogdet)(jnp.ones((3, 3)))
+    assert (sign, logarithm.x) == (0, -np.inf)
+
+
+def test_solve_with_each_side_constant_and_an_iterative_solver():
+    def spd(x):
+        return orbitals(x) @ orbitals(x).T + jnp.eye(5)
+
+    def f(solve, x):
+        return solve(spd(x), X[:, 0]), solve(spd(X), x[:, 0] ** 2), solve(spd(x), x[:, 1])
+
+    def cg(a, b):
+        return jax.scipy.sparse.linalg.cg(lambda v: a @ v, b, tol=1e-14)[0]
+
+    expected = reference(functools.partial(f, linalg.solve), X)
+    for solve in (linalg.solve, cg):
+        assert_agrees(functools.partial(f, solve), X, expected=expected, thresholds=["auto"])

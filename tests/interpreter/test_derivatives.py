@@ -1,0 +1,175 @@
+"""Custom derivatives, unknown primitives, and what is refused."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from sparselap import laplacian
+from tests.cases import with_jvp, with_vjp
+from tests.oracle import assert_agrees, assert_exact_mask, masks, normal, reference
+
+pytestmark = pytest.mark.core
+X, W = normal(5, 3), normal(3, 3)
+
+
+def primitive(name, fn):
+    p = Primitive(name)
+    p.def_impl(fn)
+    p.def_abstract_eval(lambda x, *_: x)
+    mlir.register_lowering(p, mlir.lower_fun(fn, multiple_results=False))
+    return p
+
+
+def test_custom_jvp_stays_sparse():
+    assert_exact_mask(
+        lambda x: with_jvp(jnp.tanh, lambda a, t: jnp.cos(a) * t / (2 + a**2))(x @ W), X
+    )
+
+
+def test_custom_jvp_with_symbolic_zeros_and_an_integer_output():
+    @jax.custom_jvp
+    def f(a, b):
+        return a * jnp.sin(b), a.argmax()
+
+    @partial(f.defjvp, symbolic_zeros=True)
+    def _(primals, tangents):
+        (a, b), (s, t) = primals, tangents
+        assert isinstance(t, jax.custom_derivatives.SymbolicZero)
+        return f(a, b), (s * jnp.sin(b), np.zeros((), jax.dtypes.float0))
+
+    assert_agrees(lambda x: f(x**2, W[0]), X)
+
+
+def test_rule_that_calls_its_function_on_the_tangents():
+    @jax.custom_jvp
+    def matmul(a, b):
+        return a @ b
+
+    matmul.defjvp(lambda xs, ts: (matmul(*xs), matmul(ts[0], xs[1]) + matmul(xs[0], ts[1])))
+    assert_agrees(lambda x: matmul(jnp.sin(x), x.T), X)
+
+
+def test_rule_with_a_loop_over_primal_and_tangent():
+    def body(a):
+        return lax.fori_loop(0, 3, lambda _, h: jax.nn.softplus(h @ W), a)
+
+    assert_exact_mask(with_jvp(body, lambda a, t: jax.jvp(body, (a,), (t,))[1]), X)
+
+
+def test_custom_vjp_stays_sparse_also_in_a_loop():
+    sine = with_vjp(jnp.sin, lambda a, g: (g * jnp.cos(a),))
+
+    def f(sine, x):
+        return lax.fori_loop(0, 2, lambda _, h: sine(h @ W), x)
+
+    assert_agrees(partial(f, sine), X, expected=reference(partial(f, jnp.sin), X))
+    assert masks(partial(f, sine), X)[0].sum(0).max() == 3
+
+
+def test_complex_custom_vjp():
+    exp = with_vjp(jnp.exp, lambda a, g: (g * jnp.exp(a),))
+    assert_agrees(
+        lambda x: exp(1j * x + x**2), X, expected=reference(lambda x: jnp.exp(1j * x + x**2), X)
+    )
+
+
+def test_custom_root():
+    def cube_root(a):
+        def newton(f, y):
+            return lax.fori_loop(0, 40, lambda _, y: y - f(y) / (3 * y**2), y)
+
+        return lax.custom_root(lambda y: y**3 - a, 1.0, newton, lambda g, y: y / g(1.0))
+
+    assert_agrees(
+        lambda v: cube_root(1 + v @ v),
+        X[0],
+        expected=reference(lambda v: jnp.cbrt(1 + v @ v), X[0]),
+    )
+
+
+def test_random_keys_are_constants():
+    key = jax.random.key(1)
+    assert_exact_mask(
+        lambda x: jnp.sin(x * jax.random.normal(jax.random.fold_in(key, 2), x.shape)), X
+    )
+
+
+def test_unknown_elementwise_primitive_stays_sparse():
+    cube = primitive("my_cube", lambda x: x**3)
+    ad.defjvp(cube, lambda t, x: 3 * x**2 * t)
+    assert_exact_mask(lambda x: cube.bind(x @ W), X)
+
+
+def test_unknown_linear_primitive():
+    running = primitive("my_running_sum", lambda x: jnp.cumsum(x, -1))
+    ad.defjvp(running, lambda t, x: running.bind(t))
+    batching.primitive_batchers[running] = lambda xs, axes: (
+        running.bind(jnp.moveaxis(xs[0], axes[0], 0)),
+        0,
+    )
+    assert_agrees(lambda x: jnp.sin(running.bind(x**2)), X)
+
+
+def test_a_tag_keeps_its_operand_s_sparsity_and_is_bound_once():
+    bound = []
+    tag = primitive("my_layer_tag", lambda y, x, w: bound.append(y.shape) or y)
+    ad.primitive_jvps[tag] = lambda xs, ts: (
+        tag.bind(*xs),
+        tag.bind(*map(ad.instantiate_zeros, ts)),
+    )
+    ad.primitive_transposes[tag] = lambda g, *_: (g, None, None)
+
+    def f(x):
+        return jnp.sin(tag.bind(jnp.tanh(x @ W), x.sum(0), W))
+
+    assert_agrees(
+        f, X, expected=reference(lambda x: jnp.sin(jnp.tanh(x @ W)), X), thresholds=["auto"]
+    )
+    assert bound == [X.shape]
+    assert masks(f, X)[0].sum(0).max() == 3
+
+
+def callback(x):
+    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: partial(lax.map, f)])
+def test_a_callback_is_refused_with_its_line(wrap):
+    line = callback.__code__.co_firstlineno + 1
+    with pytest.raises(
+        NotImplementedError, match=rf"(?s)test_derivatives.py:{line}:.*`pure_callback`.*custom_jvp"
+    ):
+        laplacian(wrap(callback))(X)
+
+
+def test_a_callback_that_no_derivative_passes_through_is_fine():
+    assert laplacian(lambda x: x**2 * callback(lax.stop_gradient(x)))(1.0) == 2 * np.sin(1.0)
+
+
+def test_a_rule_with_only_a_first_derivative_is_refused():
+    with pytest.raises(NotImplementedError, match="`pure_callback`"):
+        laplacian(with_jvp(jnp.cos, lambda a, t: -callback(a) * t))(X)
+
+
+def test_custom_jvp_that_closes_over_the_input_is_refused():
+    with pytest.raises(
+        NotImplementedError, match=r"test_derivatives.py.*closes over.*as an argument"
+    ):
+        laplacian(lambda x: with_jvp(lambda a: a * x, lambda a, t: t * x)(x))(X)
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no mutable arrays")
+def test_writing_the_input_to_a_mutable_array_is_refused():
+    def f(x):
+        ref = jax.new_ref(jnp.zeros_like(x))
+        ref[...] = x
+        return ref[...] ** 2
+
+    with pytest.raises(NotImplementedError, match=r"test_derivatives.py.*mutable"):
+        laplacian(f)(X)

@@ -1,0 +1,44 @@
+import itertools
+from functools import partial
+
+import jax
+import numpy as np
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from tests.interpreter.programs import STEPS, run
+from tests.oracle import assert_agrees, masks, normal, reference
+
+shapes = st.lists(st.sampled_from([3, 4, 2, 5, 3, 2, 1, 0]), max_size=3).filter(
+    lambda s: np.prod(s) <= 30
+)
+steps = st.tuples(
+    st.sampled_from(list(STEPS)),
+    st.sampled_from([0, 0, 0, 1, 2]),
+    st.integers(0, 4),
+    st.integers(0, 9999),
+)
+examples = itertools.count(1)
+
+
+@given(
+    st.lists(steps, min_size=2, max_size=7),
+    st.lists(shapes, min_size=1, max_size=2),
+    st.sampled_from(["auto", 1.0, 0, 2, 6, 0.3]),
+)
+def test_agrees_with_autodiff_and_masks_cover_the_jacobian(program, input_shapes, threshold):
+    if next(examples) % 100 == 0:
+        jax.clear_caches()  # The long profile would run out of memory for compiled programs.
+    inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(input_shapes)]
+    assume(sum(x.size for x in inputs))
+    fn = partial(run, program)
+    try:
+        expected = reference(fn, *inputs)
+    except (TypeError, ValueError, IndexError, ZeroDivisionError):  # JAX refuses some empty arrays.
+        expected = None
+    assume(expected and all(np.isfinite(a).all() for a in jax.tree.leaves(expected)))
+    assert_agrees(fn, *inputs, thresholds=[threshold], expected=expected)
+    for mask, (_, jacobian, _) in zip(
+        masks(fn, *inputs, threshold=threshold), expected, strict=True
+    ):
+        assert (mask | (np.abs(jacobian) < 1e-12)).all()

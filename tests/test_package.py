@@ -1,0 +1,58 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sparselap
+
+pytestmark = pytest.mark.core
+PACKAGE = Path(sparselap.__file__).parent
+LAYERS = ["sparsity", "interpreter", "custom_hessian"]
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layer(name):
+    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+
+
+def test_each_layer_imports_only_those_below_it():
+    for path in SOURCES:
+        used = [name.split(".")[1] for name in imports(path) if name.startswith("sparselap.")]
+        assert max(map(layer, used), default=0) <= layer(path.relative_to(PACKAGE).parts[0]), path
+
+
+def test_terms_are_private_to_sparsity():
+    for path in SOURCES:
+        if path.parent.name != "sparsity":
+            assert not re.search(
+                r"\._terms|sparselap\.sparsity\.\w+ import", path.read_text("utf-8")
+            ), path
+
+
+def test_masks_need_only_numpy():
+    assert not [name for name in imports(PACKAGE / "sparsity" / "masks.py") if "jax" in name]
+
+
+def test_no_private_jax():
+    assert not [name for path in SOURCES for name in imports(path) if re.match(r"jax.*\._", name)]
+
+
+def test_importing_changes_no_setting():
+    script = """
+import logging, jax
+before = dict(jax.config.values), list(logging.root.handlers)
+import sparselap
+assert before == (dict(jax.config.values), logging.root.handlers)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
