@@ -12,12 +12,13 @@ import numpy as np
 from benchmarks.methods import Setting, settings
 from benchmarks.models import Workload
 
-# A setting this much slower in a trial run than another of its method and batching stops there.
-_HOPELESS = 1.5
+# After two trial runs, a method keeps its best `vmap` setting, and its fastest few unless they are
+# hopelessly behind the first.
+_FINALISTS, _HOPELESS = 2, 1.5
 _TOLERANCE = 1e-6
 
 
-@dataclass
+@dataclass(eq=False)
 class Measurement:
     setting: Setting
     program: Callable[..., Any]
@@ -112,13 +113,10 @@ def _contenders(
     for reason, which in skipped.items():
         where = "every setting" if which == settings(method) else "; ".join(map(str, which))
         notes.append(f"{method} {reason} ({where})")
-    return [
-        m
-        for m, seconds in trials
-        if all(
-            seconds <= _HOPELESS * t for o, t in trials if o.setting.batching == m.setting.batching
-        )
-    ]
+    ranked = sorted(trials, key=lambda trial: trial[1])
+    finalists = [m for m, seconds in ranked[:_FINALISTS] if seconds <= _HOPELESS * ranked[0][1]]
+    vmapped = [m for m, _ in ranked if m.setting.batching == "vmap"][:1]
+    return finalists + [m for m in vmapped if m not in finalists]
 
 
 def _disagreements(

@@ -67,13 +67,10 @@ def main() -> None:
         energies, ours = timed(with_sparselap, log_psi, params, walkers)
         reference, theirs = timed(with_autodiff, log_psi, params, walkers)
         error = jnp.abs(energies / reference - 1).max()
-        print(
-            f"{name}\n  local energies  {np.array2string(energies[:4], precision=4)[:-1]} ...] hartree"
-        )
-        print(f"  largest relative error against plain autodiff  {error:.1e}")
-        print(
-            f"  sparselap {ours * 1e3:.1f} ms, plain autodiff {theirs * 1e3:.1f} ms ({theirs / ours:.1f}x)"
-        )
+        print(name)
+        print(f"  local energies in hartree: {', '.join(f'{e:.4f}' for e in energies[:4])}, ...")
+        print(f"  largest relative error against plain autodiff: {error:.1e}")
+        print(f"  sparselap {ours * 1e3:.1f} ms, plain autodiff {theirs * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -28,35 +28,32 @@ def user_line() -> str:
     return "unknown location"
 
 
-def located(message: str) -> str:
-    return f"{user_line()}: {message}"
+def error(kind: type[Exception], message: str) -> Exception:
+    return kind(f"{user_line()}: {message}")
 
 
 def check_options(f: Any, threshold: Any) -> None:
     if not callable(f):
-        raise TypeError(
-            located(
-                f"expected a function, got {type(f).__name__}. Transform the function first and call "
-                "the result: `laplacian(f)(x)`."
-            )
+        raise error(
+            TypeError,
+            f"expected a function, got {type(f).__name__}. Transform the function first and call "
+            "the result: `laplacian(f)(x)`.",
         )
     if not is_threshold(threshold):
-        raise ValueError(
-            located(
-                f'sparsity_threshold={threshold!r} is not valid. Pass "auto", a count (an int such as '
-                "6), a share of the inputs (a float between 0 and 1), or 0 for dense Jacobians."
-            )
+        raise error(
+            ValueError,
+            f'sparsity_threshold={threshold!r} is not valid. Pass "auto", a count (an int such as '
+            "6), a share of the inputs (a float between 0 and 1), or 0 for dense Jacobians.",
         )
 
 
 def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> tuple[int, ...]:
     """The positional arguments to differentiate, out of `count`."""
     if argnums is None and count > 1 and not all_by_default:
-        raise TypeError(
-            located(
-                f"{name} got {count} positional arguments and no `argnums`, so it cannot tell which to "
-                "differentiate. Pass `argnums` (1 for `f(params, x)`), or close over the others."
-            )
+        raise error(
+            TypeError,
+            f"{name} got {count} positional arguments and no `argnums`, so it cannot tell which to "
+            "differentiate. Pass `argnums` (1 for `f(params, x)`), or close over the others.",
         )
     try:
         listed: Any = (
@@ -64,18 +61,17 @@ def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> 
         )
         chosen = [operator.index(i) for i in listed]
     except TypeError:
-        raise TypeError(
-            located(f"argnums={argnums!r} is not valid. Pass an int or a tuple of ints.")
+        raise error(
+            TypeError, f"argnums={argnums!r} is not valid. Pass an int or a tuple of ints."
         ) from None
     if not chosen or not all(-count <= i < count for i in chosen):
-        raise TypeError(
-            located(
-                f"{name} has nothing to differentiate at argnums={argnums!r}: the call has {count} "
-                "positional argument(s). Pass the input by position; keyword arguments are constants."
-            )
+        raise error(
+            TypeError,
+            f"{name} has nothing to differentiate at argnums={argnums!r}: the call has {count} "
+            "positional argument(s). Pass the input by position; keyword arguments are constants.",
         )
     if len({i % count for i in chosen}) < len(chosen):
-        raise ValueError(located(f"argnums={argnums!r} names an argument twice. Name each once."))
+        raise error(ValueError, f"argnums={argnums!r} names an argument twice. Name each once.")
     return tuple(i % count for i in chosen)
 
 
@@ -83,25 +79,22 @@ def real_input(leaf: Any, name: str) -> Array:
     try:
         array = jnp.asarray(leaf)
     except (TypeError, ValueError):
-        raise TypeError(
-            located(
-                f"{name} is a {type(leaf).__name__}, which cannot be differentiated. Leave it out with "
-                "`argnums`, or pass it by keyword."
-            )
+        raise error(
+            TypeError,
+            f"{name} is a {type(leaf).__name__}, which cannot be differentiated. Leave it out with "
+            "`argnums`, or pass it by keyword.",
         ) from None
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise TypeError(
-            located(
-                f"{name} is complex ({array.dtype}), but differentiated inputs must be real. Pass its "
-                "real and imaginary parts as real inputs, or leave it out with `argnums`."
-            )
+        raise error(
+            TypeError,
+            f"{name} is complex ({array.dtype}), but differentiated inputs must be real. Pass its "
+            "real and imaginary parts as real inputs, or leave it out with `argnums`.",
         )
     if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(
-            located(
-                f"{name} has dtype {array.dtype}, but differentiated inputs must be floating point. "
-                "Convert it with `.astype(float)`, or leave it out with `argnums`."
-            )
+        raise error(
+            TypeError,
+            f"{name} has dtype {array.dtype}, but differentiated inputs must be floating point. "
+            "Convert it with `.astype(float)`, or leave it out with `argnums`.",
         )
     return array
 
@@ -112,20 +105,18 @@ def triple_input(triple: Triple, name: str, first: Triple) -> Triple:
     jacobian, laplacian = jnp.asarray(triple.jacobian.dense_array), jnp.asarray(triple.laplacian)
     expected = (*jnp.shape(first.jacobian.dense_array)[:1], *x.shape)
     if jacobian.shape != expected or jacobian.ndim != x.ndim + 1 or laplacian.shape != x.shape:
-        raise ValueError(
-            located(
-                f"{name} is a Triple whose x, Jacobian and Laplacian have the shapes {x.shape}, "
-                f"{jacobian.shape} and {laplacian.shape}. The Jacobian must be (k, *x.shape), with the "
-                "same k in every Triple, and the Laplacian must be like x."
-            )
+        raise error(
+            ValueError,
+            f"{name} is a Triple whose x, Jacobian and Laplacian have the shapes {x.shape}, "
+            f"{jacobian.shape} and {laplacian.shape}. The Jacobian must be (k, *x.shape), with the "
+            "same k in every Triple, and the Laplacian must be like x.",
         )
     complex_derivatives = jnp.iscomplexobj(jacobian) or jnp.iscomplexobj(laplacian)
     if not jnp.issubdtype(x.dtype, jnp.complexfloating if complex_derivatives else jnp.inexact):
-        raise TypeError(
-            located(
-                f"{name} is a Triple whose x has dtype {x.dtype}, which cannot hold its derivatives. "
-                f"Convert it with `.astype({'complex' if complex_derivatives else 'float'})`."
-            )
+        raise error(
+            TypeError,
+            f"{name} is a Triple whose x has dtype {x.dtype}, which cannot hold its derivatives. "
+            f"Convert it with `.astype({'complex' if complex_derivatives else 'float'})`.",
         )
     return Triple(x, jacobian.astype(x.dtype), laplacian.astype(x.dtype))
 
@@ -136,18 +127,17 @@ def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
     `values` may stop short of the leaves: one scalar serves a whole subtree.
     """
     refuse_triples(inputs, f"`{name}`")
-    structure = jax.tree.structure(inputs)
+    structure: Any = jax.tree.structure(inputs)
     try:
         leaves = structure.flatten_up_to(values)
     except (TypeError, ValueError):
         try:
             leaves = jax.tree.leaves(jax.tree.broadcast(values, inputs))
         except (TypeError, ValueError):
-            raise ValueError(
-                located(
-                    f"`{name}` has the structure {jax.tree.structure(values)}, but the differentiated "
-                    f"input has {structure}. Pass one scalar, or a pytree like the input."
-                )
+            raise error(
+                ValueError,
+                f"`{name}` has the structure {jax.tree.structure(values)}, but the differentiated "
+                f"input has {structure}. Pass one scalar, or a pytree like the input.",
             ) from None
     return [
         _fitted(leaf, jnp.shape(x), name)
@@ -157,11 +147,10 @@ def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
 
 def refuse_triples(inputs: Any, what: str) -> None:
     if any(map(is_triple, jax.tree.leaves(inputs, is_triple))):
-        raise TypeError(
-            located(
-                f"{what} needs plain inputs, since a Triple's directions are not coordinates. Use "
-                "`forward_laplacian` or `laplacian`, and put any weights into the Triple's Jacobian."
-            )
+        raise error(
+            TypeError,
+            f"{what} needs plain inputs, since a Triple's directions are not coordinates. Use "
+            "`forward_laplacian` or `laplacian`, and put any weights into the Triple's Jacobian.",
         )
 
 
@@ -171,8 +160,8 @@ def _fitted(leaf: Any, shape: tuple[int, ...], name: str) -> Array:
     except (TypeError, ValueError):
         array = None
     if array is None or jnp.iscomplexobj(array):
-        raise TypeError(
-            located(f"`{name}` holds {leaf!r}. Pass a real scalar or array for each input.")
+        raise error(
+            TypeError, f"`{name}` holds {leaf!r}. Pass a real scalar or array for each input."
         )
     if array.ndim and array.ndim != len(shape):
         new_axes = ", ".join([":"] * array.ndim + ["None"] * (len(shape) - array.ndim))
@@ -183,19 +172,17 @@ def _fitted(leaf: Any, shape: tuple[int, ...], name: str) -> Array:
         )
         if len(shape) == 1 and array.ndim > 1:
             hint = f", such as `{name}.ravel()`"
-        raise ValueError(
-            located(
-                f"`{name}` has shape {array.shape}, but its input has shape {shape}, so it is unclear "
-                f"which axes it means. Pass a scalar or an array of the input's rank{hint}."
-            )
+        raise error(
+            ValueError,
+            f"`{name}` has shape {array.shape}, but its input has shape {shape}, so it is unclear "
+            f"which axes it means. Pass a scalar or an array of the input's rank{hint}.",
         )
     if array.ndim and any(n not in (1, size) for n, size in zip(array.shape, shape, strict=True)):
-        raise ValueError(
-            located(
-                f"`{name}` has shape {array.shape}, which does not broadcast to its input's shape "
-                f"{shape}. Give each axis the input's size or size 1 (for flat coordinates and one "
-                f"value per particle, `jnp.repeat({name}, 3)`)."
-            )
+        raise error(
+            ValueError,
+            f"`{name}` has shape {array.shape}, which does not broadcast to its input's shape "
+            f"{shape}. Give each axis the input's size or size 1 (for flat coordinates and one "
+            f"value per particle, `jnp.repeat({name}, 3)`).",
         )
     return array
 
@@ -206,8 +193,8 @@ def check_masses(masses: Any) -> None:
             leaf, int | float | np.ndarray | np.generic | Array
         ) and not isinstance(leaf, jax.core.Tracer)
         if concrete and not np.iscomplexobj(leaf) and not (np.asarray(leaf) > 0).all():
-            raise ValueError(
-                located(
-                    f"`masses` must be positive, got {leaf}. To hold a particle still, give it the mass `jnp.inf`."
-                )
+            raise error(
+                ValueError,
+                f"`masses` must be positive, got {leaf}. To hold a particle still, give it the "
+                "mass `jnp.inf`.",
             )

@@ -8,7 +8,7 @@ import jax
 
 from sparselap import arguments
 from sparselap.custom_hessian.marker import marked_call
-from sparselap.triple import Triple, is_triple
+from sparselap.triple import Triple, flatten_to_triples, is_triple
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,7 +51,8 @@ class custom_laplacian(Generic[P, R]):
         return rule
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        leaves, structure = jax.tree.flatten((args, kwargs))
+        leaves = jax.tree.leaves((args, kwargs))
+        structure: Any = jax.tree.structure((args, kwargs))
         traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
         if not traced:
             return self._fun(*args, **kwargs)
@@ -66,14 +67,13 @@ class custom_laplacian(Generic[P, R]):
 
         def rule(*parts: tuple[Any, ...]) -> tuple[list[tuple[Any, ...]], Any]:
             if self._rule is None:
-                raise NotImplementedError(
-                    arguments.located(
-                        f"`{self._name}` is a custom_laplacian function without a rule. Give it one "
-                        f"with `@{self._name}.deflaplacian`."
-                    )
+                raise arguments.error(
+                    NotImplementedError,
+                    f"`{self._name}` is a custom_laplacian function without a rule. Give it one "
+                    f"with `@{self._name}.deflaplacian`.",
                 )
             result = apply(self._rule, *(Triple(*p) if len(p) > 1 else p[0] for p in parts))
-            outputs, found = jax.tree.flatten(result, is_triple)
+            outputs, found = flatten_to_triples(result)
             return [
                 (y.x, y.jacobian.dense_array, y.laplacian) if is_triple(y) else (y,)
                 for y in outputs
@@ -88,5 +88,5 @@ class custom_laplacian(Generic[P, R]):
                 [leaves[i] for i in traced],
             )
         except jax.errors.ConcretizationTypeError:
-            # Python control flow on values works under an eager `jax.grad`. Elsewhere it raises again.
+            # An eager `jax.grad` allows Python control flow on values. Elsewhere this raises again.
             return self._fun(*args, **kwargs)

@@ -54,9 +54,8 @@ def _check(outputs: Any, values: list[Any]) -> None:
         found = f"a sign of shape {values[0].shape} with a logarithm of shape {values[-1].shape}"
     else:
         return
-    raise TypeError(
-        arguments.located(
-            f"log_psi returned {found}. It must return log ψ as one floating array, or the pair "
-            "(sign or phase, log|ψ|) with equal shapes; use `has_aux=True` for extra outputs."
-        )
+    raise arguments.error(
+        TypeError,
+        f"log_psi returned {found}. It must return log ψ as one floating array, or the pair "
+        "(sign or phase, log|ψ|) with equal shapes; use `has_aux=True` for extra outputs.",
     )

@@ -16,7 +16,7 @@ from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.sparsity import Directions, Threshold
-from sparselap.triple import is_triple
+from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
     (*custom_hessian.PATTERNS, *rules.PATTERNS),
@@ -62,11 +62,10 @@ class Call:
             changed = dict(zip(chosen, [inputs] if single else inputs, strict=True))
             result = f(*(changed.get(i, arg) for i, arg in enumerate(args)), **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError(
-                    arguments.located(
-                        f"with has_aux=True the function must return a pair (output, aux), but it "
-                        f"returned {jax.tree.structure(result)}. Return a pair, or drop `has_aux`."
-                    )
+                raise arguments.error(
+                    TypeError,
+                    f"with has_aux=True the function must return a pair (output, aux), but it "
+                    f"returned {jax.tree.structure(result)}. Return a pair, or drop `has_aux`.",
                 )
             return (result[0], result[1]) if has_aux else (result, None)
 
@@ -76,7 +75,7 @@ class Call:
         self, threshold: Threshold, weights: Sequence[Array] | None = None
     ) -> tuple[Any, Any]:
         """The outputs, with a `Jet` for each leaf that has derivatives, and the plain aux."""
-        leaves, structure = jax.tree.flatten(self.inputs, is_triple)
+        leaves, structure = flatten_to_triples(self.inputs)
         directions, jets = _seed(leaves, threshold, weights)
         traced: list[Any] = []  # What `make_jaxpr` cannot return: structures, and aux's strings.
 

@@ -13,13 +13,11 @@ from sparselap.interpreter.jet import Jet, is_jet, value_of
 from sparselap.kinetic import kinetic
 from sparselap.sparsity import Threshold
 from sparselap.tracing import Call
-from sparselap.triple import Triple
-
-Outputs = PyTree[ArrayLike]
+from sparselap.triple import Triple, flatten_to_triples
 
 
 def forward_laplacian(
-    f: Callable[..., Outputs],
+    f: Callable[..., PyTree[ArrayLike]],
     sparsity_threshold: Threshold = "auto",
     *,
     argnums: int | Sequence[int] | None = None,
@@ -56,7 +54,7 @@ def forward_laplacian(
 
 
 def laplacian(
-    f: Callable[..., Outputs],
+    f: Callable[..., PyTree[ArrayLike]],
     sparsity_threshold: Threshold = "auto",
     *,
     argnums: int | Sequence[int] | None = None,
@@ -98,7 +96,7 @@ def value_grad_and_laplacian(
         arguments.refuse_triples(call.inputs, "value_grad_and_laplacian")
         out, aux = call.propagate(sparsity_threshold)
         _check_scalar(out)
-        leaves, structure = jax.tree.flatten(call.inputs)
+        leaves, structure = flatten_to_triples(call.inputs)
         *firsts, count = accumulate((x.size for x in leaves), initial=0)
         flat = (
             sparsity.densify(out.jacobian) if isinstance(out, Jet) else jnp.zeros(count, out.dtype)
@@ -119,8 +117,8 @@ def kinetic_energy(
     *,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
-) -> Callable[..., Inexact[Array, "*states"] | tuple[Inexact[Array, "*states"], Any]]:
-    """Transform `log_psi` to return the local kinetic energy, -½ Σᵢ (∂ᵢ² log ψ + (∂ᵢ log ψ)²) / mᵢ.
+) -> Callable[..., PyTree[Inexact[Array, "*states"]]]:
+    """Transform `log_psi` to return the kinetic energy -½ Σᵢ (∂ᵢ² log ψ + (∂ᵢ log ψ)²) / mᵢ.
 
     >>> print(kinetic_energy(lambda x: -(x**2).sum() / 2)(jnp.zeros(3)))
     1.5
@@ -179,9 +177,8 @@ def _check_scalar(out: Any) -> None:
         found = f"an array of shape {value.shape} and dtype {value.dtype}"
     else:
         return
-    raise TypeError(
-        arguments.located(
-            f"value_grad_and_laplacian needs a floating scalar output, but the function returned {found}. "
-            "Use `forward_laplacian` for other outputs, or `has_aux=True` for extra ones."
-        )
+    raise arguments.error(
+        TypeError,
+        "value_grad_and_laplacian needs a floating scalar output, but the function returned "
+        f"{found}. Use `forward_laplacian` for other outputs, or `has_aux=True` for extra ones.",
     )

@@ -13,7 +13,7 @@ from jaxtyping import Array, Inexact
 class DenseJacobian:
     """`dense_array[d]` is the derivative along the d-th differentiated scalar."""
 
-    dense_array: Inexact[Array, "directions *shape"]
+    dense_array: Inexact[Array, " directions *shape"]
 
     def __repr__(self) -> str:
         return f"DenseJacobian({_short(self.dense_array)})"
@@ -35,7 +35,7 @@ class Triple:
     def __init__(
         self,
         x: Inexact[Array, "*shape"],
-        jacobian: Inexact[Array, "directions *shape"] | DenseJacobian,
+        jacobian: Inexact[Array, " directions *shape"] | DenseJacobian,
         laplacian: Inexact[Array, "*shape"],
     ) -> None:
         wrapped = jacobian if isinstance(jacobian, DenseJacobian) else DenseJacobian(jacobian)
@@ -59,6 +59,11 @@ class Triple:
 
 def is_triple(node: Any) -> bool:
     return isinstance(node, Triple)
+
+
+def flatten_to_triples(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves of a pytree, with each `Triple` as one, and its structure."""
+    return jax.tree.flatten(tree, is_triple)
 
 
 def _short(leaf: Any) -> str:

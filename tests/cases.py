@@ -5,7 +5,6 @@ Laplacian, and another after it, so that a wrong sparsity pattern shows up in th
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax

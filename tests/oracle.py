@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 import sparselap
 from sparselap import sparsity
 from sparselap.interpreter.compat import opened
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import is_jet
 from sparselap.tracing import Call
 
 
@@ -20,24 +20,27 @@ def normal(*shape, seed=0):
 
 
 def reference(fn, *args, reverse=False):
-    """(value, Jacobian, Laplacian) for each output leaf, from the whole Hessian."""
-    mode = jax.jacrev if reverse else jax.jacfwd
+    """(value, Jacobian, Laplacian) for each output leaf. `reverse` is for a `custom_vjp`."""
 
     def differentiate(*args):
         flat, unravel = ravel_pytree(args)
 
-        def parts(z):  # Real outputs only, as reverse mode requires.
-            leaves = jax.tree.leaves(fn(*unravel(z)))
-            return [jnp.stack([jnp.real(y), jnp.imag(y)]).astype(flat.dtype) for y in leaves]
+        def leaves(z):
+            return [jnp.asarray(y) for y in jax.tree.leaves(fn(*unravel(z)))]
 
-        results = []
-        values = map(jnp.asarray, jax.tree.leaves(fn(*args)))
-        for y, first, second in zip(
-            values, mode(parts)(flat), mode(mode(parts))(flat), strict=True
-        ):
-            both = jnp.moveaxis(first, -1, 1), jnp.trace(second, 0, -2, -1)
-            results.append((y, *(a[0] + 1j * a[1] if jnp.iscomplexobj(y) else a[0] for a in both)))
-        return results
+        def floats(z):
+            return [y if jnp.issubdtype(y.dtype, jnp.inexact) else 0.0 * y for y in leaves(z)]
+
+        def along(v):
+            return jax.jvp(lambda z: jax.jvp(floats, (z,), (v,))[1], (flat,), (v,))
+
+        if reverse:
+            first = [jnp.moveaxis(y, -1, 0) for y in jax.jacrev(floats)(flat)]
+            second = [jnp.trace(y, 0, -2, -1) for y in jax.jacrev(jax.jacrev(floats))(flat)]
+        else:
+            first, diagonal = jax.vmap(along)(jnp.eye(flat.size, dtype=flat.dtype))
+            second = [y.sum(0) for y in diagonal]
+        return list(zip(leaves(flat), first, second, strict=True))
 
     return jax.device_get(jax.jit(differentiate)(*args))
 
@@ -72,16 +75,19 @@ def assert_agrees(fn, *args, thresholds=(0, 4, "auto"), reverse=False, expected=
                 assert_close(a, b, message=f"{name} at threshold {threshold}")
 
 
+def jets(fn, args, threshold):
+    outputs, _ = Call.of("forward_laplacian", fn, args, {}, None, False).propagate(threshold)
+    return jax.tree.leaves(outputs, is_jet)
+
+
+def mask_of(output):
+    """Booleans (D, *shape): where sparselap holds a derivative."""
+    return sparsity.dependencies(output.jacobian) if is_jet(output) else False
+
+
 def masks(fn, *args, threshold=1.0):
-    """For each output leaf, booleans (D, *shape): where sparselap holds a derivative."""
     found = []
-
-    def run(*args):
-        outputs, _ = Call.of("forward_laplacian", fn, args, {}, None, False).propagate(threshold)
-        for y in jax.tree.leaves(outputs, lambda y: isinstance(y, Jet)):
-            found.append(sparsity.dependencies(y.jacobian) if isinstance(y, Jet) else False)
-
-    jax.eval_shape(run, *args)
+    jax.eval_shape(lambda *args: found.extend(map(mask_of, jets(fn, args, threshold))), *args)
     return found
 
 

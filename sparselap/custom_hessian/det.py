@@ -14,7 +14,7 @@ from jax import Array, lax
 from sparselap import sparsity
 from sparselap.custom_hessian import lu
 from sparselap.custom_hessian.recognition import matrix_axes
-from sparselap.custom_hessian.slogdet import local_axis, trace_of_product, traces
+from sparselap.custom_hessian.traces import Traces, local_axis, trace_of_product
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
 from sparselap.interpreter.walk import Match, Site
@@ -43,15 +43,9 @@ def _det(site: Site, a: Jet, *, order: tuple[int, ...]) -> Jet:
     )
     # A determinant is linear in each row, so a direction that moves one row adds no curvature.
     if site.interpreter.second_order and local_axis(jacobian) is None:
-        trace, square = traces(site, jacobian, g)
-        right = sparsity.contract(jacobian, v, spec("ij,j->i"))
-        left = sparsity.contract(
-            sparsity.contract(jacobian, w, spec("ij,i->j")), g, spec("j,ji->i")
-        )
-        h = sparsity.contract(right, w, spec("i,i->"))
-        regular = total(site.inner(trace, trace), times(-1, square))
-        mixed = total(site.inner(trace, h), times(-1, site.inner(left, right, spec("i,i->"))))
-        laplacian = total(laplacian, times(c * u, regular), times(2 * c, mixed))
+        t = Traces.of(site, jacobian, g, v, w, u)
+        parts = times(u, site.inner(t.g, t.g)), times(2, site.inner(t.g, t.h)), times(-1, t.square)
+        laplacian = total(laplacian, times(c, total(*parts)))
     return Jet(c * u, sparsity.contract(jacobian, adjugate, spec("ij,ji->")), laplacian)
 
 

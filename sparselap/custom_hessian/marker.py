@@ -22,7 +22,7 @@ from sparselap.interpreter import compat
 
 @dataclass(frozen=True, eq=False)
 class Mark:
-    """The marker's operands are `closed` closed-over values, `arity` arguments, then the outputs."""
+    """The operands are `closed` closed-over values, `arity` arguments, and then the outputs."""
 
     name: str
     location: str  # The user's `file:line` of the call.

@@ -10,6 +10,7 @@ from jax import Array, lax
 from sparselap import sparsity
 from sparselap.custom_hessian import lu
 from sparselap.custom_hessian.recognition import matrix_axes
+from sparselap.custom_hessian.traces import Traces, local_axis, trace_of_product
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
 from sparselap.interpreter.walk import Match, Site
@@ -29,7 +30,7 @@ def _slogdet(site: Site, a: Jet, *, order: tuple[int, ...]) -> list[Jet | Any]:
     The sign s of a complex A is exp(i Im g):  J = i s Im Jg,  L = s (i Im Lg - Σ (Im Jg)²).
     """
     sign, logarithm, inverse = _factorise(a.value.transpose(order))
-    jacobian, square = traces(site, sparsity.transpose(a.jacobian, order), inverse)
+    jacobian, square = _traces(site, sparsity.transpose(a.jacobian, order), inverse)
     laplacian = times(-1, square)
     if a.laplacian is not None:
         laplacian = total(laplacian, trace_of_product(a.laplacian.transpose(order), inverse))
@@ -46,9 +47,9 @@ def _slogdet(site: Site, a: Jet, *, order: tuple[int, ...]) -> list[Jet | Any]:
     ]
 
 
-def traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, Array | None]:
-    """tr M and Σ tr(M M), for M = J · `inverse`."""
-    batch, n = len(jacobian.shape) - 2, jacobian.shape[-1]
+def _traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, Array | None]:
+    """tr M and Σ tr(M M)."""
+    batch = inverse.ndim - 2
     spec = partial(Contraction.of, batch=batch)
     if axis := local_axis(jacobian):
         # Each direction moves one row, so M has rank one, and tr(M M) = (tr M)²: O(n²).
@@ -56,22 +57,19 @@ def traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, Ar
         return sparsity.sum_over(own, [batch]), site.inner(own, own, spec("i,i->"))
     if not site.interpreter.second_order:
         return sparsity.contract(jacobian, inverse, spec("ij,ji->")), None
-    m = sparsity.contract(jacobian, inverse, spec("ik,kj->ij"))
-    flat = sparsity.reshape(m, (*m.shape[:batch], n * n))
-    trace = sparsity.sum_over(sparsity.cut(flat, {batch: range(0, n * n, n + 1)}), [batch])
-    return trace, site.inner(m, m, spec("ij,ji->"))
+    g, h, square = Traces.of(site, jacobian, *_split(inverse))
+    return sparsity.add(g, h), total(square, site.inner(h, h))
 
 
-def local_axis(jacobian: Jacobian) -> str | None:
-    """`i` if each direction moves one row of a matrix at most, `j` if one column."""
-    rows, columns = len(jacobian.shape) - 2, len(jacobian.shape) - 1
-    if sparsity.is_local(jacobian, rows, columns):
-        return "i"
-    return "j" if sparsity.is_local(jacobian, columns, rows) else None
-
-
-def trace_of_product(a: Array, b: Array) -> Array:
-    return (a * b.mT).sum((-2, -1))
+def _split(inverse: Array) -> tuple[Array, Array, Array]:
+    """G, v and w, with v wᵀ through the row and the column of the largest entry."""
+    fixed, positions = lax.stop_gradient(inverse), jnp.arange(inverse.shape[-1])
+    in_row = jnp.abs(fixed).max(-1).argmax(-1, keepdims=True) == positions
+    row = jnp.where(in_row[..., None], fixed, 0).sum(-2)
+    in_column = jnp.abs(row).argmax(-1, keepdims=True) == positions
+    v = jnp.where(in_column[..., None, :], fixed, 0).sum(-1)
+    w = row / jnp.where(in_column, row, 0).sum(-1, keepdims=True)
+    return inverse - v[..., :, None] * w[..., None, :], v, w
 
 
 @jax.custom_jvp

@@ -139,10 +139,9 @@ def _origins(value: Value) -> tuple[Value, dict[int, int]]:
 
 def _unshifted(logits: Value, axes: Axes) -> Value:
     """A softmax ignores a shift, such as the maximum, so its derivatives are never needed."""
-    if (sub := logits.made_by("sub")) and sub.inputs[0].shape == logits.shape:
-        if not set(axes).intersection(_origins(sub.inputs[1])[1]):
-            return sub.inputs[0]
-    return logits
+    if not (sub := logits.made_by("sub")) or sub.inputs[0].shape != logits.shape:
+        return logits
+    return sub.inputs[0] if set(axes).isdisjoint(_origins(sub.inputs[1])[1]) else logits
 
 
 def _is_unary_custom(node: Node) -> bool:
@@ -162,7 +161,7 @@ def _other_factor(product: Value, factor: Value) -> Value | None:
 
 
 def _softmax_rule(node: Node) -> tuple[Node, Axes] | None:
-    """If the rule of `node` is p (t - Σ p t), with p a call on the same operand: it and the axes."""
+    """If the rule is p (t - Σ p t), with p a call on the same operand: that call and the axes."""
     if not _is_unary_custom(node):
         return None
     graph = derivative_graph(node, [0])

@@ -32,11 +32,11 @@ class Value:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.aval.shape
+        return getattr(self.aval, "shape", ())  # A token has neither shape nor dtype.
 
     @property
     def dtype(self) -> np.dtype:
-        return self.aval.dtype
+        return getattr(self.aval, "dtype", jax.dtypes.float0)
 
     def inner(self, tracked: bool | None = None) -> "Value":
         """This value as an input of a nested graph."""

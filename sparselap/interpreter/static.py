@@ -66,11 +66,7 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
     "iota": lambda p: _broadcast(
         np.arange(p["shape"][p["dimension"]]), p["shape"], (p["dimension"],)
     ),
-    "reshape": lambda p, x: (
-        x.transpose(p["dimensions"]).reshape(p["new_sizes"])
-        if p["dimensions"]
-        else x.reshape(p["new_sizes"])
-    ),
+    "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
     "squeeze": lambda p, x: x.squeeze(tuple(p["dimensions"])),
     "transpose": lambda p, x: x.transpose(p["permutation"]),
     "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
@@ -78,9 +74,21 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
     "pvary": lambda _, x: x,
 }
 _INTEGER_UFUNCS: dict[str, Callable[..., np.ndarray]] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative,
-    "max": np.maximum, "min": np.minimum,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-    "and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert,
-    "convert_element_type": np.asarray, "copy": np.asarray,
-}  # fmt: skip
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "max": np.maximum,
+    "min": np.minimum,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
+    "convert_element_type": np.asarray,
+    "copy": np.asarray,
+}

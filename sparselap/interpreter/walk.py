@@ -96,8 +96,7 @@ class Interpreter:
     def as_jet(self, item: Jet | Any, like: Value, vanishes: bool = False) -> Jet:
         if not isinstance(item, Jet):
             value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
-            shape, dtype = getattr(like.aval, "shape", ()), getattr(like.aval, "dtype", None)
-            item = Jet(value, Jacobian(self.directions, shape, dtype), tracked=False)
+            item = Jet(value, Jacobian(self.directions, like.shape, like.dtype), tracked=False)
         return replace(item, vanishes=True) if vanishes else item
 
     def _plan(self, graph: Graph, wanted: set[Value]) -> dict[Node, Match]:

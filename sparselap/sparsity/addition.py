@@ -69,10 +69,8 @@ def _same_slots(a: Term, b: Term) -> bool:
 
 def _growth(a: Term, b: Term) -> int:
     """How many more numbers one merged term holds than the two do."""
-    if a.mask and b.mask:
-        width = cover([a.mask, b.mask]).width
-    else:
-        width = len((b if a.mask else a).data)
+    dense = b if a.mask else a
+    width = cover([a.mask, b.mask]).width if a.mask and b.mask else len(dense.data)
     return width * math.prod(np.broadcast_shapes(a.extent, b.extent)) - a.data.size - b.data.size
 
 

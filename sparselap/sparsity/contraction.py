@@ -75,9 +75,7 @@ def _contract(
         aligned = term.folded().aligned(None if dense else covering)
         return Term(result, *_multiply(aligned, constants, spec, sizes, ()))
     data, scale = _multiply(term, constants, spec, sizes, tuple(spec.left[axis] for axis in moved))
-    return Term(
-        result, realign(data, to_output(source), result and result.outline, mask.count), scale
-    )
+    return Term(result, realign(data, to_output(source), result, mask.count), scale)
 
 
 def _multiply(

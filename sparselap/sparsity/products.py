@@ -46,9 +46,12 @@ class Factor(NamedTuple):
         squeezed = array.reshape([array.shape[axis] for axis in long])
         return cls(squeezed, tuple(labels[axis] for axis in long))
 
+    def axes(self, labels: Sequence[Hashable]) -> list[int]:
+        return [self.labels.index(label) for label in labels]
+
     def arranged(self, labels: Labels) -> Array:
         """With its axes in the order of `labels`, and size 1 for those that it lacks."""
-        order = [self.labels.index(label) for label in labels if label in self.labels]
+        order = self.axes([label for label in labels if label in self.labels])
         array = self.array if order == sorted(order) else self.array.transpose(order)
         sizes = dict(zip(self.labels, self.array.shape, strict=True))
         return array.reshape([sizes.get(label, 1) for label in labels])
@@ -109,12 +112,11 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
     shared = [label for label in a.labels if label in b.labels]
     batch = [label for label in shared if label in keep]
     inner = [label for label in shared if label not in keep]
-    one_sided = len(shared) == len(b.labels)
-    if not inner or len(shared) == len(a.labels) or (one_sided and batch and len(inner) == 1):
+    free_a, free_b = (len(f.labels) > len(shared) for f in (a, b))
+    # A product and a sum fuse with what makes the operands, which beats a batch of matrix-vector
+    # dots. Over several axes, though, XLA's CPU reduction is many times slower than any dot.
+    if not inner or (len(inner) == 1 and not (free_a and (free_b or not batch))):
         labels = (*a.labels, *(label for label in b.labels if label not in shared))
-        if len(inner) > 1:
-            # XLA's CPU reduction over scattered axes is many times slower than a transpose.
-            labels = tuple(sorted(labels, key=lambda label: label in inner))
         a, b = _cast(a, options.dtype), _cast(b, options.dtype)
         return Factor(jnp.multiply(a.arranged(labels), b.arranged(labels)), labels).summed(keep)
     # XLA lays a dot out as (batch, free, inner) · (batch, inner, free). On the side where its last
@@ -122,8 +124,6 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
     if a.labels[-1] not in shared:
         a, b = b, a
         inner.sort(key=lambda label: label == SLOT)  # The layout that other dots on `b` need.
-    numbers = [
-        [[f.labels.index(label) for label in group] for f in (a, b)] for group in (inner, batch)
-    ]
+    numbers = (a.axes(inner), b.axes(inner)), (a.axes(batch), b.axes(batch))
     dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
     return Factor(dot, (*batch, *(label for label in a.labels + b.labels if label not in shared)))

@@ -60,7 +60,8 @@ def transpose(jacobian: Jacobian, permutation: Sequence[int]) -> Jacobian:
 
 def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
     def move(part: Part) -> Part:
-        sizes, result = {}, [1] * len(shape)
+        sizes: dict[int, int] = {}
+        result = [1] * len(shape)
         for old, new in _reshape_groups(jacobian.shape, shape):
             if any(part.shape[axis + 1] > 1 for axis in old):
                 sizes |= {axis: jacobian.shape[axis] for axis in old}

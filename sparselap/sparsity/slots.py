@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.masks import Matches, shrink
+from sparselap.sparsity.masks import Mask, Matches, shrink
 
 # Up to this many slots, one select per slot beats a gather: it fuses with its consumer.
 _FEW = 8
@@ -82,13 +82,13 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
     return keep(_gather_slots(data, slots.clip(0)), slots >= 0)
 
 
-def realign(data: Array, source: np.ndarray, target: np.ndarray | None, count: int) -> Array:
-    """Lay out `data`, indexed by `source`, as `target` (None: dense) says; repeats add up."""
-    if target is None:
+def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> Array:
+    """Lay out `data`, indexed by `source`, as `mask` (None: dense) says; repeats add up."""
+    if mask is None:
         if len(data) <= _FEW and source[0].size > 1:
             return spread(data, source, count)
         target = np.arange(count, dtype=np.int32).reshape((count,) + (1,) * (data.ndim - 1))
-    elif np.array_equal(source, target):
+    elif np.array_equal(source, target := mask.outline):
         return data
     matches = Matches(source, target, count)
     most = int(matches.counts.max())
@@ -127,7 +127,7 @@ def _gather_slots(data: Array, slots: np.ndarray) -> Array:
         sizes = [slots.shape[axis] for axis in (*varying, 0)] + [data.shape[a] for a in others]
         return data.reshape(sizes).transpose(np.argsort([*varying, 0, *others]))
     grid = np.indices(slots.shape, sparse=True)
-    coordinates = {0: slots} | {axis: grid[axis] % data.shape[axis] for axis in varying}
+    coordinates = {0: slots} | {a: np.remainder(grid[a], data.shape[a]) for a in varying}
     return gather(data, coordinates, {axis: axis for axis in others})
 
 

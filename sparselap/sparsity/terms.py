@@ -32,7 +32,7 @@ class Term:
     @property
     def extent(self) -> tuple[int, ...]:
         """The element shape that the three parts broadcast to."""
-        parts = (self.data, self.scale, self.mask and self.mask.index)
+        parts = (self.data, self.scale, self.mask.index if self.mask else None)
         return np.broadcast_shapes(*(part.shape[1:] for part in parts if part is not None))
 
     def product(self) -> Array:
@@ -60,7 +60,7 @@ class Term:
         if self.mask is mask:
             return self
         assert self.mask is not None
-        data = realign(self.data, self.mask.outline, mask and mask.outline, self.mask.count)
+        data = realign(self.data, self.mask.outline, mask, self.mask.count)
         return Term(mask, data, self.scale)
 
     def tidied(self, directions: Directions) -> "Term | None":

@@ -21,6 +21,9 @@ SPARSE = {
     "while_loop": lambda x: lax.while_loop(
         lambda c: c[1] < 3 + c[0][0, 0], lambda c: (net(c[0]), c[1] + 1), (x, 0)
     )[0],
+    "while_loop under vmap": jax.vmap(
+        lambda r: lax.while_loop(lambda h: h @ h < 99, lambda h: 2 * h + net(h), net(r))
+    ),
     "map over rows": lambda x: lax.map(net, x),
     "map in batches": lambda x: lax.map(net, x, batch_size=2),
     "map that reads one row": lambda x: lax.map(lambda r: net(r) * x[0, 1], x),

@@ -38,7 +38,7 @@ LEFT_OUT = (
     "rng_",
     "dce_sink",
 )
-V, I = normal(4), np.array([2, 0])  # noqa: E741
+V, A, B, I = normal(6), normal(3, 3), normal(3, 3, seed=1), np.array([2, 0])  # noqa: E741
 
 PATTERNS = [
     lambda f, a, b: f(a),
@@ -76,21 +76,22 @@ PATTERNS = [
 
 def program(f, pattern, v):
     """Operands in (0, 1) with different masks, Laplacians of their own and no ties."""
-    base = jnp.stack([v[0] * v[1], v[1], jnp.sin(v[2])])
-    a = 0.3 * jax.nn.sigmoid(base[:, None] + normal(3, 3)) + 0.05 + 0.6 * np.eye(3)
-    b = 0.5 * jax.nn.sigmoid(v[3] * base + normal(3, 3, seed=1)) + 0.4 * np.eye(3)
-    leaves = jax.tree.leaves(pattern(f, a, b))
-    return [jnp.sin(y / 4) for y in leaves if jnp.issubdtype(jnp.result_type(y), jnp.inexact)]
+    a = 0.15 * jnp.sin(v[:3, None] + A) + (0.2 + 0.6 * np.eye(3))
+    b = 0.25 * jnp.sin(v[3:] + B) + (0.3 + 0.4 * np.eye(3))
+    return [
+        y * y
+        for y in jax.tree.leaves(pattern(f, a, b))
+        if jnp.issubdtype(jnp.result_type(y), jnp.inexact)
+    ]
 
 
 def first_differentiable_use(f):
     for pattern in PATTERNS:
         fn = partial(program, f, pattern)
         try:
-            jaxpr = jax.make_jaxpr(fn)(V)
-            if not any(
-                y.tracked for y in flatten(jaxpr, [Value(jaxpr.in_avals[0], tracked=True)]).outputs
-            ):
+            jaxpr = jax.make_jaxpr(partial(pattern, f))(A, B)
+            inputs = [Value(aval, tracked=True) for aval in jaxpr.in_avals]
+            if not any(y.tracked for y in flatten(jaxpr, inputs).outputs):
                 continue
             expected = reference(fn, V)
         except Exception:  # The pattern does not suit this function.

@@ -6,8 +6,10 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from sparselap import sparsity
+from sparselap.interpreter.jet import is_jet
 from tests.interpreter.programs import STEPS, run
-from tests.oracle import assert_agrees, masks, normal, reference
+from tests.oracle import assert_close, jets, mask_of, normal, reference
 
 shapes = st.lists(st.sampled_from([3, 4, 2, 5, 3, 2, 1, 0]), max_size=3).filter(
     lambda s: np.prod(s) <= 30
@@ -31,14 +33,24 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(program, input_shapes
         jax.clear_caches()  # The long profile would run out of memory for compiled programs.
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(input_shapes)]
     assume(sum(x.size for x in inputs))
-    fn = partial(run, program)
+    fn, found = partial(run, program), []
+
+    def ours(*inputs):
+        outputs = jets(fn, inputs, threshold)
+        found[:] = map(mask_of, outputs)
+        return [
+            (y.value, sparsity.densify(y.jacobian), y.full_laplacian())
+            if is_jet(y)
+            else (y, 0.0, 0.0)
+            for y in outputs
+        ]
+
     try:
         expected = reference(fn, *inputs)
     except (TypeError, ValueError, IndexError, ZeroDivisionError):  # JAX refuses some empty arrays.
         expected = None
     assume(expected and all(np.isfinite(a).all() for a in jax.tree.leaves(expected)))
-    assert_agrees(fn, *inputs, thresholds=[threshold], expected=expected)
-    for mask, (_, jacobian, _) in zip(
-        masks(fn, *inputs, threshold=threshold), expected, strict=True
-    ):
-        assert (mask | (np.abs(jacobian) < 1e-12)).all()
+    for got, want, mask in zip(jax.jit(ours)(*inputs), expected, found, strict=True):
+        for a, b in zip(got, want, strict=True):
+            assert_close(a if mask is not False else np.broadcast_to(a, b.shape), b)
+        assert (mask | (np.abs(want[1]) < 1e-12)).all()

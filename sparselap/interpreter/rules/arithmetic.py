@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet, times, total
@@ -66,10 +67,10 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
 
 
 def _select(site: Site, _: Jacobian, *cases: Jacobian) -> Jacobian:
-    which = site.static(0)
-    which = jnp.asarray(site.arguments[0]) if which is None else which
+    known = site.static(0)
+    which = jnp.asarray(site.arguments[0]) if known is None else known
 
-    def chosen(k: int) -> np.ndarray:
+    def chosen(k: int) -> Array | np.ndarray:
         if which.dtype == bool:
             return which if k else ~which
         return which.clip(0, len(cases) - 1) == k

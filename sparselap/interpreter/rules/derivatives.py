@@ -76,7 +76,7 @@ def body(node: Node) -> Graph:
 def derivative_graph(
     node: Node, moving: Sequence[int], pushforward: Pushforward = _forward
 ) -> Graph:
-    """T(x, t): from all operands and the tangents of those in `moving`, to the outputs' tangents."""
+    """T(x, t): from all operands and the tangents of those in `moving` to output tangents."""
 
     def rule(args: list[Any], tangents: tuple[Array, ...]) -> list[Array]:
         return pushforward(restricted(node, moving, args), tuple(args[i] for i in moving), tangents)

@@ -186,6 +186,6 @@ RULES: dict[str, Rule] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
-} | dict.fromkeys(
-    ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), _scatter
-)
+    "scatter": _scatter,
+    **{f"scatter-{kind}": _scatter for kind in ("add", "sub", "mul", "min", "max")},
+}

@@ -1,11 +1,13 @@
 """`scan` and `while`. They stay loops, so the traced program's size ignores the trip count."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
@@ -17,6 +19,8 @@ from sparselap.interpreter.walk import Rule, Site, plain
 
 def _while(site: Site, *operands: Jet) -> list[Jet | Any]:
     tests, constants = site.params["cond_nconsts"], site.params["body_nconsts"]
+    if site.params["cond_jaxpr"].out_avals[0].shape:
+        return site.interpret(partial(_until_all_stop, site), *operands)
     items = [plain(jet) for jet in operands]
     fixed, initial = items[tests : tests + constants], items[tests + constants :]
 
@@ -35,6 +39,23 @@ def _while(site: Site, *operands: Jet) -> list[Jet | Any]:
         test, lambda carry: pack(ports, step(unpack(ports, carry))), pack(ports, initial)
     )
     return unpack(ports, final)
+
+
+def _until_all_stop(site: Site, *args: Any) -> list[Any]:
+    """A `while` under `vmap`, with a condition for each example, as one with a single condition."""
+    tests, constants = site.params["cond_nconsts"], site.params["body_nconsts"]
+    test, step = (jaxpr_as_fun(site.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
+
+    def body(carry: list[Any]) -> list[Any]:
+        (going,) = test(*args[:tests], *carry)
+        return [
+            lax.select(lax.broadcast_in_dim(going, old.shape, range(going.ndim)), new, old)
+            for new, old in zip(step(*args[tests : tests + constants], *carry), carry, strict=True)
+        ]
+
+    return lax.while_loop(
+        lambda carry: test(*args[:tests], *carry)[0].any(), body, list(args[tests + constants :])
+    )
 
 
 def _scan(site: Site, *operands: Jet) -> list[Jet | Any]:
