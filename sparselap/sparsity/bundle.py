@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from jax import Array
 
 from sparselap.sparsity.directions import Directions
@@ -33,13 +34,15 @@ class Bundle:
 
 
 def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle:
-    """Align Jacobians, not all zero. `independent[i]` lists the independent axes of the i-th."""
+    """Align Jacobians. `independent[i]` lists the independent axes of the i-th."""
     directions = jacobians[0].directions
     terms = [
         (term, axes) for j, axes in zip(jacobians, independent, strict=True) for term in j._terms
     ]
     mask = None
-    if all(term.mask for term, _ in terms):
+    if not terms:  # One unused slot, since JAX cannot map every primitive over none.
+        mask = Mask(np.full((1,) * (1 + len(independent[0])), directions.count), directions.count)
+    elif all(term.mask for term, _ in terms):
         mask = cover([_along(term.mask, axes) for term, axes in terms if term.mask])
         mask = None if directions.too_wide(mask.width) else mask
     placed = (

@@ -11,7 +11,6 @@ from sparselap import forward_laplacian
 from tests.cases import with_jvp
 from tests.oracle import assert_agrees, dot_flops, largest_array, normal, primitives, reference
 
-pytestmark = pytest.mark.core
 X = normal(5, 3)
 
 
@@ -41,6 +40,7 @@ def test_agrees_and_factors_once(function, matrix):
     assert primitives(f, X)["lu"] == 1
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("function", [linalg.slogdet, linalg.det])
 @pytest.mark.parametrize("matrix", ["row-local", "column-local", "complex", "batched"])
 def test_local_determinants_need_only_the_inverse(function, matrix):
@@ -52,6 +52,7 @@ def test_local_determinants_need_only_the_inverse(function, matrix):
     assert dot_flops(f, x) < 90**3
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("n", [1, 2, 3])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_vmap_along_any_axis_takes_the_closed_form(n, axis):

@@ -11,7 +11,6 @@ from sparselap.interpreter.graph import Value, flatten
 from tests.cases import with_jvp
 from tests.oracle import assert_agrees, largest_array, normal
 
-pytestmark = pytest.mark.core
 X, N = normal(5, 3), 90
 Q, K, V = (normal(3, 6, seed=seed) for seed in range(3))
 
@@ -53,6 +52,7 @@ def test_two_step_saving(name):
         assert largest_array(f, normal(N, 3), threshold=threshold) < 3 * N * N * N / 8
 
 
+@pytest.mark.core
 def test_two_step_saving_in_dot_product_attention():
     def f(x):
         q, k, v = (jnp.tanh(x @ w).reshape(-1, 2, 3).astype(jnp.float32) for w in (Q, K, V))
@@ -66,6 +66,7 @@ def matches(pattern, f, x=X):
     return any(map(pattern, flatten(jaxpr, [Value(jaxpr.in_avals[0], tracked=True)]).nodes))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("axis", [0, 1, (0, 1)])
 def test_closed_forms_are_found(axis):
     for wrap, x in ((lambda f: f, X), (jax.vmap, normal(2, 5, 3))):
@@ -96,6 +97,7 @@ LOOKALIKES = {
 }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_lookalikes_keep_their_own_derivatives(name):
     assert_agrees(lambda x: LOOKALIKES[name](x @ jnp.sin(x).T), X, thresholds=["auto"])

@@ -7,7 +7,6 @@ from jax import lax
 from sparselap import laplacian
 from tests.oracle import assert_agrees, assert_exact_mask, largest_array, normal, primitives
 
-pytestmark = pytest.mark.core
 X, W, WIDE = normal(5, 3), normal(4, 3, 3) / 2, normal(3, 32)
 
 
@@ -45,6 +44,7 @@ SPARSE = {
 }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", SPARSE)
 def test_keeps_its_sparsity(name):
     assert_exact_mask(SPARSE[name], X)
@@ -110,6 +110,7 @@ def test_checkpoint_survives_for_an_outer_grad():
     assert primitives(jax.checkpoint(net), X)["remat2"] == 1
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("wrap", "calls"),
     [

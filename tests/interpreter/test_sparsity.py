@@ -19,7 +19,6 @@ from tests.oracle import (
     traced,
 )
 
-pytestmark = pytest.mark.core
 X, W = normal(5, 3), normal(3, 4)
 N = 90
 BIG = normal(N, 3)
@@ -67,6 +66,7 @@ EXACT = {
 }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", EXACT)
 def test_mask_is_exact(name):
     assert_exact_mask(EXACT[name], X)
@@ -135,6 +135,10 @@ def test_a_product_over_pairs_widens_gradually():
 
     assert_agrees(f, X)
     assert largest_array(f, BIG) < DENSE_PAIRS / 8
+
+
+def test_a_tracked_value_with_an_empty_mask_goes_through_the_generic_rule():
+    assert_agrees(lambda x: jnp.cumprod(jnp.pad(x, 2, constant_values=2)[:2], 0), X)
 
 
 def test_a_stencil_stays_a_short_sum():

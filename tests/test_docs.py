@@ -1,0 +1,44 @@
+import doctest
+import re
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+import sparselap
+from sparselap import tracing
+from tests.oracle import assert_exact_mask, normal
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_examples(page):
+    scope = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
+        exec(block, scope)
+    return scope
+
+
+def test_readme(capsys):
+    run_examples("README.md")
+    assert "(24,)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["docs/api.md", "docs/custom-rules.md"])
+def test_examples_pass_their_own_assertions(page):
+    assert "sparselap" in run_examples(page)
+
+
+def test_the_rule_in_the_design_is_right(monkeypatch):
+    monkeypatch.setitem(tracing.RULES.by_name, "square", run_examples("docs/design.md")["square"])
+    assert_exact_mask(lambda x: jnp.square(jnp.sin(x).sum(1)), normal(4, 3))
+
+
+@pytest.mark.parametrize("name", sorted(set(sparselap.__all__) - {"Triple"}))
+def test_docstring(name):
+    scope = {"jnp": jnp, **vars(sparselap)}
+    test = doctest.DocTestParser().get_doctest(
+        getattr(sparselap, name).__doc__, scope, name, None, 0
+    )
+    results = doctest.DocTestRunner().run(test)
+    assert results.attempted and not results.failed
