@@ -145,6 +145,15 @@ def test_mixed_float_types():
     assert (grad[0].dtype, grad[1].dtype, lap.dtype) == (jnp.float32, jnp.float64, jnp.float64)
 
 
+def test_a_dot_that_widens_to_float64_sums_in_float64():
+    def f(x):
+        return jnp.dot(x**2, np.float32([1, 1e-9]), preferred_element_type=jnp.float64) ** 2
+
+    value, grad, lap = value_grad_and_laplacian(f)(jnp.ones(2, jnp.float32))
+    assert (value.dtype, grad.dtype, lap.dtype) == (jnp.float64, jnp.float32, jnp.float64)
+    assert_close(lap, 12 + 8e-9, rtol=1e-13)
+
+
 def test_triples_chain():
     def first(x):
         return jnp.exp(1j * x @ W)

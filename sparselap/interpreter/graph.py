@@ -69,6 +69,11 @@ class Node:
         lines = (source_info_util.summarize(eqn.source_info) for eqn in (self.eqn, *self.callers))
         return next((line for line in lines if line and _PACKAGE not in line), "unknown location")
 
+    @property
+    def has_reference(self) -> bool:
+        """Whether it makes, reads or writes a mutable array."""
+        return any(hasattr(value.aval, "inner_aval") for value in (*self.inputs, *self.outputs))
+
     def bind(self, *args: Any, **overrides: Any) -> list[Any]:
         with self.eqn.ctx.manager:
             return compat.bind(self.eqn, args, **overrides)
@@ -97,10 +102,10 @@ def is_inexact(aval: Any) -> bool:
 def flatten(
     jaxpr: Any, inputs: Sequence[Value], caller: Node | None = None, effects: bool = True
 ) -> Graph:
-    """Inline every `jit`, and drop what reaches neither an output nor, if wanted, an effect."""
+    """Inline every `jit`, and drop dead code. Without `effects`, prints count as dead too."""
     nodes: list[Node] = []
     outputs = _inline(jaxpr, inputs, nodes, (caller.eqn, *caller.callers) if caller else ())
-    live = ancestors(outputs, [node for node in nodes if effects and node.eqn.effects])
+    live = ancestors(outputs, [n for n in nodes if n.eqn.effects and (effects or n.has_reference)])
     for node in live:
         for value in node.inputs:
             value.users.append(node)

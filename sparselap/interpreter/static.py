@@ -46,7 +46,8 @@ def _evaluate(node: Node) -> list[Any]:
         if move := _MOVES.get(node.name):
             return [move(node.params, *operands)]
         # Floats are left to JAX, whose rounding and subnormals NumPy does not reproduce.
-        if (ufunc := _INTEGER_UFUNCS.get(node.name)) and operands[0].dtype.kind in "biu":
+        ufunc = _INTEGER_UFUNCS.get(node.name)
+        if ufunc and operands[0].dtype.kind in "biu" and node.params.get("out_dtype") is None:
             return [ufunc(*operands)]
     with jax.core.eval_context():
         return node.bind(*operands)

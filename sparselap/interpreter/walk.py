@@ -110,19 +110,14 @@ class Interpreter:
 
     def _apply(self, rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]:
         results = rule(site, *operands)
-        pairs = zip(
-            [results] if isinstance(results, Jet) else results, site.node.outputs, strict=True
-        )
-        return [self._finished(*pair) for pair in pairs]
+        results = [results] if isinstance(results, Jet) else results
+        return [self._finished(*pair) for pair in zip(results, site.node.outputs, strict=True)]
 
     def _finished(self, result: Jet | Any, output: Value) -> Jet | Any:
         if not (isinstance(result, Jet) and result.tracked and output.tracked):
             return value_of(result)
         laplacian = result.laplacian if self.second_order else None
-        if laplacian is not None and (laplacian.shape, laplacian.dtype) != (
-            output.shape,
-            output.dtype,
-        ):
+        if laplacian is not None:
             laplacian = jnp.broadcast_to(laplacian.astype(output.dtype), output.shape)
         jacobian = sparsity.convert(result.jacobian, output.dtype)
         return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
@@ -175,14 +170,10 @@ class Site:
         return self.interpreter.run(self.flatten(jaxpr, inputs, same), inputs)
 
     def flatten(self, jaxpr: Any, inputs: Sequence[Jet | Any], same: Sequence[Value] = ()) -> Graph:
-        values = [
-            same[i].inner(isinstance(item, Jet))
-            if i < len(same)
-            else Value(var.aval, tracked=isinstance(item, Jet))
-            for i, (var, item) in enumerate(
-                zip(compat.opened(jaxpr)[0].invars, inputs, strict=True)
-            )
-        ]
+        values = [value.inner() for value in same]
+        values += [Value(var.aval) for var in compat.opened(jaxpr)[0].invars[len(same) :]]
+        for value, item in zip(values, inputs, strict=True):
+            value.tracked = isinstance(item, Jet)
         # Inside a derivative rule, the node that the rule belongs to has had the effects.
         return flatten(jaxpr, values, self.node, effects=not self.interpreter.depth)
 
@@ -197,10 +188,7 @@ def plain(jet: Jet) -> Jet | Any:
 
 def _refuse_references(node: Node) -> None:
     """What is written to a mutable array would come back without its derivatives."""
-    values = (*node.inputs, *node.outputs)
-    if any(value.tracked for value in node.inputs) and any(
-        hasattr(v.aval, "inner_aval") for v in values
-    ):
+    if node.has_reference and any(value.tracked for value in node.inputs):
         raise NotImplementedError(
             f"{node.location}: `{node.name}` puts a value that depends on the input into a mutable "
             "array reference, where its derivatives cannot be followed. Use `array.at[...]` "

@@ -66,13 +66,5 @@ def _join(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Term:
         return Term(None, joined, join(scales, jnp.ones(ones, joined.dtype)) if scales else None)
     count = first.mask.count
     unused = np.full((width, *ones[1:]), count, np.int32)
-    indices = {
-        i: np.pad(
-            t.mask.index,
-            [(0, width - t.mask.width)] + [(0, 0)] * len(ones[1:]),
-            constant_values=count,
-        )
-        for i, t in terms.items()
-        if t.mask
-    }
+    indices = {i: term.mask.padded(width) for i, term in terms.items() if term.mask}
     return Term(Mask(shrink(join(indices, unused)), count), joined)

@@ -92,14 +92,12 @@ def _multiply(
     labels = (SLOT, *spec.left)
     sizes = sizes | {SLOT: len(term.data)}
     gone = {label for label in spec.left if label not in spec.out}
-    tied = set(moved) | (
-        gone & {label for label, n in zip(labels, term.data.shape, strict=True) if n > 1}
-    )
-    if (
-        constants
-        and term.scale is not None
-        and tied.intersection(Factor.of(term.scale, labels).labels)
-    ):
+
+    def along(array: Array | None) -> set[Hashable]:
+        return set() if array is None else {x for i, x in enumerate(labels) if array.shape[i] > 1}
+
+    tied = set(moved) | (gone & along(term.data))
+    if constants and tied & along(term.scale):
         term = term.folded()  # Leaves one plain dot with the constant.
     inside = [Factor.of(term.data, labels)]
     outside = ([] if term.scale is None else [Factor.of(term.scale, labels)]) + constants

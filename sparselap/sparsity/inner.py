@@ -14,13 +14,14 @@ from sparselap.sparsity.bundle import Bundle
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Matches, shrink
 from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
-from sparselap.sparsity.rearrange import place
+from sparselap.sparsity.rearrange import Part, place
 from sparselap.sparsity.slots import common_slots, keep, take_rows, take_slots
 from sparselap.sparsity.terms import Term
 
 # A scale that would make `data` this many times larger is applied after the sum.
 _WORTH_NORMALISING = 2
 
+Sizes = dict[Hashable, int]
 Form = Callable[[tuple[Array, ...], tuple[Array, ...]], list[Array]]
 
 
@@ -56,63 +57,81 @@ def inner(left: Any, right: Any, form: Any = None) -> Any:
     return sum(parts[1:], parts[0]) if parts else None
 
 
-def _pair(a: Term, b: Term, spec: Contraction, sizes: dict[Hashable, int]) -> Array | None:
-    """Bring `b` into the slots of `a`, the narrower one, and sum over those."""
+def _pair(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | None:
     if a is b and spec.left == spec.right:
-        if a.scale is not None and math.prod(a.extent) >= _WORTH_NORMALISING * math.prod(
-            a.data.shape[1:]
-        ):
-            a = _normalised(a)
-        else:
-            a = Term(a.mask, a.product())
+        growth = math.prod(a.extent) / math.prod(a.data.shape[1:])
+        late = a.scale is not None and growth >= _WORTH_NORMALISING
+        a = _normalised(a) if late else Term(a.mask, a.product())
         return _sum(a, spec.left, a, spec.right, spec, sizes)
     a, b = a.folded(), b.folded()
-    if b.mask and (not a.mask or b.mask.width < a.mask.width):
-        a, b, spec = b, a, spec.swapped()
-    if a.mask is None:
-        if a.scale is None and b.scale is not None:
-            a, b, spec = b, a, spec.swapped()
-        if a.scale is not None and b.scale is not None:
-            a, b = _normalised(a), _normalised(b)
-        return _sum(a, spec.left, b, spec.right, spec, sizes)
+    if (len(b.data), b.scale is None) < (len(a.data), a.scale is None):
+        a, b, spec = b, a, spec.swapped()  # The narrower term, or the one with a scale, is first.
+    if a.mask:
+        return (_both_indexed if b.mask else _indexed_and_dense)(a, b, spec, sizes)
+    if a.scale is not None and b.scale is not None:
+        a, b = _normalised(a), _normalised(b)
+    return _sum(a, spec.left, b, spec.right, spec, sizes)
 
-    joint = (*spec.right, *(label for label in spec.left if label not in spec.right))
-    count, rank = a.mask.count, len(joint)
-    axes_a, axes_b = [joint.index(label) for label in spec.left], range(len(spec.right))
-    wanted, data = place(a.mask.outline, axes_a, rank), place(b.data, axes_b, rank)
-    scale = None if b.scale is None else place(b.scale, axes_b, rank)
-    if b.mask is None:
-        picked = len(wanted) * math.prod(np.broadcast_shapes(wanted.shape[1:], data.shape[1:]))
-        if picked > data.size + count * math.prod(a.extent):
-            return _sum(a.aligned(None), spec.left, b, spec.right, spec, sizes)
-        data = take_slots(data, np.where(wanted < count, wanted, -1))
-        return _sum(a, spec.left, Term(None, data, scale).folded(), joint, spec, sizes)
 
-    if not a.mask.same(b.mask):
-        exact = place(b.mask.index, axes_b, rank), place(a.mask.index, axes_a, rank)
-        if not Matches(*exact, count).counts.any():
-            return None
-    slots = Matches(place(b.mask.outline, axes_b, rank), wanted, count).slots()
+class _Joint:
+    """The axes of both operands together: the right one's first, so that its data stays put."""
+
+    def __init__(self, spec: Contraction) -> None:
+        self.labels = (*spec.right, *(label for label in spec.left if label not in spec.right))
+        self._spec = spec
+
+    def left(self, part: Part) -> Part:
+        return place(part, [self.labels.index(x) for x in self._spec.left], len(self.labels))
+
+    def right(self, part: Part) -> Part:
+        return place(part, range(len(self._spec.right)), len(self.labels))
+
+
+def _indexed_and_dense(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array:
+    """Pick from `b` the directions that `a` holds, unless making `a` dense is smaller."""
+    assert a.mask
+    joint, count = _Joint(spec), a.mask.count
+    wanted, data = joint.left(a.mask.outline), joint.right(b.data)
+    picked = len(wanted) * math.prod(np.broadcast_shapes(wanted.shape[1:], data.shape[1:]))
+    if picked > data.size + count * math.prod(a.extent):
+        return _sum(a.aligned(None), spec.left, b, spec.right, spec, sizes)
+    data = take_slots(data, np.where(wanted < count, wanted, -1))
+    scale = None if b.scale is None else joint.right(b.scale)
+    return _sum(a, spec.left, Term(None, data, scale).folded(), joint.labels, spec, sizes)
+
+
+def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | None:
+    """Bring `b` into the slots of `a`."""
+    assert a.mask and b.mask
+    joint, count = _Joint(spec), a.mask.count
+    data = joint.right(b.data)
+    if not Matches(joint.right(b.mask.index), joint.left(a.mask.index), count).counts.any():
+        return None
+    slots = Matches(joint.right(b.mask.outline), joint.left(a.mask.outline), count).slots()
     if (rows := common_slots(slots)) is None:
-        return _sum(a, spec.left, Term(None, take_slots(data, slots)), joint, spec, sizes)
+        return _sum(a, spec.left, Term(None, take_slots(data, slots)), joint.labels, spec, sizes)
     # The slots line up, and only whether they match varies, as in q[i] · k[j] where i == j.
     data = take_rows(data, rows)
     match = shrink((slots >= 0)[rows >= 0], 0)
     if len(match) > 1:
         match = shrink(slots >= 0)
-    varying = [label for label, size in zip((SLOT, *joint), match.shape, strict=True) if size > 1]
+    varying = [
+        label for label, size in zip((SLOT, *joint.labels), match.shape, strict=True) if size > 1
+    ]
 
     def arranged(labels: Labels) -> np.ndarray:
         squeezed = match.reshape(1, *(size for size in match.shape if size > 1))
         return place(squeezed, [labels.index(label) for label in varying], len(labels))[0]
 
     if set(varying) <= set(spec.out):
-        return keep(_sum(a, spec.left, Term(None, data), joint, spec, sizes), arranged(spec.out))
+        return keep(
+            _sum(a, spec.left, Term(None, data), joint.labels, spec, sizes), arranged(spec.out)
+        )
     if set(varying) <= {SLOT, *spec.left}:
         a = Term(None, keep(a.data, arranged((SLOT, *spec.left))))
     else:
         data = keep(data, match)
-    return _sum(a, spec.left, Term(None, data), joint, spec, sizes)
+    return _sum(a, spec.left, Term(None, data), joint.labels, spec, sizes)
 
 
 def _normalised(term: Term) -> Term:
@@ -123,9 +142,7 @@ def _normalised(term: Term) -> Term:
     return Term(None, term.data / size, term.scale * size)
 
 
-def _sum(
-    a: Term, left: Labels, b: Term, right: Labels, spec: Contraction, sizes: dict[Hashable, int]
-) -> Array:
+def _sum(a: Term, left: Labels, b: Term, right: Labels, spec: Contraction, sizes: Sizes) -> Array:
     # A dot's rule has just contracted `a.scale` with `b.data`, and XLA will reuse that product.
     parts = ((a.scale, left), (b.data, right), (a.data, left), (b.scale, right))
     factors = [Factor.of(part, (SLOT, *labels)) for part, labels in parts if part is not None]

@@ -52,6 +52,11 @@ class Mask:
     def without(self, dropped: np.ndarray) -> "Mask":
         return Mask(shrink(np.where(dropped, np.int32(self.count), self.index)), self.count)
 
+    def padded(self, width: int) -> np.ndarray:
+        """The index, with unused slots added up to `width`."""
+        unused = np.full((width - self.width, *self.index.shape[1:]), self.count, self.index.dtype)
+        return np.concatenate([self.index, unused])
+
     def same(self, other: "Mask") -> bool:
         return self is other or np.array_equal(self.index, other.index)
 

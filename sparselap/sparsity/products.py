@@ -85,11 +85,8 @@ def multiply_out(
         return max(largest, math.prod(sizes[label] for label in labels & needed(*pair)))
 
     for i, factor in enumerate(factors):
-        factors[i] = (
-            _cast(factor, options.dtype).summed(needed(i))
-            if set(factor.labels) - needed(i)
-            else factor
-        )
+        if set(factor.labels) - needed(i):
+            factors[i] = _cast(factor, options.dtype).summed(needed(i))
     while len(factors) > 1:
         i, j = min(combinations(range(len(factors)), 2), key=size)
         factors[i] = _multiply(factors[i], factors[j], needed(i, j), options)
@@ -99,11 +96,7 @@ def multiply_out(
 
 
 def _cast(factor: Factor, dtype: np.dtype | None) -> Factor:
-    return (
-        factor
-        if dtype in (None, factor.array.dtype)
-        else Factor(factor.array.astype(dtype), factor.labels)
-    )
+    return factor if dtype is None else Factor(factor.array.astype(dtype), factor.labels)
 
 
 def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -> Factor:
