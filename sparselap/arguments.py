@@ -140,7 +140,7 @@ def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
                 f"input has {structure}. Pass one scalar, or a pytree like the input.",
             ) from None
     return [
-        _fitted(leaf, jnp.shape(x), name)
+        _fitted(leaf, x.shape, name).astype(x.dtype)
         for leaf, x in zip(leaves, jax.tree.leaves(inputs), strict=True)
     ]
 

@@ -94,9 +94,10 @@ class Call:
         out_structure, aux_structure, rest = traced
         graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
         split = out_structure.num_leaves
-        results = Interpreter(RULES, directions).run(
-            graph, list(jets.values()), wanted=graph.outputs[:split]
-        )
+        # The user's code has been traced under their settings. Our rules rely on the defaults.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            interpreter = Interpreter(RULES, directions)
+            results = interpreter.run(graph, list(jets.values()), wanted=graph.outputs[:split])
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)
             for result, value in zip(results, graph.outputs, strict=True)

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 import sparselap
 from sparselap import sparsity
-from sparselap.interpreter.compat import opened
+from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet
 from sparselap.tracing import Call
 
@@ -101,11 +101,7 @@ def assert_exact_mask(fn, *args):
 
 def equations(jaxpr):
     """All equations, nested ones too."""
-    for eqn in opened(jaxpr)[0].eqns:
-        yield eqn
-        for param in jax.tree.leaves(eqn.params):
-            if hasattr(param, "eqns"):
-                yield from equations(param)
+    return (inner for eqn in jaxpr.eqns for inner in compat.equations(eqn))
 
 
 def traced(fn, *args, threshold="auto"):

@@ -58,7 +58,8 @@ def test_real_sign_gives_a_real_energy():
 
 
 @pytest.mark.parametrize(
-    "masses", [2, np.array([[1.0], [4.0], [np.inf]]), np.arange(1, 10).reshape(3, 3)]
+    "masses",
+    [2, np.float32(1836.15), np.array([[1.0], [4.0], [np.inf]]), np.arange(1, 10).reshape(3, 3)],
 )
 def test_masses(masses):
     r = normal(3, 3)

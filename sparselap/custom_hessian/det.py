@@ -7,6 +7,7 @@ writing them out keeps the accuracy that the route through `slogdet` would lose.
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -35,7 +36,8 @@ def _det(site: Site, a: Jet, *, order: tuple[int, ...]) -> Jet:
 
     J = tr(J adj),  L = tr(L adj) + c Σ [u (g² - tr(J G J G)) + 2 (g h - wᵀ J G J v)].
     """
-    c, u, g, v, w = _factorise(a.value.transpose(order))
+    matrix = a.value.transpose(order)
+    c, u, g, v, w = _factorise(matrix)
     adjugate = c[..., None, None] * (u[..., None, None] * g + v[..., :, None] * w[..., None, :])
     jacobian, spec = sparsity.transpose(a.jacobian, order), partial(Contraction.of, batch=c.ndim)
     laplacian = (
@@ -46,7 +48,19 @@ def _det(site: Site, a: Jet, *, order: tuple[int, ...]) -> Jet:
         t = Traces.of(site, jacobian, g, v, w, u)
         parts = times(u, site.inner(t.g, t.g)), times(2, site.inner(t.g, t.h)), times(-1, t.square)
         laplacian = total(laplacian, times(c, total(*parts)))
-    return Jet(c * u, sparsity.contract(jacobian, adjugate, spec("ij,ji->")), laplacian)
+    value = _with_slope(c * u, matrix, adjugate)
+    return Jet(value, sparsity.contract(jacobian, adjugate, spec("ij,ji->")), laplacian)
+
+
+@jax.custom_jvp
+def _with_slope(value: Array, matrix: Array, adjugate: Array) -> Array:
+    """`value`, whose derivative comes from the adjugate: that of a singular LU is NaN."""
+    return value
+
+
+@_with_slope.defjvp
+def _with_slope_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _with_slope(*primals), trace_of_product(tangents[1], primals[2])
 
 
 def _factorise(a: Array) -> tuple[Array, Array, Array, Array, Array]:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 from jax import Array, lax
 
 
@@ -16,7 +15,7 @@ class Factors(NamedTuple):
     @classmethod
     def of(cls, a: Array) -> "Factors":
         lu, swaps, permutation = lax.linalg.lu(a)
-        count = (swaps != np.arange(a.shape[-1], dtype=swaps.dtype)).sum(-1)
+        count = (swaps != lax.broadcasted_iota(swaps.dtype, swaps.shape, swaps.ndim - 1)).sum(-1)
         return cls(lu, permutation, (1 - 2 * (count % 2)).astype(a.dtype))
 
     @property
@@ -28,7 +27,7 @@ class Factors(NamedTuple):
         return lax.linalg.triangular_solve(self.lu, b, left_side=True, lower=False)
 
     def inverse(self) -> Array:
-        columns = np.arange(self.lu.shape[-1], dtype=self.permutation.dtype)
+        columns = lax.broadcasted_iota(self.permutation.dtype, self.lu.shape, self.lu.ndim - 1)
         rows = (self.permutation[..., None] == columns).astype(self.lu.dtype)
         half = lax.linalg.triangular_solve(
             self.lu, rows, left_side=True, lower=True, unit_diagonal=True

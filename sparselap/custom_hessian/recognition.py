@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from sparselap.interpreter.graph import Node, Value, flatten
+from sparselap.interpreter.graph import Node, Value, flatten, is_inexact
 
 Function = Callable[..., Any]
 
@@ -16,7 +16,7 @@ def matrix_axes(node: Node, function: Function) -> tuple[int, ...] | None:
     if node.name != "custom_jvp_call" or len(node.inputs) != 1 or node.params["num_consts"]:
         return None
     (operand,) = node.inputs
-    if len(operand.shape) != len(node.outputs[0].shape) + 2:
+    if len(operand.shape) != len(node.outputs[0].shape) + 2 or not is_inexact(operand.aval):
         return None
     for candidate, order in _batched(function, tuple(range(len(operand.shape)))):
         *batch, rows, columns = (operand.shape[axis] for axis in order)

@@ -20,8 +20,13 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def match(node: Node) -> Match | None:
-    order = matrix_axes(node, jnp.linalg.slogdet) if len(node.outputs) == 2 else None
-    return None if order is None else Match(partial(_slogdet, order=order), node.inputs)
+    if node.name != "custom_jvp_call" or len(node.outputs) != 2:
+        return None
+    real = jnp.issubdtype(node.inputs[0].dtype, jnp.floating)
+    for method in (None, "qr") if real else (None,):
+        if (order := matrix_axes(node, partial(jnp.linalg.slogdet, method=method))) is not None:
+            return Match(partial(_slogdet, order=order), node.inputs)
+    return None
 
 
 def _slogdet(site: Site, a: Jet, *, order: tuple[int, ...]) -> list[Jet | Any]:

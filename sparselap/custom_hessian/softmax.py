@@ -52,7 +52,7 @@ def _logsumexp(site: Site, logits: Jet, *, axes: Axes) -> Jet:
 
 
 def match_softmax(node: Node) -> Match | None:
-    """exp(a) / Σ exp(a), or a `custom_jvp` function with a softmax's first two derivatives."""
+    """exp(a) / Σ exp(a), or a `custom_jvp` function with that body and a softmax's rule."""
     if spelled := _spelled_softmax(node):
         return Match(partial(_softmax, axes=spelled.axes), [spelled.operand])
     if (axes := _custom_softmax(node)) is not None:
@@ -77,7 +77,7 @@ def match_logsumexp(node: Node) -> Match | None:
             and p
             and p.node
             and p.node.inputs == graph.inputs[:1]
-            and _is_true_softmax(p.node, summed.axes)
+            and _custom_softmax(p.node) == summed.axes
         ):
             return Match(partial(_logsumexp, axes=summed.axes), node.inputs)
     return None
@@ -185,16 +185,11 @@ def _same_body(a: Node, b: Node) -> bool:
 
 
 def _custom_softmax(node: Node) -> Axes | None:
-    """The rule is the first derivative, and the rule of the call inside it gives the second."""
-    first = _softmax_rule(node)
-    second = first and _softmax_rule(first[0])
-    return first[1] if first and second and first[1] == second[1] else None
-
-
-def _is_true_softmax(node: Node, axes: Axes) -> bool:
-    """Whether value and rule are both a softmax's, over `axes`."""
-    if _custom_softmax(node) != axes:
-        return False
-    graph = body(node)
-    last = graph.outputs[0].node
-    return last is not None and _spelled_softmax(last) == (graph.inputs[0], axes)
+    """The axes, if the body is a softmax (the closed form needs Σ p = 1), and so are the rule and
+    the rule of the call inside it, which give the first and the second derivative."""
+    if not (first := _softmax_rule(node)):
+        return None
+    (call, axes), graph = first, body(node)
+    last, second = graph.outputs[0].node, _softmax_rule(call)
+    spelled = last is not None and _spelled_softmax(last) == (graph.inputs[0], axes)
+    return axes if spelled and second and second[1] == axes else None

@@ -1,8 +1,9 @@
 """Everything that differs between JAX releases."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 
@@ -17,6 +18,15 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any], **overrides: Any) -> list[Any]
 def opened(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """The equations and the constants of a jaxpr, closed or not. From 0.11 on, all are closed."""
     return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
+
+
+def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """An equation, and all that are nested in it."""
+    yield eqn
+    for param in jax.tree.leaves(eqn.params):
+        if hasattr(param, "eqns"):
+            for inner in opened(param)[0].eqns:
+                yield from equations(inner)
 
 
 def inlined_body(eqn: core.JaxprEqn) -> Any | None:
@@ -38,3 +48,16 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 
 def top_k_axis(params: dict[str, Any], rank: int) -> int:
     return params.get("axis", -1) % rank  # Always the last before 0.8.
+
+
+def vary_like(array: Any, other: Any) -> Any:
+    """Inside `shard_map`, mark `array` as varying over every mesh axis that `other` varies over."""
+
+    def varying(x: Any) -> frozenset[Any]:
+        aval: Any = jax.typeof(x)
+        return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # `vma` before 0.10.
+
+    if not (axes := tuple(varying(other) - varying(array))):
+        return array
+    lax: Any = jax.lax
+    return lax.pcast(array, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, axes)

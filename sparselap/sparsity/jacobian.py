@@ -53,9 +53,9 @@ def seed(directions: Directions, like: Array, first: int, weight: Array | None) 
     ones = (1,) * (like.ndim + 1)
     index = first + np.arange(like.size, dtype=np.int32).reshape(1, *like.shape)
     if weight is None:
-        data = jnp.ones(ones, like.dtype)
+        data = jnp.ones_like(like, like.dtype, ones)
     else:
-        data = weight.astype(like.dtype).reshape((1, *weight.shape) if weight.ndim else ones)
+        data = weight.reshape((1, *weight.shape) if weight.ndim else ones)
     term = Term(Mask(index, directions.count), data)
     return Jacobian(directions, like.shape, like.dtype)._with([term])
 

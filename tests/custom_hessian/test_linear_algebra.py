@@ -9,7 +9,15 @@ from jax.numpy import linalg
 
 from sparselap import forward_laplacian
 from tests.cases import with_jvp
-from tests.oracle import assert_agrees, dot_flops, largest_array, normal, primitives, reference
+from tests.oracle import (
+    assert_agrees,
+    assert_close,
+    dot_flops,
+    largest_array,
+    normal,
+    primitives,
+    reference,
+)
 
 X = normal(5, 3)
 
@@ -115,3 +123,17 @@ def test_solve_with_each_side_constant_and_an_iterative_solver():
     expected = reference(functools.partial(f, linalg.solve), X)
     for solve in (linalg.solve, cg):
         assert_agrees(functools.partial(f, solve), X, expected=expected, thresholds=["auto"])
+
+
+def test_the_value_of_a_singular_det_has_a_gradient():
+    a = normal(4, 4) * [[1], [1], [1], [0]]
+    assert_close(
+        jax.jit(jax.grad(lambda a: forward_laplacian(linalg.det)(a).x))(a), jax.grad(leibniz)(a)
+    )
+
+
+def test_slogdet_by_qr_takes_the_closed_form():
+    assert (
+        largest_array(lambda x: linalg.slogdet(orbitals(x), method="qr"), normal(90, 3))
+        <= 3 * 90 * 90
+    )

@@ -77,7 +77,17 @@ def test_closed_forms_are_found(axis):
     )
 
 
+@jax.custom_jvp
+def softmax_plus_one(a):
+    return jnp.exp(a) / (1 + jnp.exp(a).sum(1, keepdims=True))
+
+
+softmax_plus_one.defjvp(
+    lambda a, t: (p := softmax_plus_one(*a), p * (t[0] - (p * t[0]).sum(1, keepdims=True)))
+)
+
 LOOKALIKES = {
+    "the same rule, another body": softmax_plus_one,
     "straight-through": with_jvp(lambda a: nn.softmax(a), lambda a, t: t),
     "rule over the other axis": with_jvp(
         lambda a: nn.softmax(a), lambda a, t: (p := nn.softmax(a, 0)) * (t - (p * t).sum(0))

@@ -86,6 +86,16 @@ OTHERS = {
     "platform_dependent": lambda x: lax.platform_dependent(
         x, cpu=net, tpu=jnp.sin, default=jnp.cos
     ),
+    "a guarded loop for each row": lambda x: lax.map(
+        lambda y: lax.cond(
+            y > 0, lambda: lax.while_loop(lambda c: c < 5, lambda c: 2 * c, y), lambda: y * y
+        ),
+        x.ravel(),
+    ),
+    "keys that vmap would change": lambda x: lax.map(
+        lambda a: jnp.sin(a[0]) * jax.random.normal(a[1]),
+        (x, jax.random.split(jax.random.key(0, impl="rbg"), 5)),
+    ),
     "associative_scan": lambda x: lax.associative_scan(lambda a, b: a * jnp.cos(b), x),
 }
 

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from sparselap import laplacian
 from tests.cases import with_jvp, with_vjp
-from tests.oracle import assert_agrees, assert_exact_mask, masks, normal, reference
+from tests.oracle import assert_agrees, assert_close, assert_exact_mask, masks, normal, reference
 
 pytestmark = pytest.mark.core
 X, W = normal(5, 3), normal(3, 3)
@@ -77,6 +78,66 @@ def test_complex_custom_vjp():
     assert_agrees(
         lambda x: exp(1j * x + x**2), X, expected=reference(lambda x: jnp.exp(1j * x + x**2), X)
     )
+
+
+def until_converged(a, t):
+    """t / (2 + a²), by an iteration that watches its own progress."""
+
+    def step(state):
+        return (t - a**2 * state[0] / 9) / (2 + 8 * a**2 / 9), state[0]
+
+    return lax.while_loop(lambda s: jnp.abs(s[0] - s[1]).max() > 1e-15, step, (t, 0 * t))[0]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda a, t: jnp.where(t == 0, 0, t / (2 + a**2)),
+        lambda a, t: jnp.sign(t) * jnp.minimum(jnp.abs(t), 1e9) / (2 + a**2),
+        until_converged,
+    ],
+)
+def test_a_rule_that_looks_at_its_tangent(rule):
+    def truth(a):
+        return jnp.arctan(a / 2**0.5) / 2**0.5
+
+    expected = reference(lambda v: truth(jnp.sin(v) * v.sum()), X[0])
+    variants = [with_jvp(truth, rule), with_vjp(truth, lambda a, g: (rule(a, g),))]
+    for f in variants[: 1 if rule is until_converged else 2]:  # JAX can't reverse a `while`.
+        assert_agrees(
+            lambda v, f=f: f(jnp.sin(v) * v.sum()), X[0], expected=expected, thresholds=["auto"]
+        )
+
+
+@pytest.mark.parametrize("unit", [1, 1j])
+def test_a_backward_rule_that_calls_its_function(unit):
+    @jax.custom_vjp
+    def matmul(a, b):
+        return a @ b
+
+    matmul.defvjp(
+        lambda a, b: (matmul(a, b), (a, b)), lambda r, g: (matmul(g, r[1].T), matmul(r[0].T, g))
+    )
+
+    def f(matmul, v):
+        return jnp.sin(matmul(unit * W * v, unit * W + v))
+
+    assert_agrees(
+        partial(f, matmul),
+        X[0],
+        expected=reference(partial(f, jnp.matmul), X[0]),
+        thresholds=["auto"],
+    )
+
+
+def test_odeint():
+    def decay(v):
+        return odeint(
+            lambda y, t, k: -k * y, v[0], jnp.array([0.0, 1.0]), v[1], rtol=1e-11, atol=1e-11
+        )[1]
+
+    v = np.array([0.7, 0.4])
+    assert_close(jax.jit(laplacian(decay))(v), v[0] * np.exp(-v[1]))
 
 
 def test_custom_root():

@@ -5,8 +5,9 @@ keep its sparsity. With `x` carrying its Jacobian J alone, and t = (value 0, J, 
 the Jacobian f′ J and the Laplacian 2 (f′ L + Σ f″[J, J]).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,8 +17,8 @@ from jax import Array
 
 from sparselap.interpreter.graph import Graph, Node, Value, downstream, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, times
+from sparselap.interpreter.pushforwards import Pushforward, by_rows, forward, transposed
 from sparselap.interpreter.rules.generic import (
-    differentiating,
     floating_outputs,
     nested_jvp,
     restricted,
@@ -53,20 +54,6 @@ _JOINTLY_LINEAR = frozenset(
     ]
 )
 
-Pushforward = Callable[[Callable[..., Any], tuple[Array, ...], tuple[Array, ...]], list[Array]]
-
-
-def _forward(fn: Callable[..., Any], xs: tuple[Array, ...], ts: tuple[Array, ...]) -> list[Array]:
-    return jax.jvp(fn, xs, ts)[1]
-
-
-def _transposed(
-    fn: Callable[..., Any], xs: tuple[Array, ...], ts: tuple[Array, ...]
-) -> list[Array]:
-    """The pullback is linear, so its own pullback is the forward rule."""
-    ys, pullback = jax.vjp(fn, *xs)
-    return jax.vjp(pullback, [jnp.zeros_like(y) for y in ys])[1](ts)[0]
-
 
 def body(node: Node) -> Graph:
     """What a function with a custom derivative computes."""
@@ -74,7 +61,7 @@ def body(node: Node) -> Graph:
 
 
 def derivative_graph(
-    node: Node, moving: Sequence[int], pushforward: Pushforward = _forward
+    node: Node, moving: Sequence[int], pushforward: Pushforward = forward
 ) -> Graph:
     """T(x, t): from all operands and the tangents of those in `moving` to output tangents."""
 
@@ -88,19 +75,17 @@ def derivative_graph(
     return flatten(jaxpr, inputs, node, effects=False)  # The node's own value has the effects.
 
 
-def through_jvp(site: Site, *operands: Jet, pushforward: Pushforward = _forward) -> list[Jet | Any]:
-    if site.interpreter.depth >= _DEEPEST:
-        return nested_jvp(site, *operands)
+def through_jvp(site: Site, *operands: Jet) -> list[Jet | Any]:
+    """Walk the node's derivative rule; where that is not sound, evaluate it on dense slots."""
+    reverse = site.node.name == "custom_vjp_call"
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
-    with differentiating(site):
-        graph = derivative_graph(site.node, moving, pushforward)
+    graph = None
+    if site.interpreter.depth < _DEEPEST:
+        graph = _walkable_rule(site.node, moving, transposed if reverse else forward)
+    if graph is None:
+        return nested_jvp(site, *operands, pushforward=by_rows if reverse else forward)
     tangents = graph.inputs[len(operands) :]
     primal = frozenset(graph.nodes) - downstream(graph.nodes, tangents)
-    if site.node.name not in RULES and any(
-        n.name == site.node.name for n in graph.nodes if n not in primal
-    ):
-        return nested_jvp(site, *operands)  # It is linear in an operand, and its own derivative.
-
     second_order = site.interpreter.second_order
     inputs = [
         Jet(jet.value, jet.jacobian) if jet.tracked and second_order else jet.value
@@ -115,6 +100,30 @@ def through_jvp(site: Site, *operands: Jet, pushforward: Pushforward = _forward)
         if isinstance(output, Jet) and value.node not in primal:
             results[k] = Jet(results[k], output.jacobian, times(0.5, output.laplacian))
     return results
+
+
+def _walkable_rule(node: Node, moving: Sequence[int], pushforward: Pushforward) -> Graph | None:
+    """The rule's graph, if it is linear in the tangents step by step.
+
+    The walk gives the tangents the value 0, which would mislead a rule that compares them, or that
+    iterates until they converge. JAX can transpose exactly the rules that do neither.
+    """
+
+    def transpose(args: list[Any]) -> Any:
+        fn, xs = restricted(node, moving, args), tuple(args[i] for i in moving)
+        return jax.linear_transpose(partial(forward, fn, xs), xs)(fn(*xs))
+
+    try:
+        graph = derivative_graph(node, moving, pushforward)
+        tangents = graph.inputs[len(node.inputs) :]
+        linear = downstream(graph.nodes, tangents)
+        plainly_linear = {v for n in linear for v in n.outputs} <= _vanishing(graph, tangents)
+        if pushforward is forward and not plainly_linear:
+            jax.make_jaxpr(transpose)([value.aval for value in node.inputs])
+    except Exception:  # JAX refuses in many ways. If there is no rule at all, the caller says so.
+        return None
+    own_derivative = node.name not in RULES and any(n.name == node.name for n in linear)
+    return None if own_derivative else graph
 
 
 def _vanishing(graph: Graph, tangents: Sequence[Value]) -> frozenset[Value]:
@@ -138,17 +147,14 @@ def _is_literal_zero(value: Value) -> bool:
     return bool(np.asarray(value.constant) == 0)
 
 
-def _custom(pushforward: Pushforward) -> Rule:
-    def rule(site: Site, *operands: Jet) -> list[Jet | Any]:
-        if any(jet.tracked for jet in operands[: site.params["num_consts"]]):
-            raise site.error(
-                "a function with a custom derivative closes over a value that depends on the "
-                "input, and its rule does not cover that value",
-                "Pass the value to the function as an argument.",
-            )
-        return through_jvp(site, *operands, pushforward=pushforward)
-
-    return rule
+def _custom(site: Site, *operands: Jet) -> list[Jet | Any]:
+    if any(jet.tracked for jet in operands[: site.params["num_consts"]]):
+        raise site.error(
+            "a function with a custom derivative closes over a value that depends on the input, "
+            "and its rule does not cover that value",
+            "Pass the value to the function as an argument.",
+        )
+    return through_jvp(site, *operands)
 
 
 def unknown(site: Site, *operands: Jet) -> list[Jet | Any]:
@@ -185,7 +191,4 @@ def _returned_operand(site: Site, operands: Sequence[Jet]) -> int | None:
     return rest[0][0] if len(rest) == 1 and rest[0][1] is graph.inputs[-1] else None
 
 
-RULES: dict[str, Rule] = {
-    "custom_jvp_call": _custom(_forward),
-    "custom_vjp_call": _custom(_transposed),
-}
+RULES: dict[str, Rule] = {"custom_jvp_call": _custom, "custom_vjp_call": _custom}

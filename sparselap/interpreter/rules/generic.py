@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, is_inexact
 from sparselap.interpreter.jet import Jet, total
+from sparselap.interpreter.pushforwards import Pushforward, forward
 from sparselap.interpreter.walk import Rule, Site
 
 Axes = Sequence[int]
@@ -23,7 +25,7 @@ def differentiating(site: Site) -> Iterator[None]:
         yield
     except (NotImplementedError, TypeError, ValueError) as error:
         raise site.error(
-            f"JAX cannot differentiate `{site.node.name}` twice in forward mode "
+            f"JAX cannot differentiate `{site.node.name}` twice "
             f"({str(error).strip().rstrip('.') or type(error).__name__})",
             "Give the function that calls it a `jax.custom_jvp` rule, or, if no derivative "
             "should flow, pass its operands through `jax.lax.stop_gradient`.",
@@ -52,6 +54,7 @@ def nested_jvp(
     *operands: Jet,
     inputs: Sequence[Axes] | None = None,
     outputs: Sequence[Axes] | None = None,
+    pushforward: Pushforward = forward,
 ) -> list[Jet | Any]:
     """J = f′ J,  L = f′ L + Σ f″[J, J].
 
@@ -59,14 +62,17 @@ def nested_jvp(
     treats on their own. Jacobians stay sparse along those.
     """
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
-    fn = restricted(site.node, moving, site.arguments)
+    # A user's rule may index a constant by a tracer, which a NumPy array would refuse.
+    fn = restricted(
+        site.node, moving, [x if isinstance(x, Array) else jnp.asarray(x) for x in site.arguments]
+    )
     xs = tuple(operands[i].value for i in moving)
 
     def slope(at: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-        return jax.jvp(fn, tuple(at), tuple(tangents))[1]
+        return pushforward(fn, tuple(at), tuple(tangents))
 
     def curvature(u: Sequence[Array], v: Sequence[Array]) -> list[Array]:
-        return jax.jvp(lambda *at: slope(at, u), xs, tuple(v))[1]
+        return pushforward(lambda *at: slope(at, u), xs, tuple(v))
 
     slots = sparsity.bundle(
         [operands[i].jacobian for i in moving], [inputs[i] if inputs else () for i in moving]

@@ -91,6 +91,7 @@ RULES: dict[str, Rule] = {
     ),
     "concatenate": linear(lambda s, *js: sparsity.concatenate(js, s.params["dimension"])),
     "pad": linear(_pad),
+    "pvary": linear(lambda _, j: j),
     "reshape": linear(_reshape),
     "rev": linear(lambda s, j: sparsity.flip(j, s.params["dimensions"])),
     "slice": linear(_slice),

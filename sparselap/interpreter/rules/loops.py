@@ -161,8 +161,8 @@ def _with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> Any | None:
 def _hoistable(
     graph: Graph, operands: Sequence[Jet], local: Sequence[int], carry: range
 ) -> set[Node]:
-    """The nodes that read a sparse row, and neither the carry, a dense Jacobian nor an effect."""
-    pinned = [node for node in graph.nodes if node.eqn.effects or node.name == "pure_callback"]
+    """The nodes that read a sparse row, but no carry, dense Jacobian or pinned node."""
+    pinned = [node for node in graph.nodes if not _survives_vmap(node)]
     blocked: list[Value] = [value for node in pinned for value in node.outputs]
     blocked += [
         v
@@ -171,6 +171,14 @@ def _hoistable(
     ]
     reading = downstream(graph.nodes, [graph.inputs[i] for i in local])
     return reading - downstream(graph.nodes, blocked) - set(pinned)
+
+
+def _survives_vmap(node: Node) -> bool:
+    """Under `vmap`, some generators draw other numbers, and a `cond` runs all its branches, so a
+    loop that it guards might never end."""
+    names = {eqn.primitive.name for eqn in compat.equations(node.eqn)}
+    special = any(name.startswith(("random_", "rng_", "pure_callback")) for name in names)
+    return not (node.eqn.effects or special or {"cond", "while"} <= names)
 
 
 RULES: dict[str, Rule] = {"scan": _scan, "while": _while}

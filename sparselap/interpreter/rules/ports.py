@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.sparsity import Jacobian, Layout
 
@@ -38,11 +39,8 @@ class Port:
         if self.layout is None:
             return (value_of(item),)
         jet = item if isinstance(item, Jet) else Jet(item, self.layout.unpack(None))
-        return (
-            jet.value,
-            self.layout.pack(jet.jacobian),
-            jet.full_laplacian() if self.curved else None,
-        )
+        parts = self.layout.pack(jet.jacobian), jet.full_laplacian() if self.curved else None
+        return jet.value, *jax.tree.map(lambda part: compat.vary_like(part, jet.value), parts)
 
     def unpack(self, packed: Packed) -> Jet | Any:
         return (
