@@ -7,9 +7,9 @@ import jax
 from jax.extend import core
 
 
-def bind(eqn: core.JaxprEqn, args: Sequence[Any], **overrides: Any) -> list[Any]:
+def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Apply an equation's primitive to new operands."""
-    got: Any = eqn.primitive.get_bind_params(eqn.params | overrides)
+    got: Any = eqn.primitive.get_bind_params(eqn.params)
     subfunctions, params = got if isinstance(got, tuple) else ((), got)  # A pair before 0.10.
     result = eqn.primitive.bind(*subfunctions, *args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]

@@ -74,9 +74,9 @@ class Node:
         """Whether it makes, reads or writes a mutable array."""
         return any(hasattr(value.aval, "inner_aval") for value in (*self.inputs, *self.outputs))
 
-    def bind(self, *args: Any, **overrides: Any) -> list[Any]:
+    def bind(self, *args: Any) -> list[Any]:
         with self.eqn.ctx.manager:
-            return compat.bind(self.eqn, args, **overrides)
+            return compat.bind(self.eqn, args)
 
     def source(self) -> AbstractContextManager[None]:
         """Inside, new equations carry this one's line and name, for profiles and for errors."""

@@ -36,9 +36,10 @@ def gather(array: Array, coordinates: Mapping[int, np.ndarray], kept: Mapping[in
     offsets = tuple(sorted(kept.values()))
     axes = tuple(sorted(coordinates))
     starts = np.stack(np.broadcast_arrays(*(coordinates[axis] for axis in axes)), -1)
+    # The barrier stops XLA from folding a gather of constants, which JAX 0.7 gets wrong.
     return lax.gather(
         array,
-        starts.squeeze(offsets).astype(np.int32),
+        lax.optimization_barrier(starts.squeeze(offsets).astype(np.int32)),
         lax.GatherDimensionNumbers(offsets, axes, axes),
         [1 if axis in coordinates else size for axis, size in enumerate(array.shape)],
         mode="promise_in_bounds",

@@ -46,6 +46,8 @@ EXACT = {
     "indices through jit": lambda x: jax.jit(lambda a, i: a[(i * 2) % 5])(rows(x), jnp.arange(3)),
     "fill": lambda x: rows(x).at[np.array([1, 7])].get(mode="fill", fill_value=1.0),
     "take_along_axis": lambda x: jnp.take_along_axis(x, np.array([[2], [0], [1], [1], [0]]), 1),
+    "columns of a quadratic": lambda x: -(x**2 @ W + x @ W)[:, np.array([0, 0, 3, 1])],
+    "columns of a linear map": lambda x: lax.pad(x @ W, x[0, 0], [(0, 0, 0), (0, 0, 1)]),
     "diagonal": lambda x: jnp.diagonal(rows(x)),
     "static mask": lambda x: jnp.where(jnp.arange(5)[:, None] < 2, x, x[::-1] ** 2),
     "set": lambda x: x.at[1:3].set(rows(x)[3:, :3]),

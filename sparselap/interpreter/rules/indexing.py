@@ -16,7 +16,7 @@ from sparselap.interpreter.rules.generic import nested_jvp
 from sparselap.interpreter.rules.layout import padded
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
-from sparselap.sparsity import Jacobian
+from sparselap.sparsity import Directions, Jacobian
 
 Shape = tuple[int, ...]
 Mode = lax.GatherScatterMode
@@ -80,10 +80,15 @@ def _gather(site: Site, operand: Jet, indices: Jet) -> list[Jet | Any]:
             site, operand, indices, inputs=[list(axes), ()], outputs=[list(axes.values())]
         )
     coordinates, inside = windows.locate(known)
-    jacobian = sparsity.take(operand.jacobian, site.shape, coordinates, windows.whole)
-    if site.params["mode"] == Mode.FILL_OR_DROP:
-        jacobian = sparsity.select(jacobian, inside)
-    return linear_jets(site, (operand, indices), jacobian, fill_value=0)
+
+    def move(jacobian: Jacobian) -> Jacobian:
+        taken = sparsity.take(jacobian, site.shape, coordinates, windows.whole)
+        return sparsity.select(taken, inside | (site.params["mode"] != Mode.FILL_OR_DROP))
+
+    laplacian = operand.laplacian
+    if laplacian is not None:  # It moves as a Jacobian with one direction does.
+        laplacian = sparsity.densify(move(sparsity.from_dense(Directions(1), laplacian[None])))[0]
+    return [Jet(site.value, move(operand.jacobian), laplacian)]
 
 
 def _scatter(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet | Any]:

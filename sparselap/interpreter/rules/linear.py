@@ -9,15 +9,13 @@ from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian
 
 
-def linear_jets(
-    site: Site, operands: Sequence[Jet], *jacobians: Jacobian, **overrides: Any
-) -> list[Jet]:
+def linear_jets(site: Site, operands: Sequence[Jet], *jacobians: Jacobian) -> list[Jet]:
     """The outputs of a primitive that is linear in its floating operands, given their Jacobians."""
     laplacians: Sequence[Any] = [None] * len(jacobians)
     if site.interpreter.second_order and any(jet.laplacian is not None for jet in operands):
         pairs = zip(operands, site.node.inputs, strict=True)
         arguments = (jet.full_laplacian() if is_inexact(v.aval) else jet.value for jet, v in pairs)
-        laplacians = site.node.bind(*arguments, **overrides)
+        laplacians = site.node.bind(*arguments)
     return [Jet(*parts) for parts in zip(site.values, jacobians, laplacians, strict=True)]
 
 
