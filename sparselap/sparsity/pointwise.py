@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +36,7 @@ def select(jacobian: Jacobian, where: Array | np.ndarray) -> Jacobian:
     return jacobian._with(_select(term, where) for term in jacobian._terms)
 
 
-def _select(term: Term, where: Array | np.ndarray) -> Term:
+def _select(term: Term, where: Any) -> Term:
     if term.mask:
         mask = term.mask.without(~where) if isinstance(where, np.ndarray) else term.mask
         return Term(mask, keep(term.product(), where))
