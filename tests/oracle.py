@@ -67,12 +67,12 @@ def assert_close(got, want, rtol=1e-8, message=""):
     np.testing.assert_allclose(1.0 * got, 1.0 * want, rtol, atol, err_msg=message)
 
 
-def assert_agrees(fn, *args, thresholds=(0, 4, "auto"), reverse=False, expected=None):
+def assert_agrees(fn, *args, thresholds=(0, 4, "auto"), reverse=False, expected=None, rtol=1e-8):
     expected = expected or reference(fn, *args, reverse=reverse)
     for threshold in thresholds:
         for got, want in zip(computed(fn, *args, threshold=threshold), expected, strict=True):
             for name, a, b in zip(("value", "Jacobian", "Laplacian"), got, want, strict=True):
-                assert_close(a, b, message=f"{name} at threshold {threshold}")
+                assert_close(a, b, rtol, message=f"{name} at threshold {threshold}")
 
 
 def jets(fn, args, threshold):

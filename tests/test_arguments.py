@@ -16,7 +16,7 @@ BAD_CALLS = [
     ),
     (lambda: laplacian(jnp.sin)({"spin": True}), TypeError, r"argument 0\['spin'\] has dtype bool"),
     (lambda: laplacian(jnp.sin)(1j), TypeError, "is complex.*real and imaginary parts"),
-    (lambda: forward_laplacian(jnp.add)(X, "a"), TypeError, "argument 1 is a str.*argnums"),
+    (lambda: forward_laplacian(jnp.add)(X, "up"), TypeError, "argument 1 is a str.*argnums"),
     (lambda: laplacian(X), TypeError, "expected a function"),
     (lambda: laplacian(jnp.add)(X, X), TypeError, "2 positional arguments and no `argnums`"),
     (lambda: kinetic_energy(jnp.add)(X, X), TypeError, "2 positional arguments and no `argnums`"),

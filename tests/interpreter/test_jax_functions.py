@@ -113,7 +113,9 @@ def test_module(name, shard):
     failures = []
     for function, (fn, expected) in uses.items():
         try:
-            assert_agrees(fn, V, thresholds=[1.0], expected=expected)
+            # `dot_product_attention` rounds to float32 inside, whatever it is given.
+            rtol = 1e-4 if function == "dot_product_attention" else 1e-8
+            assert_agrees(fn, V, thresholds=[1.0], expected=expected, rtol=rtol)
         except Exception as error:
             failures.append(f"{function}: {type(error).__name__}: {error}")
     print(f"jax.{name}: {len(uses)} functions: {' '.join(uses)}")
