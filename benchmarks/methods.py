@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 import sparselap
@@ -28,20 +27,8 @@ def with_folx(f: Function, x: Array, threshold: int) -> Derivatives:
 
 
 def with_loop(f: Function, x: Array) -> Derivatives:
-    """Plain autodiff: linearise the gradient once, then take one Hessian column at a time."""
-    flat = x.ravel()
-    (value, gradient), column = jax.linearize(
-        jax.value_and_grad(lambda z: f(z.reshape(x.shape))), flat
-    )
-
-    def step(i: Array, trace: Array) -> Array:
-        return trace + column(jnp.zeros_like(flat).at[i].set(1))[1][i]
-
-    return (
-        value,
-        gradient.reshape(x.shape),
-        jax.lax.fori_loop(0, x.size, step, jnp.zeros_like(value)),
-    )
+    laplacian, gradient = sparselap.LoopLaplacianOperator()(f)(x)
+    return f(x), gradient.reshape(x.shape), laplacian
 
 
 class Setting(NamedTuple):

@@ -15,7 +15,6 @@ from jax import Array
 
 import sparselap
 from benchmarks import models
-from benchmarks.methods import with_loop
 
 CHARGES = np.array([7.0, 7.0])
 NUCLEI = np.array([[0.0, 0.0, -1.037], [0.0, 0.0, 1.037]])  # In bohr.
@@ -36,7 +35,7 @@ def with_sparselap(log_psi: LogPsi, params: Any, x: Array) -> Array:
 
 
 def with_autodiff(log_psi: LogPsi, params: Any, x: Array) -> Array:
-    _, gradient, laplacian = with_loop(lambda x: log_psi(params, x), x)
+    laplacian, gradient = sparselap.LoopLaplacianOperator()(lambda x: log_psi(params, x))(x)
     return -(laplacian + gradient @ gradient) / 2 + coulomb_energy(x)
 
 

@@ -4,7 +4,7 @@ import inspect
 import operator
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -12,19 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap.sparsity import is_threshold
 from sparselap.triple import Triple, is_triple
 
 Argnums = int | Sequence[int] | None
-_LIBRARIES = tuple(Path(file).parent for file in (__file__, jax.__file__))
+_LIBRARIES = ("sparselap", "jax", "netket", "contextlib", "importlib", "_frozen_importlib")
 
 
 def user_line() -> str:
-    """The innermost `file:line` on the stack that is neither ours nor JAX's."""
+    """The innermost `file:line` on the stack that is not in a library between the user and us."""
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        file = Path(frame.f_code.co_filename)
-        if file.name != "contextlib.py" and not any(map(file.is_relative_to, _LIBRARIES)):
-            return f"{file}:{line}"
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return f"{frame.f_code.co_filename}:{line}"
     return "unknown location"
 
 
@@ -32,19 +30,18 @@ def error(kind: type[Exception], message: str) -> Exception:
     return kind(f"{user_line()}: {message}")
 
 
-def check_options(f: Any, threshold: Any) -> None:
+def check_function(f: Any) -> None:
     if not callable(f):
         raise error(
             TypeError,
             f"expected a function, got {type(f).__name__}. Transform the function first and call "
             "the result: `laplacian(f)(x)`.",
         )
-    if not is_threshold(threshold):
-        raise error(
-            ValueError,
-            f'sparsity_threshold={threshold!r} is not valid. Pass "auto", a count (an int such as '
-            "6), a share of the inputs (a float between 0 and 1), or 0 for dense Jacobians.",
-        )
+
+
+def check_count(count: Any, name: str) -> None:
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+        raise error(ValueError, f"{name}={count!r} is not valid. Pass a whole number, 1 or more.")
 
 
 def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> tuple[int, ...]:

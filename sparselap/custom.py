@@ -8,6 +8,7 @@ import jax
 
 from sparselap import arguments
 from sparselap.custom_hessian.marker import marked_call
+from sparselap.interpreter.pushforwards import replaced
 from sparselap.triple import Triple, flatten_to_triples, is_triple
 
 P = ParamSpec("P")
@@ -59,10 +60,7 @@ class custom_laplacian(Generic[P, R]):
         static = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
 
         def apply(fn: Callable[..., Any], *values: Any) -> Any:
-            changed = dict(zip(traced, values, strict=True))
-            args, kwargs = structure.unflatten(
-                changed.get(i, leaf) for i, leaf in enumerate(static)
-            )
+            args, kwargs = structure.unflatten(replaced(static, traced, values))
             return fn(*args, **kwargs)
 
         def rule(*parts: tuple[Any, ...]) -> tuple[list[tuple[Any, ...]], Any]:

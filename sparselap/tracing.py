@@ -11,11 +11,13 @@ import numpy as np
 from jax import Array
 
 from sparselap import arguments, custom_hessian, sparsity
-from sparselap.interpreter import rules
+from sparselap.interpreter import rules, schedule
 from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
+from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet
-from sparselap.sparsity import Directions, Threshold
+from sparselap.options import Options
+from sparselap.sparsity import Directions
 from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
@@ -59,8 +61,7 @@ class Call:
             return jax.tree.map_with_path(check, args[i], is_leaf=is_triple)
 
         def fn(inputs: Any) -> tuple[Any, Any]:
-            changed = dict(zip(chosen, [inputs] if single else inputs, strict=True))
-            result = f(*(changed.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            result = f(*replaced(args, chosen, [inputs] if single else inputs), **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise arguments.error(
                     TypeError,
@@ -72,32 +73,39 @@ class Call:
         return cls(fn, checked(chosen[0]) if single else tuple(map(checked, chosen)))
 
     def propagate(
-        self, threshold: Threshold, weights: Sequence[Array] | None = None
+        self, options: Options, weights: Sequence[Array] | None = None
     ) -> tuple[Any, Any]:
         """The outputs, with a `Jet` for each leaf that has derivatives, and the plain aux."""
         leaves, structure = flatten_to_triples(self.inputs)
-        directions, jets = _seed(leaves, threshold, weights)
+        triples = {i: leaf.x for i, leaf in enumerate(leaves) if is_triple(leaf)}
+        moving = triples or dict(enumerate(leaves))
         traced: list[Any] = []  # What `make_jaxpr` cannot return: structures, and aux's strings.
 
         def flat(*xs: Array) -> tuple[list[Any], list[Any]]:
-            changed = dict(zip(jets, xs, strict=True))
-            outputs, aux = self.fn(
-                structure.unflatten(changed.get(i, x) for i, x in enumerate(leaves))
-            )
+            outputs, aux = self.fn(structure.unflatten(replaced(leaves, moving, xs)))
             extras, aux_structure = jax.tree.flatten(aux)
             arrays = {i: x for i, x in enumerate(extras) if isinstance(x, jax.core.Tracer)}
             rest = [None if i in arrays else extra for i, extra in enumerate(extras)]
             traced.extend((jax.tree.structure(outputs), aux_structure, rest))
             return jax.tree.leaves(outputs), list(arrays.values())
 
-        jaxpr = jax.make_jaxpr(flat)(*(jet.value for jet in jets.values()))
+        jaxpr = jax.make_jaxpr(flat)(*moving.values())
         out_structure, aux_structure, rest = traced
         graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
         split = out_structure.num_leaves
+        seeded = [leaves[i] for i in moving]
+        count = len(seeded[0].jacobian.dense_array) if triples else sum(x.size for x in seeded)
+
+        def walk(interpreter: Interpreter) -> list[Jet | Any]:
+            jets = _seed(seeded, interpreter.directions, weights)
+            return interpreter.run(graph, jets, wanted=graph.outputs[:split])
+
+        interpreter = Interpreter(
+            RULES, Directions(count, options.threshold), options.jacobian_precision
+        )
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            interpreter = Interpreter(RULES, directions)
-            results = interpreter.run(graph, list(jets.values()), wanted=graph.outputs[:split])
+            results = schedule.run(interpreter, graph, walk, options.chunk_size)
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)
             for result, value in zip(results, graph.outputs, strict=True)
@@ -108,18 +116,16 @@ class Call:
 
 
 def _seed(
-    leaves: Sequence[Any], threshold: Threshold, weights: Sequence[Array] | None
-) -> tuple[Directions, dict[int, Jet]]:
-    """The directions, and a jet for each position in `leaves` that is differentiated."""
-    if triples := {i: leaf for i, leaf in enumerate(leaves) if is_triple(leaf)}:
-        directions = Directions(len(triples[min(triples)].jacobian.dense_array), threshold)
-        return directions, {
-            i: Jet(x, sparsity.from_dense(directions, jacobian.dense_array), laplacian)
-            for i, (x, jacobian, laplacian) in triples.items()
-        }
-    *firsts, count = accumulate((leaf.size for leaf in leaves), initial=0)
-    directions = Directions(count, threshold)
-    return directions, {
-        i: Jet(x, sparsity.seed(directions, x, firsts[i], weights[i] if weights else None))
+    leaves: Sequence[Any], directions: Directions, weights: Sequence[Array] | None
+) -> list[Jet]:
+    """A jet for each of `leaves`, which are all arrays or all triples."""
+    if any(map(is_triple, leaves)):
+        cut = directions.window.cut if directions.window else jnp.asarray
+        return [
+            Jet(x, sparsity.from_dense(directions, cut(j.dense_array)), lap) for x, j, lap in leaves
+        ]
+    firsts = list(accumulate((leaf.size for leaf in leaves), initial=0))
+    return [
+        Jet(x, sparsity.seed(directions, x, firsts[i], weights[i] if weights else None))
         for i, x in enumerate(leaves)
-    }
+    ]

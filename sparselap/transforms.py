@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
 from sparselap import arguments, sparsity
 from sparselap.interpreter.jet import Jet, is_jet, value_of
 from sparselap.kinetic import kinetic
+from sparselap.options import JacobianPrecision, Options
 from sparselap.sparsity import Threshold
 from sparselap.tracing import Call
 from sparselap.triple import Triple, flatten_to_triples
@@ -23,6 +24,8 @@ def forward_laplacian(
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
     weights: PyTree[Real[ArrayLike, "..."]] | None = None,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
 ) -> Callable[..., PyTree[Triple | Array]]:
     """Transform `f` to return a `Triple` of value, Jacobian and Laplacian for each output.
 
@@ -43,14 +46,19 @@ def forward_laplacian(
         has_aux: `f` returns `(output, aux)`, and the transform returns `(result, aux)`.
         weights: Seeds the Jacobian with `diag(weights)`, so the Laplacian is `Σ wᵢ² ∂ᵢ² f`. Each
             leaf is a scalar or has its input's rank.
+        chunk_size: Holds dense Jacobians for at most this many directions at a time, in a loop,
+            which saves memory. By default, large ones are split on a CPU, where that is faster.
+        jacobian_precision: `"tensorfloat32"` or `"bfloat16"` runs the products of a Jacobian with
+            a constant matrix in that format, with sums in float32. Values are not affected.
     """
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
 
     def compute(call: Call) -> tuple[Any, Any]:
         seeds = None if weights is None else arguments.per_input(weights, call.inputs, "weights")
-        outputs, aux = call.propagate(sparsity_threshold, seeds)
+        outputs, aux = call.propagate(options, seeds)
         return jax.tree.map(_triple, outputs, is_leaf=is_jet), aux
 
-    return _transform("forward_laplacian", compute, f, sparsity_threshold, argnums, has_aux)
+    return _transform("forward_laplacian", compute, f, argnums, has_aux)
 
 
 def laplacian(
@@ -59,6 +67,8 @@ def laplacian(
     *,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
 ) -> Callable[..., PyTree[Array]]:
     """Transform `f` to return the Laplacian of each output; zeros for one without derivatives.
 
@@ -67,12 +77,13 @@ def laplacian(
 
     The options are those of `forward_laplacian`, but several positional arguments need `argnums`.
     """
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
 
     def compute(call: Call) -> tuple[Any, Any]:
-        outputs, aux = call.propagate(sparsity_threshold)
+        outputs, aux = call.propagate(options)
         return jax.tree.map(_laplacian, outputs, is_leaf=is_jet), aux
 
-    return _transform("laplacian", compute, f, sparsity_threshold, argnums, has_aux)
+    return _transform("laplacian", compute, f, argnums, has_aux)
 
 
 def value_grad_and_laplacian(
@@ -81,6 +92,8 @@ def value_grad_and_laplacian(
     *,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
 ) -> Callable[..., Any]:
     """Transform a scalar `f` to return `(value, gradient, laplacian)`.
 
@@ -91,10 +104,11 @@ def value_grad_and_laplacian(
     options are those of `laplacian`; with `has_aux` the result is `((value, gradient,
     laplacian), aux)`.
     """
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
 
     def compute(call: Call) -> tuple[Any, Any]:
         arguments.refuse_triples(call.inputs, "value_grad_and_laplacian")
-        out, aux = call.propagate(sparsity_threshold)
+        out, aux = call.propagate(options)
         _check_scalar(out)
         leaves, structure = flatten_to_triples(call.inputs)
         *firsts, count = accumulate((x.size for x in leaves), initial=0)
@@ -107,7 +121,7 @@ def value_grad_and_laplacian(
             parts.append(part if jnp.iscomplexobj(part) else part.astype(x.dtype))
         return (value_of(out), structure.unflatten(parts), _laplacian(out)), aux
 
-    return _transform("value_grad_and_laplacian", compute, f, sparsity_threshold, argnums, has_aux)
+    return _transform("value_grad_and_laplacian", compute, f, argnums, has_aux)
 
 
 def kinetic_energy(
@@ -117,6 +131,8 @@ def kinetic_energy(
     *,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
 ) -> Callable[..., PyTree[Inexact[Array, "*states"]]]:
     """Transform `log_psi` to return the kinetic energy -½ Σᵢ (∂ᵢ² log ψ + (∂ᵢ log ψ)²) / mᵢ.
 
@@ -132,24 +148,24 @@ def kinetic_energy(
             particle of an `x` of shape `(n, 3)` is `masses[:, None]`.
     """
     arguments.check_masses(masses)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
 
     def compute(call: Call) -> tuple[Any, Any]:
         weights = [mass**-0.5 for mass in arguments.per_input(masses, call.inputs, "masses")]
-        outputs, aux = call.propagate(sparsity_threshold, weights)
+        outputs, aux = call.propagate(options, weights)
         return kinetic(outputs), aux
 
-    return _transform("kinetic_energy", compute, log_psi, sparsity_threshold, argnums, has_aux)
+    return _transform("kinetic_energy", compute, log_psi, argnums, has_aux)
 
 
 def _transform(
     name: str,
     compute: Callable[[Call], tuple[Any, Any]],
     f: Callable[..., Any],
-    threshold: Threshold,
     argnums: arguments.Argnums,
     has_aux: bool,
 ) -> Callable[..., Any]:
-    arguments.check_options(f, threshold)
+    arguments.check_function(f)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
         result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))

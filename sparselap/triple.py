@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jaxtyping import Array, Inexact
@@ -14,6 +14,12 @@ class DenseJacobian:
     """`dense_array[d]` is the derivative along the d-th differentiated scalar."""
 
     dense_array: Inexact[Array, " directions *shape"]
+
+    @property
+    def data(self) -> NoReturn:
+        raise AttributeError(
+            "folx's `data` is `dense_array` here, with one row for each direction."
+        )
 
     def __repr__(self) -> str:
         return f"DenseJacobian({_short(self.dense_array)})"
@@ -40,6 +46,10 @@ class Triple:
     ) -> None:
         wrapped = jacobian if isinstance(jacobian, DenseJacobian) else DenseJacobian(jacobian)
         vars(self).update(x=x, jacobian=wrapped, laplacian=laplacian)
+
+    @property
+    def dense_jacobian(self) -> NoReturn:
+        raise AttributeError("folx's `dense_jacobian` is `jacobian.dense_array` here.")
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.x, self.jacobian, self.laplacian))

@@ -12,7 +12,10 @@ import sparselap
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet
+from sparselap.options import Options
 from sparselap.tracing import Call
+
+WHOLE = 10**9  # A `chunk_size` that gives one window.
 
 
 def normal(*shape, seed=0):
@@ -45,9 +48,9 @@ def reference(fn, *args, reverse=False):
     return jax.device_get(jax.jit(differentiate)(*args))
 
 
-def computed(fn, *args, threshold="auto"):
+def computed(fn, *args, threshold="auto", **options):
     """The same from sparselap. A plain output claims that its derivatives are zero."""
-    outputs = jax.jit(sparselap.forward_laplacian(fn, threshold))(*args)
+    outputs = jax.jit(sparselap.forward_laplacian(fn, threshold, **options))(*args)
     leaves, structure = jax.tree.flatten(outputs, lambda y: isinstance(y, sparselap.Triple))
     assert structure == jax.tree.structure(jax.eval_shape(fn, *args))
     size = sum(np.size(leaf) for leaf in jax.tree.leaves(args))
@@ -67,16 +70,22 @@ def assert_close(got, want, rtol=1e-8, message=""):
     np.testing.assert_allclose(1.0 * got, 1.0 * want, rtol, atol, err_msg=message)
 
 
-def assert_agrees(fn, *args, thresholds=(0, 4, "auto"), reverse=False, expected=None, rtol=1e-8):
+def assert_agrees(
+    fn, *args, thresholds=(0, 4, "auto"), reverse=False, expected=None, rtol=1e-8, **options
+):
     expected = expected or reference(fn, *args, reverse=reverse)
     for threshold in thresholds:
-        for got, want in zip(computed(fn, *args, threshold=threshold), expected, strict=True):
+        for got, want in zip(
+            computed(fn, *args, threshold=threshold, **options), expected, strict=True
+        ):
             for name, a, b in zip(("value", "Jacobian", "Laplacian"), got, want, strict=True):
                 assert_close(a, b, rtol, message=f"{name} at threshold {threshold}")
 
 
-def jets(fn, args, threshold):
-    outputs, _ = Call.of("forward_laplacian", fn, args, {}, None, False).propagate(threshold)
+def jets(fn, args, threshold, chunk_size=WHOLE):
+    outputs, _ = Call.of("forward_laplacian", fn, args, {}, None, False).propagate(
+        Options(threshold, chunk_size)
+    )
     return jax.tree.leaves(outputs, is_jet)
 
 
@@ -104,24 +113,26 @@ def equations(jaxpr):
     return (inner for eqn in jaxpr.eqns for inner in compat.equations(eqn))
 
 
-def traced(fn, *args, threshold="auto"):
-    return jax.make_jaxpr(sparselap.laplacian(fn, threshold))(*args)
+def traced(fn, *args, threshold="auto", chunk_size=WHOLE, **options):
+    return jax.make_jaxpr(sparselap.laplacian(fn, threshold, chunk_size=chunk_size, **options))(
+        *args
+    )
 
 
-def largest_array(fn, *args, threshold="auto"):
+def largest_array(fn, *args, **options):
     """The element count of the largest array or constant in the Laplacian's jaxpr."""
-    jaxpr = traced(fn, *args, threshold=threshold)
+    jaxpr = traced(fn, *args, **options)
     variables = [v for eqn in equations(jaxpr) for v in (*eqn.invars, *eqn.outvars)]
     return max(math.prod(getattr(v.aval, "shape", ())) for v in variables)
 
 
-def primitives(fn, *args, threshold="auto"):
-    return Counter(eqn.primitive.name for eqn in equations(traced(fn, *args, threshold=threshold)))
+def primitives(fn, *args, **options):
+    return Counter(eqn.primitive.name for eqn in equations(traced(fn, *args, **options)))
 
 
-def dot_flops(fn, *args, threshold="auto"):
+def dot_flops(fn, *args, **options):
     total = 0
-    for eqn in equations(traced(fn, *args, threshold=threshold)):
+    for eqn in equations(traced(fn, *args, **options)):
         if eqn.primitive.name == "dot_general":
             inner = math.prod(
                 eqn.invars[0].aval.shape[a] for a in eqn.params["dimension_numbers"][0][0]

@@ -15,3 +15,9 @@ def test_default_threshold(name):
 def test_fixed_thresholds(name):
     fn, args = CASES[name]
     assert_agrees(fn, *args, thresholds=[0, 4], reverse="custom_vjp" in name)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_windows(name):
+    fn, args = CASES[name]
+    assert_agrees(fn, *args, thresholds=["auto"], reverse="custom_vjp" in name, chunk_size=2)

@@ -22,7 +22,14 @@ def assert_same(a, b):
 
 
 def test_exports():
-    assert set(sparselap.__all__) == {"Triple", "custom_laplacian", *(t.__name__ for t in ALL)}
+    assert set(sparselap.__all__) == {
+        "ForwardLaplacianOperator",
+        "LoopLaplacianOperator",
+        "Triple",
+        "batched_vmap",
+        "custom_laplacian",
+        *(t.__name__ for t in ALL),
+    }
 
 
 @pytest.mark.parametrize("transform", ALL)

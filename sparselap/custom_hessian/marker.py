@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from sparselap.interpreter import compat
+from sparselap.interpreter.pushforwards import replaced
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +49,7 @@ def marked_call(
     mark = Mark(name, location, rule, len(closed), len(args), jax.tree.structure(shapes))
 
     def unmarked(*operands: Array) -> list[Array]:
-        passed = dict(zip(closed, operands, strict=False))
-        values = [passed.get(i, constant) for i, constant in enumerate(constants)]
+        values = replaced(constants, closed, operands[: len(closed)])
         return jax.core.eval_jaxpr(equations, values, *operands[len(closed) :])
 
     @jax.custom_jvp
@@ -66,8 +66,7 @@ def _jvp_of(fn: Callable[..., Any], primals: Sequence[Array], tangents: Sequence
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
     def restricted(*xs: Array) -> Any:
-        changed = dict(zip(moving, xs, strict=True))
-        return fn(*(changed.get(i, primal) for i, primal in enumerate(primals)))
+        return fn(*replaced(primals, moving, xs))
 
     return jax.jvp(restricted, [primals[i] for i in moving], [tangents[i] for i in moving])
 

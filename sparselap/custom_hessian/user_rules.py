@@ -56,7 +56,8 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
     slots = sparsity.bundle([args[i].jacobian for i in moving], axes)
     parts: list[Parts] = [(jet.value,) for jet in args]
     for i, array in zip(moving, slots.arrays, strict=True):
-        parts[i] = (args[i].value, array, args[i].full_laplacian())
+        # The rule adds one window's curvature, so it gets that window's share of the Laplacian.
+        parts[i] = (args[i].value, array, args[i].full_laplacian() / slots.windows)
 
     rule: Callable[..., Any] = partial(_checked, site, len(slots.arrays[0]))
     for n, level in reversed(list(enumerate(levels))):
@@ -66,7 +67,9 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
         rule = jax.vmap(rule, in_axes, (0, 1, 0), axis_size=site.shape[n])
     values, jacobians, laplacians = rule(*parts)
     return [
-        value if jacobian is None else Jet(value, slots.jacobian(jacobian, apart), laplacian)
+        value
+        if jacobian is None
+        else Jet(value, slots.jacobian(jacobian, apart), slots.extrapolated(laplacian))
         for value, jacobian, laplacian in zip(values, jacobians, laplacians, strict=True)
     ]
 

@@ -50,14 +50,13 @@ def top_k_axis(params: dict[str, Any], rank: int) -> int:
     return params.get("axis", -1) % rank  # Always the last before 0.8.
 
 
-def vary_like(array: Any, other: Any) -> Any:
-    """Inside `shard_map`, mark `array` as varying over every mesh axis that `other` varies over."""
+def vary_like(array: Any, like: Any) -> Any:
+    """Inside `shard_map`, mark `array` as varying over the mesh axes that the type `like` does."""
 
-    def varying(x: Any) -> frozenset[Any]:
-        aval: Any = jax.typeof(x)
+    def varying(aval: Any) -> frozenset[Any]:
         return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # `vma` before 0.10.
 
-    if not (axes := tuple(varying(other) - varying(array))):
+    if not (axes := tuple(varying(like) - varying(jax.typeof(array)))):
         return array
     lax: Any = jax.lax
     return lax.pcast(array, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, axes)

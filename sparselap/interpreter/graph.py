@@ -1,7 +1,7 @@
 """A jaxpr as one flat graph, in which a rule can look at what produced its operands."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -114,12 +114,15 @@ def flatten(
     return Graph(list(inputs), live, outputs)
 
 
-def ancestors(values: Iterable[Value], nodes: Iterable[Node] = ()) -> list[Node]:
-    """`nodes`, and all that they and `values` are computed from, in program order."""
+def ancestors(
+    values: Iterable[Value], nodes: Iterable[Node] = (), through: Callable[[Node], bool] = bool
+) -> list[Node]:
+    """`nodes`, and all that they and `values` are computed from, in program order. The search
+    stops short of a node that fails `through`."""
     pending = [*nodes, *(value.node for value in values)]
     found: set[Node] = set()
     while pending:
-        if (node := pending.pop()) and node not in found:
+        if (node := pending.pop()) and node not in found and through(node):
             found.add(node)
             pending += [value.node for value in node.inputs]
     return sorted(found, key=lambda node: node.position)

@@ -1,6 +1,6 @@
 """Ways to get f′(x) t out of JAX. `fn` maps arrays to a list of arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,6 +10,12 @@ from jax import Array
 Arrays = tuple[Array, ...]
 Function = Callable[..., list[Array]]
 Pushforward = Callable[[Function, Arrays, Arrays], list[Array]]
+
+
+def replaced(items: Iterable[Any], positions: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    """`items`, with `new` ones at `positions`."""
+    changed = dict(zip(positions, new, strict=True))
+    return [changed.get(i, item) for i, item in enumerate(items)]
 
 
 def forward(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:

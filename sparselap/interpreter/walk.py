@@ -49,6 +49,8 @@ class RuleSet:
 class Interpreter:
     rules: RuleSet
     directions: Directions
+    jacobian_precision: str | None = None  # For products of a Jacobian with a constant matrix.
+    effects: bool = True  # Otherwise someone else runs the prints of nested jaxprs.
     second_order: bool = True  # Otherwise only Jacobians are needed.
     depth: int = 0  # How many derivative rules enclose this walk.
 
@@ -174,8 +176,7 @@ class Site:
         values += [Value(var.aval) for var in compat.opened(jaxpr)[0].invars[len(same) :]]
         for value, item in zip(values, inputs, strict=True):
             value.tracked = isinstance(item, Jet)
-        # Inside a derivative rule, the node that the rule belongs to has had the effects.
-        return flatten(jaxpr, values, self.node, effects=not self.interpreter.depth)
+        return flatten(jaxpr, values, self.node, self.interpreter.effects)
 
     def error(self, cause: str, remedy: str) -> NotImplementedError:
         return NotImplementedError(f"{self.node.location}: {cause}. {remedy}")

@@ -9,7 +9,7 @@ from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, un
 from sparselap.sparsity.bundle import Bundle, bundle
 from sparselap.sparsity.concatenation import concatenate, storage
 from sparselap.sparsity.contraction import contract, sum_over
-from sparselap.sparsity.directions import Directions, Threshold, is_threshold
+from sparselap.sparsity.directions import Directions, Threshold, Window, is_threshold
 from sparselap.sparsity.inner import inner
 from sparselap.sparsity.jacobian import Jacobian, densify, dependencies, from_dense, is_local, seed
 from sparselap.sparsity.pointwise import (
@@ -30,6 +30,7 @@ __all__ = [
     "Jacobian",
     "Layout",
     "Threshold",
+    "Window",
     "add",
     "broadcast",
     "bundle",

@@ -34,13 +34,15 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
     kept: list[Term] = []
     while pending:
         term = pending.pop(0)
-        if partner := next((other for other in kept if _worth_merging(other, term)), None):
+        if partner := next(
+            (other for other in kept if _worth_merging(other, term, directions)), None
+        ):
             kept.remove(partner)
             pending.insert(0, _merge(partner, term, directions))
         else:
             kept.append(term)
         if not pending and len(kept) > _MOST_TERMS:
-            pair = min(combinations(kept, 2), key=lambda pair: _growth(*pair))
+            pair = min(combinations(kept, 2), key=lambda pair: _growth(*pair, directions))
             kept = [other for other in kept if other not in pair]
             pending.append(_merge(*pair, directions))
     for i, j in combinations(range(len(kept)), 2):
@@ -67,16 +69,18 @@ def _same_slots(a: Term, b: Term) -> bool:
     return a.mask.same(b.mask) if a.mask and b.mask else a.mask is b.mask
 
 
-def _growth(a: Term, b: Term) -> int:
+def _growth(a: Term, b: Term, directions: Directions) -> int:
     """How many more numbers one merged term holds than the two do."""
-    dense = b if a.mask else a
-    width = cover([a.mask, b.mask]).width if a.mask and b.mask else len(dense.data)
-    return width * math.prod(np.broadcast_shapes(a.extent, b.extent)) - a.data.size - b.data.size
+    width = cover([a.mask, b.mask]).width if a.mask and b.mask else directions.count
+    held = (
+        (t.mask.width if t.mask else directions.count) * math.prod(t.data.shape[1:]) for t in (a, b)
+    )
+    return width * math.prod(np.broadcast_shapes(a.extent, b.extent)) - sum(held)
 
 
-def _worth_merging(a: Term, b: Term) -> bool:
+def _worth_merging(a: Term, b: Term, directions: Directions) -> bool:
     if not (a.mask and b.mask):
-        return _growth(a, b) <= 0
+        return _growth(a, b, directions) <= 0
     if a.mask.axes == b.mask.axes:
         return True
     # Terms that follow different axes (i and j of a pair) stay apart, since a sum over either
@@ -90,7 +94,7 @@ def _merge(a: Term, b: Term, directions: Directions) -> Term:
     if a.mask and b.mask:
         mask = a.mask if a.mask.same(b.mask) else cover([a.mask, b.mask])
         mask = None if directions.too_wide(mask.width) else mask
-    return Term(mask, a.folded().aligned(mask).product() + b.folded().aligned(mask).product())
+    return Term(mask, jnp.add(*(t.folded().aligned(mask, directions).product() for t in (a, b))))
 
 
 def _separate(a: Term, b: Term) -> tuple[Term, Term]:

@@ -84,4 +84,6 @@ def unstack(jacobian: Jacobian) -> tuple[list[Array], Callable[..., Jacobian]]:
     # The index travels with the data, so only one row at a time is ever dense.
     index = np.broadcast_to(own.outline, (own.width, jacobian.shape[0], *own.outline.shape[2:]))
     arrays = [pack(jacobian, own).swapaxes(0, 1), jnp.asarray(index.swapaxes(0, 1))]
-    return arrays, lambda data, index: from_dense(row.directions, spread(data, index, own.count))
+    return arrays, lambda data, index: from_dense(
+        row.directions, spread(data, index, row.directions)
+    )

@@ -27,6 +27,15 @@ class Bundle:
     _directions: Directions
     _mask: Mask | None
 
+    @property
+    def windows(self) -> int:
+        """How many windows it takes to see all directions."""
+        return 1 if self._mask else self._directions.windows
+
+    def extrapolated(self, part: Array) -> Array:
+        """What stands for the sum over all directions, given `part`, that over the slots."""
+        return part if self._mask else self._directions.extrapolated(part)
+
     def jacobian(self, tangents: Array, independent: Axes) -> Jacobian:
         """The Jacobian of an output, from its tangent in each slot."""
         like = Jacobian(self._directions, tangents.shape[1:], tangents.dtype)

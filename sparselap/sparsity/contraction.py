@@ -12,6 +12,7 @@ from sparselap.sparsity.addition import summed
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Mask, cover, fold, repeats
+from sparselap.sparsity.picks import multiply_in_window
 from sparselap.sparsity.products import SLOT, Contraction, Factor, multiply_out
 from sparselap.sparsity.rearrange import place
 from sparselap.sparsity.slots import expand, realign
@@ -72,8 +73,11 @@ def _contract(
     width = mask.count if dense else covering.width
     if width <= mask.width * columns and repeats(source, mask.count):
         # Give all positions the same slots and take a plain dot: that array is the smaller one.
-        aligned = term.folded().aligned(None if dense else covering)
+        aligned = term.folded().aligned(None if dense else covering, directions)
         return Term(result, *_multiply(aligned, constants, spec, sizes, ()))
+    if dense and directions.window:
+        varying = tuple(spec.left[axis] for axis in sorted(term.mask.axes))
+        return Term(None, *_multiply(term, constants, spec, sizes, varying, directions))
     data, scale = _multiply(term, constants, spec, sizes, tuple(spec.left[axis] for axis in moved))
     return Term(result, realign(data, to_output(source), result, mask.count), scale)
 
@@ -84,8 +88,9 @@ def _multiply(
     spec: Contraction,
     sizes: dict[Hashable, int],
     moved: tuple[Hashable, ...],
+    windowed: Directions | None = None,
 ) -> tuple[Array, Array | None]:
-    """The new `data`, with the `moved` axes in its slots, and the new `scale`.
+    """The new `data`, with the `moved` axes in its slots or `windowed`, and the new `scale`.
 
     A factor that shares no summed axis with `data` ends up in the scale, so `data` stays small.
     """
@@ -113,6 +118,10 @@ def _multiply(
     if outside:
         scale = multiply_out(outside, spec.out, without(tied | {SLOT}), spec)[None]
         sizes = without(gone - tied)
+    if windowed and term.mask:
+        spec = replace(spec, out=(SLOT, *spec.out))
+        data = multiply_in_window(term.mask.outline, inside[0], inside[1:], spec, sizes, windowed)
+        return expand(data, (windowed.slots, *data.shape[1:])), scale
     slots = (*moved, SLOT)
     data = multiply_out(inside, (*slots, *spec.out), sizes, spec)
     rest = data.shape[len(slots) :]

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal
+from typing import ClassVar, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 Threshold = Literal["auto"] | int | float
 
@@ -15,12 +20,54 @@ def is_threshold(value: object) -> bool:
     return float(value) >= 0 if isinstance(value, Integral) else 0 <= float(value) <= 1
 
 
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The `size` directions from the traced `start` on: one of `count` such windows.
+
+    The last one may reach past the last direction, and dense terms are zero there.
+    """
+
+    start: Array
+    size: int
+    count: int
+    AVERAGED: ClassVar[str] = "sparselap.averaged"
+
+    def cut(self, array: Array | np.ndarray) -> Array:
+        """This window's rows of an array with a row for each direction."""
+        if missing := self.size * self.count - len(array):
+            array = jnp.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1))
+        return lax.dynamic_slice_in_dim(array, self.start, self.size, allow_negative_indices=False)
+
+    @classmethod
+    def averaged(cls, array: Array) -> Array:
+        """Mark an array that differs between windows, and whose mean over them is the right one."""
+        return checkpoint_name(array, cls.AVERAGED)
+
+
 @dataclass(frozen=True)
 class Directions:
-    """`count` directions. It is the input's size only when the seed is the identity."""
+    """`count` directions. It is the input's size only when the seed is the identity.
+
+    Indexed terms always hold all directions. Dense terms hold those of the `window`, if there is
+    one, and a Laplacian is then right in the mean over all windows.
+    """
 
     count: int
     threshold: Threshold = "auto"
+    window: Window | None = None
+
+    @property
+    def slots(self) -> int:
+        """The width of a dense term."""
+        return self.window.size if self.window else self.count
+
+    @property
+    def windows(self) -> int:
+        return self.window.count if self.window else 1
+
+    def extrapolated(self, part: Array) -> Array:
+        """What stands for the sum over all directions, given `part`, that over a dense term."""
+        return Window.averaged(self.windows * part) if self.window else part
 
     def too_wide(self, width: int) -> bool:
         """Whether an indexed term with `width` slots should be stored dense."""

@@ -11,8 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap.sparsity.bundle import Bundle
+from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Matches, shrink
+from sparselap.sparsity.picks import multiply_in_window
 from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
 from sparselap.sparsity.rearrange import Part, place
 from sparselap.sparsity.slots import common_slots, keep, take_rows, take_slots
@@ -36,7 +38,9 @@ def inner(left: Any, right: Any, form: Any = None) -> Any:
     output's shape, and is None if it is known to be zero. Bundles take any bilinear function.
     """
     if isinstance(left, Bundle):
-        return [slots.sum(0) for slots in jax.vmap(form)(left.arrays, right.arrays)]
+        return [
+            left.extrapolated(slots.sum(0)) for slots in jax.vmap(form)(left.arrays, right.arrays)
+        ]
     labels = tuple(range(len(left.shape)))
     spec = form or Contraction(labels, labels, labels)
     sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
@@ -49,25 +53,31 @@ def inner(left: Any, right: Any, form: Any = None) -> Any:
         ]
     else:
         pairs = [(a, b, 1) for a, b in product(left._terms, right._terms)]
-    parts = [
-        part if times == 1 else times * part
-        for a, b, times in pairs
-        if (part := _pair(a, b, spec, sizes)) is not None
-    ]
-    return sum(parts[1:], parts[0]) if parts else None
+    whole: list[Array] = []
+    dense: list[Array] = []
+    for a, b, times in pairs:
+        if (part := _pair(a, b, spec, sizes, left.directions)) is not None:
+            (whole if a.mask and b.mask else dense).append(part if times == 1 else times * part)
+    if dense:
+        whole.append(left.directions.extrapolated(sum(dense[1:], dense[0])))
+    return sum(whole[1:], whole[0]) if whole else None
 
 
-def _pair(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | None:
+def _pair(
+    a: Term, b: Term, spec: Contraction, sizes: Sizes, directions: Directions
+) -> Array | None:
     if a is b and spec.left == spec.right:
         growth = math.prod(a.extent) / math.prod(a.data.shape[1:])
         late = a.scale is not None and growth >= _WORTH_NORMALISING
         a = _normalised(a) if late else Term(a.mask, a.product())
         return _sum(a, spec.left, a, spec.right, spec, sizes)
     a, b = a.folded(), b.folded()
-    if (len(b.data), b.scale is None) < (len(a.data), a.scale is None):
+    if (not b.mask, len(b.data), b.scale is None) < (not a.mask, len(a.data), a.scale is None):
         a, b, spec = b, a, spec.swapped()  # The narrower term, or the one with a scale, is first.
+    if b.mask:
+        return _both_indexed(a, b, spec, sizes)
     if a.mask:
-        return (_both_indexed if b.mask else _indexed_and_dense)(a, b, spec, sizes)
+        return _indexed_and_dense(a, b, spec, sizes, directions)
     if a.scale is not None and b.scale is not None:
         a, b = _normalised(a), _normalised(b)
     return _sum(a, spec.left, b, spec.right, spec, sizes)
@@ -87,14 +97,20 @@ class _Joint:
         return place(part, range(len(self._spec.right)), len(self.labels))
 
 
-def _indexed_and_dense(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array:
+def _indexed_and_dense(
+    a: Term, b: Term, spec: Contraction, sizes: Sizes, directions: Directions
+) -> Array:
     """Pick from `b` the directions that `a` holds, unless making `a` dense is smaller."""
     assert a.mask
+    if directions.window:
+        dense = [Factor.of(x, (SLOT, *spec.right)) for x in (b.data, b.scale) if x is not None]
+        own = Factor.of(a.data, (SLOT, *spec.left))
+        return multiply_in_window(a.mask.outline, own, dense, spec, sizes, directions)
     joint, count = _Joint(spec), a.mask.count
     wanted, data = joint.left(a.mask.outline), joint.right(b.data)
     picked = len(wanted) * math.prod(np.broadcast_shapes(wanted.shape[1:], data.shape[1:]))
     if picked > data.size + count * math.prod(a.extent):
-        return _sum(a.aligned(None), spec.left, b, spec.right, spec, sizes)
+        return _sum(a.aligned(None, directions), spec.left, b, spec.right, spec, sizes)
     data = take_slots(data, np.where(wanted < count, wanted, -1))
     scale = None if b.scale is None else joint.right(b.scale)
     return _sum(a, spec.left, Term(None, data, scale).folded(), joint.labels, spec, sizes)

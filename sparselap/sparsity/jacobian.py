@@ -61,6 +61,7 @@ def seed(directions: Directions, like: Array, first: int, weight: Array | None) 
 
 
 def from_dense(directions: Directions, array: Array) -> Jacobian:
+    """From an array `(directions.slots, *shape)`."""
     return Jacobian(directions, array.shape[1:], array.dtype)._with([Term(None, array)])
 
 
@@ -71,10 +72,12 @@ def densify(jacobian: Jacobian) -> Array:
 
 def pack(jacobian: Jacobian, mask: Mask | None) -> Array:
     """The full-size array of a Jacobian in the slots of `mask` (None: dense), which covers it."""
-    shape = (mask.width if mask else jacobian.directions.count, *jacobian.shape)
+    shape = (mask.width if mask else jacobian.directions.slots, *jacobian.shape)
     if jacobian.is_zero:
         return jnp.zeros(shape, jacobian.dtype)
-    first, *rest = (term.folded().aligned(mask).product() for term in jacobian._terms)
+    first, *rest = (
+        term.folded().aligned(mask, jacobian.directions).product() for term in jacobian._terms
+    )
     return expand(sum(rest, first), shape)
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 Labels = tuple[Hashable, ...]
 SLOT = "slot"
@@ -23,6 +24,9 @@ class Contraction:
     out: Labels
     precision: Any = lax.Precision.HIGHEST
     dtype: np.dtype | None = None
+    operands: DTypeLike | None = (
+        None  # A dot's operands are rounded to this, and summed in float32.
+    )
 
     @classmethod
     def of(cls, spec: str, batch: int = 0) -> "Contraction":
@@ -31,7 +35,7 @@ class Contraction:
         return cls(left, right, out)
 
     def swapped(self) -> "Contraction":
-        return Contraction(self.right, self.left, self.out, self.precision, self.dtype)
+        return replace(self, left=self.right, right=self.left)
 
 
 class Factor(NamedTuple):
@@ -118,5 +122,11 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
         a, b = b, a
         inner.sort(key=lambda label: label == SLOT)  # The layout that other dots on `b` need.
     numbers = (a.axes(inner), b.axes(inner)), (a.axes(batch), b.axes(batch))
-    dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
+    if options.operands is None:
+        dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
+    else:
+        left, right = (factor.array.astype(options.operands) for factor in (a, b))
+        dot = lax.dot_general(left, right, numbers, options.precision, np.float32).astype(
+            options.dtype
+        )
     return Factor(dot, (*batch, *(label for label in a.labels + b.labels if label not in shared)))

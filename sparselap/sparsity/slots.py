@@ -1,16 +1,17 @@
 """Moving the numbers in an array `(slots, *shape)` to where an index wants them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.masks import Mask, Matches, shrink
 
 # Up to this many slots, one select per slot beats a gather: it fuses with its consumer.
-_FEW = 8
+FEW = 8
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
 _MOST_PADDING = 4
 
@@ -28,18 +29,24 @@ def keep(array: Array, where: Array | np.ndarray) -> Array:
     return jnp.where(where, array, np.zeros((), array.dtype))
 
 
-def gather(array: Array, coordinates: Mapping[int, np.ndarray], kept: Mapping[int, int]) -> Array:
+def gather(
+    array: Array,
+    coordinates: Mapping[int, np.ndarray],
+    kept: Mapping[int, int],
+    narrow: Callable[[np.ndarray], Array] = lax.optimization_barrier,
+) -> Array:
     """Index some axes of `array`, and send each other one to the output axis `kept[axis]`.
 
     The coordinates are in range, and have the output's rank with size 1 on the kept axes.
+    `narrow` may pick some of their rows at run time. Its default only stops XLA from folding a
+    gather of constants, which JAX 0.7 gets wrong.
     """
     offsets = tuple(sorted(kept.values()))
     axes = tuple(sorted(coordinates))
     starts = np.stack(np.broadcast_arrays(*(coordinates[axis] for axis in axes)), -1)
-    # The barrier stops XLA from folding a gather of constants, which JAX 0.7 gets wrong.
     return lax.gather(
         array,
-        lax.optimization_barrier(starts.squeeze(offsets).astype(np.int32)),
+        narrow(starts.squeeze(offsets).astype(np.int32)),
         lax.GatherDimensionNumbers(offsets, axes, axes),
         [1 if axis in coordinates else size for axis, size in enumerate(array.shape)],
         mode="promise_in_bounds",
@@ -78,7 +85,7 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
     if (rows := common_slots(slots)) is not None:
         absent = (rows < 0).reshape((-1,) + (1,) * (slots.ndim - 1))
         return keep(take_rows(data, rows), (slots >= 0) | absent)
-    if len(data) <= _FEW:
+    if len(data) <= FEW:
         return _select_slots(data, slots, np.arange(len(data)))
     return keep(_gather_slots(data, slots.clip(0)), slots >= 0)
 
@@ -86,8 +93,8 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
 def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> Array:
     """Lay out `data`, indexed by `source`, as `mask` (None: dense) says; repeats add up."""
     if mask is None:
-        if len(data) <= _FEW and source[0].size > 1:
-            return spread(data, source, count)
+        if len(data) <= FEW and source[0].size > 1:
+            return spread(data, source, Directions(count))
         target = np.arange(count, dtype=np.int32).reshape((count,) + (1,) * (data.ndim - 1))
     elif np.array_equal(source, target := mask.outline):
         return data
@@ -102,11 +109,14 @@ def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> A
     return taken.reshape(most, len(target), *taken.shape[1:]).sum(0)
 
 
-def spread(data: Array, index: Array | np.ndarray, count: int) -> Array:
+def spread(data: Array, index: Array | np.ndarray, directions: Directions) -> Array:
     """The dense form of `data`. This alone also takes an index that is known only at run time."""
-    if len(data) <= _FEW:
-        column = (count,) + (1,) * (data.ndim - 1)
-        return _select_slots(data, lax.broadcasted_iota(np.int32, column, 0), index)
+    count, start = directions.slots, directions.window.start if directions.window else None
+    if len(data) <= FEW:
+        wanted = lax.broadcasted_iota(np.int32, (count,) + (1,) * (data.ndim - 1), 0)
+        return _select_slots(data, wanted if start is None else wanted + start, index)
+    if start is not None:
+        index = jnp.where(index < start, count, index - start)
     positions = np.indices(data.shape, sparse=True)[1:]
     zeros = jnp.zeros_like(data, shape=(count, *data.shape[1:]))
     return zeros.at[index, *positions].add(data, mode="drop")

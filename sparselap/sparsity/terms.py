@@ -8,6 +8,7 @@ from jax import Array
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.masks import Mask
+from sparselap.sparsity.picks import in_window
 from sparselap.sparsity.slots import realign
 
 
@@ -55,12 +56,15 @@ class Term:
             return replace(self, data=self.data * factor)
         return replace(self, scale=self.scale * factor)
 
-    def aligned(self, mask: Mask | None) -> "Term":
+    def aligned(self, mask: Mask | None, directions: Directions) -> "Term":
         """The same term in the slots of `mask` (None: dense), which covers it."""
         if self.mask is mask:
             return self
         assert self.mask is not None
-        data = realign(self.data, self.mask.outline, mask, self.mask.count)
+        if mask is None and directions.window:
+            data = in_window(self.mask.outline, self.data, directions)
+        else:
+            data = realign(self.data, self.mask.outline, mask, self.mask.count)
         return Term(mask, data, self.scale)
 
     def tidied(self, directions: Directions) -> "Term | None":
@@ -70,4 +74,4 @@ class Term:
         if not self.mask.used.any():
             return None
         mask = self.mask.packed()
-        return self.aligned(None if directions.too_wide(mask.width) else mask)
+        return self.aligned(None if directions.too_wide(mask.width) else mask, directions)

@@ -115,7 +115,17 @@ def join(rng, a, b):
     pieces = [
         pick(rng, a, a, full(b, a.shape), jnp.ones(a.shape)) for _ in range(rng.integers(1, 4))
     ]
-    return pick(rng, jnp.concatenate, jnp.stack)(pieces, axis)
+    joined = pick(rng, jnp.concatenate, jnp.stack)(pieces, axis)
+    length = joined.shape[axis]
+    return pick(
+        rng,
+        lambda: joined,
+        lambda: joined,
+        lambda: jnp.array_split(jnp.concatenate([joined, 2 * joined], axis), 3, axis)[1],
+        lambda: lax.slice_in_dim(joined, length // 3, length, pick(rng, 1, 2), axis),
+        lambda: lax.dynamic_slice_in_dim(joined, np.int32(1), length // 2, axis),
+        lambda: jnp.unstack(joined, axis=axis)[-1] if length else joined,
+    )()
 
 
 @step

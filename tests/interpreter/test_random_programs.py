@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sparselap import sparsity
 from sparselap.interpreter.jet import is_jet
 from tests.interpreter.programs import STEPS, run
-from tests.oracle import assert_close, jets, mask_of, normal, reference
+from tests.oracle import WHOLE, assert_close, jets, mask_of, normal, reference
 
 shapes = st.lists(st.sampled_from([3, 4, 2, 5, 3, 2, 1, 0]), max_size=3).filter(
     lambda s: np.prod(s) <= 30
@@ -27,8 +27,11 @@ examples = itertools.count(1)
     st.lists(steps, min_size=2, max_size=7),
     st.lists(shapes, min_size=1, max_size=2),
     st.sampled_from(["auto", 1.0, 0, 2, 6, 0.3]),
+    st.sampled_from([WHOLE, WHOLE, 1, 2, 5]),
 )
-def test_agrees_with_autodiff_and_masks_cover_the_jacobian(program, input_shapes, threshold):
+def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
+    program, input_shapes, threshold, chunk_size
+):
     if next(examples) % 100 == 0:
         jax.clear_caches()  # The long profile would run out of memory for compiled programs.
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(input_shapes)]
@@ -36,7 +39,7 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(program, input_shapes
     fn, found = partial(run, program), []
 
     def ours(*inputs):
-        outputs = jets(fn, inputs, threshold)
+        outputs = jets(fn, inputs, threshold, chunk_size)
         found[:] = map(mask_of, outputs)
         return [
             (y.value, sparsity.densify(y.jacobian), y.full_laplacian())

@@ -33,10 +33,17 @@ def pairs(x):
     return x[:, None] - x[None]
 
 
+def two_streams(x):
+    return jnp.concatenate([jnp.concatenate([rows(x), rows(x) * x.sum()], 1)], 0)
+
+
 EXACT = {
     "slice after a wide concatenation": lambda x: jnp.concatenate(
         [rows(x), rows(x)[1:].sum(0)[None] / 9]
     )[:2, :],
+    "split of two streams": lambda x: jnp.split(two_streams(x), 2, 1),
+    "slices of two streams": lambda x: (two_streams(x)[1:, :3:2], two_streams(x)[:, 1]),
+    "row of a stack": lambda x: jnp.stack([rows(x), rows(x) * x.sum()])[0],
     "transpose and reshape": lambda x: rows(x).T.reshape(2, 10)[:, ::3],
     "flip, roll, tile": lambda x: jnp.tile(jnp.roll(x[::-1], 1, 1), (2, 1)),
     "stack and unstack": lambda x: jnp.stack(list(rows(x))[::2], 1),

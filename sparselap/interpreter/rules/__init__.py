@@ -10,6 +10,7 @@ from sparselap.interpreter.rules import (
     indexing,
     layout,
     loops,
+    pieces,
     reductions,
 )
 
@@ -25,5 +26,5 @@ BY_NAME = (
     | branches.RULES
     | loops.RULES
 )
-PATTERNS = (dot.through_concatenation, elementwise.chain)
+PATTERNS = (pieces.through_slice, pieces.through_dot, elementwise.chain)
 FALLBACK = derivatives.unknown

@@ -28,30 +28,8 @@ from sparselap.interpreter.walk import Rule, Site
 # A rule may call its own function on a tangent, which would recurse forever.
 _DEEPEST = 2
 _JOINTLY_LINEAR = frozenset(
-    [
-        "add",
-        "add_any",
-        "broadcast_in_dim",
-        "concatenate",
-        "conj",
-        "convert_element_type",
-        "copy",
-        "cumsum",
-        "imag",
-        "neg",
-        "pad",
-        "real",
-        "reduce_sum",
-        "reshape",
-        "rev",
-        "select_n",
-        "slice",
-        "split",
-        "squeeze",
-        "stack",
-        "sub",
-        "transpose",
-    ]
+    """add add_any broadcast_in_dim concatenate conj convert_element_type copy cumsum imag neg
+    pad real reduce_sum reshape rev select_n slice split squeeze stack sub transpose""".split()
 )
 
 
@@ -93,7 +71,7 @@ def through_jvp(site: Site, *operands: Jet) -> list[Jet | Any]:
     ]
     for jet in (operands[i] for i in moving):
         inputs.append(Jet(jnp.zeros_like(jet.value), jet.jacobian, times(2, jet.laplacian)))
-    interpreter = replace(site.interpreter, depth=site.interpreter.depth + 1)
+    interpreter = replace(site.interpreter, depth=site.interpreter.depth + 1, effects=False)
     outputs = interpreter.run(graph, inputs, primal, _vanishing(graph, tangents))
     results = list(site.values)
     for k, output, value in zip(floating_outputs(site), outputs, graph.outputs, strict=True):

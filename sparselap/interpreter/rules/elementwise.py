@@ -19,48 +19,10 @@ from sparselap.interpreter.walk import Match, Rule, Site
 
 # Real or holomorphic, so that one number describes each first derivative.
 _SMOOTH = frozenset(
-    [
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atan2",
-        "atanh",
-        "bessel_i0e",
-        "bessel_i1e",
-        "cbrt",
-        "cos",
-        "cosh",
-        "digamma",
-        "erf",
-        "erf_inv",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "igamma",
-        "igammac",
-        "integer_pow",
-        "lgamma",
-        "log",
-        "log1p",
-        "log2",
-        "logistic",
-        "one_minus_square",
-        "polygamma",
-        "polynomial",
-        "pow",
-        "regularized_incomplete_beta",
-        "rsqrt",
-        "sin",
-        "sinh",
-        "sqrt",
-        "square",
-        "tan",
-        "tanh",
-        "zeta",
-    ]
+    """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf
+    erf_inv erfc exp exp2 expm1 igamma igammac integer_pow lgamma log log1p log2
+    logistic one_minus_square polygamma polynomial pow regularized_incomplete_beta rsqrt
+    sin sinh sqrt square tan tanh zeta""".split()
 )
 _ARITHMETIC = frozenset({"add", "add_any", "sub", "neg", "mul", "div", "copy"})
 

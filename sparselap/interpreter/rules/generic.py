@@ -12,7 +12,7 @@ from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, is_inexact
 from sparselap.interpreter.jet import Jet, total
-from sparselap.interpreter.pushforwards import Pushforward, forward
+from sparselap.interpreter.pushforwards import Pushforward, forward, replaced
 from sparselap.interpreter.walk import Rule, Site
 
 Axes = Sequence[int]
@@ -38,8 +38,7 @@ def restricted(
     """The node's floating outputs, as a function of its operands at the positions `moving`."""
 
     def fn(*xs: Array) -> list[Array]:
-        changed = dict(zip(moving, xs, strict=True))
-        results = node.bind(*(changed.get(i, arg) for i, arg in enumerate(args)))
+        results = node.bind(*replaced(args, moving, xs))
         return [y for y, out in zip(results, node.outputs, strict=True) if is_inexact(out.aval)]
 
     return fn

@@ -13,7 +13,7 @@ from sparselap import sparsity
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import nested_jvp
-from sparselap.interpreter.rules.layout import padded
+from sparselap.interpreter.rules.layout import cut, output_ranges, padded, window_starts
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Directions, Jacobian
@@ -152,17 +152,6 @@ def _sources(windows: Windows, indices: np.ndarray, clip: bool) -> tuple[np.ndar
     return sources.reshape(-1, *target), shape
 
 
-def _starts(site: Site, first: int, shape: Shape, window: Shape) -> list[int] | None:
-    """The clamped start of a dynamic slice, if it is known at trace time."""
-    starts = []
-    for axis, (size, length) in enumerate(zip(shape, window, strict=True)):
-        start = 0 if size == length else site.static(first + axis)
-        if start is None:
-            return None
-        starts.append(min(max(int(start), 0), size - length))
-    return starts
-
-
 def _along_whole_axes(
     site: Site, operands: Sequence[Jet], shape: Shape, window: Shape
 ) -> list[Jet | Any]:
@@ -171,16 +160,14 @@ def _along_whole_axes(
 
 
 def _dynamic_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
-    jacobian: Jacobian = operands[0].jacobian
-    if (starts := _starts(site, 1, jacobian.shape, site.shape)) is None:
-        return _along_whole_axes(site, operands, jacobian.shape, site.shape)
-    ranges = {axis: range(start, start + site.shape[axis]) for axis, start in enumerate(starts)}
-    return linear_jets(site, operands, sparsity.cut(jacobian, ranges))
+    if output_ranges(site.node) is None:
+        return _along_whole_axes(site, operands, operands[0].jacobian.shape, site.shape)
+    return cut(site, *operands)
 
 
 def _dynamic_update_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
     old, new = operands[0].jacobian, operands[1].jacobian
-    if (starts := _starts(site, 2, old.shape, new.shape)) is None:
+    if (starts := window_starts(site.node, 2, new.shape)) is None:
         return _along_whole_axes(site, operands, old.shape, new.shape)
     widths = [(s, n - s - m, 0) for s, n, m in zip(starts, old.shape, new.shape, strict=True)]
     new, inside = padded(new, widths)

@@ -5,7 +5,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from sparselap import sparsity
+from sparselap.interpreter.graph import Node
 from sparselap.interpreter.rules.linear import identity, linear
+from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian
 
@@ -16,23 +18,38 @@ def _reshape(site: Site, jacobian: Jacobian) -> Jacobian:
     return sparsity.reshape(jacobian, site.shape)
 
 
-def _slice(site: Site, jacobian: Jacobian) -> Jacobian:
-    p = site.params
-    bounds = zip(
-        p["start_indices"], p["limit_indices"], p["strides"] or (1,) * len(site.shape), strict=True
-    )
-    return sparsity.cut(jacobian, {axis: range(*bound) for axis, bound in enumerate(bounds)})
+def output_ranges(node: Node) -> list[dict[int, range]] | None:
+    """For a slice with static bounds, or a split: where each output lies in the operand."""
+    p = node.params
+    if node.name == "slice":
+        steps = p["strides"] or (1,) * len(p["start_indices"])
+        return [dict(enumerate(map(range, p["start_indices"], p["limit_indices"], steps)))]
+    if node.name in ("split", "unstack"):
+        sizes = p["sizes"] if node.name == "split" else [1] * len(node.outputs)
+        return [{p["axis"]: range(*e)} for e in pairwise(accumulate(map(int, sizes), initial=0))]
+    if node.name == "dynamic_slice":
+        starts = window_starts(node, 1, node.outputs[0].shape)
+        if starts is not None:
+            sizes = zip(starts, node.outputs[0].shape, strict=True)
+            return [{axis: range(start, start + n) for axis, (start, n) in enumerate(sizes)}]
+    return None
 
 
-def _split(site: Site, jacobian: Jacobian) -> list[Jacobian]:
-    edges = pairwise(accumulate(map(int, site.params["sizes"]), initial=0))
-    return [sparsity.cut(jacobian, {site.params["axis"]: range(*edge)}) for edge in edges]
+def window_starts(node: Node, first: int, window: tuple[int, ...]) -> list[int] | None:
+    """The clamped start of a dynamic slice, if its operands from `first` on are static."""
+    starts = []
+    for axis, (size, length) in enumerate(zip(node.inputs[0].shape, window, strict=True)):
+        start = 0 if size == length else static_value(node.inputs[first + axis])
+        if start is None:
+            return None
+        starts.append(min(max(int(start), 0), size - length))
+    return starts
 
 
-def _unstack(site: Site, jacobian: Jacobian) -> list[Jacobian]:
-    axis = site.params["axis"]
-    rows = (sparsity.cut(jacobian, {axis: range(i, i + 1)}) for i in range(jacobian.shape[axis]))
-    return [sparsity.reshape(row, site.shape) for row in rows]
+@linear
+def cut(site: Site, jacobian: Jacobian, *_: Jacobian) -> list[Jacobian]:
+    pairs = zip(output_ranges(site.node) or (), site.node.outputs, strict=True)
+    return [sparsity.reshape(sparsity.cut(jacobian, ranges), out.shape) for ranges, out in pairs]
 
 
 def _stack(site: Site, *jacobians: Jacobian) -> Jacobian:
@@ -94,13 +111,13 @@ RULES: dict[str, Rule] = {
     "pvary": linear(lambda _, j: j),
     "reshape": linear(_reshape),
     "rev": linear(lambda s, j: sparsity.flip(j, s.params["dimensions"])),
-    "slice": linear(_slice),
-    "split": linear(_split),
+    "slice": cut,
+    "split": cut,
     "squeeze": linear(lambda s, j: sparsity.reshape(j, s.shape)),
     "stack": linear(_stack),
     "tile": linear(_tile),
     "transpose": linear(lambda s, j: sparsity.transpose(j, s.params["permutation"])),
-    "unstack": linear(_unstack),
+    "unstack": cut,
 } | dict.fromkeys(
     (
         "copy",

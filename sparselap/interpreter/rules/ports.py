@@ -40,7 +40,9 @@ class Port:
             return (value_of(item),)
         jet = item if isinstance(item, Jet) else Jet(item, self.layout.unpack(None))
         parts = self.layout.pack(jet.jacobian), jet.full_laplacian() if self.curved else None
-        return jet.value, *jax.tree.map(lambda part: compat.vary_like(part, jet.value), parts)
+        return jet.value, *jax.tree.map(
+            lambda part: compat.vary_like(part, jax.typeof(jet.value)), parts
+        )
 
     def unpack(self, packed: Packed) -> Jet | Any:
         return (

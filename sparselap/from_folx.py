@@ -1,0 +1,47 @@
+"""The names of folx that sparselap leaves out, each with what replaces it."""
+
+import dis
+import sys
+from typing import NoReturn
+
+from sparselap import arguments
+
+_RULE = (
+    "Decorate the function with `sparselap.custom_laplacian` and give it a rule with "
+    "`.deflaplacian`. Often no rule is needed: softmax, logsumexp, slogdet, attention and "
+    "`jax.custom_jvp` functions stay sparse without one."
+)
+_TRIPLE = (
+    "Use `sparselap.Triple(x, jacobian, laplacian)`, with an array `(k, *x.shape)` as Jacobian."
+)
+REPLACEMENTS = {
+    "register_function": _RULE,
+    "deregister_function": f"Rules belong to functions, not to names. {_RULE}",
+    "wrap_forward_laplacian": _RULE,
+    "warp_without_fwd_laplacian": "Pass the function's arguments through `jax.lax.stop_gradient`.",
+    "LaplacianOperator": "Annotate with `sparselap.ForwardLaplacianOperator` or `Callable`.",
+    "ParallelLaplacianOperator": "Use `sparselap.ForwardLaplacianOperator`.",
+    "FwdLaplArray": _TRIPLE,
+    "FwdJacobian": _TRIPLE,
+    "FunctionFlags": "Drop the flags: `sparselap.custom_laplacian` takes none.",
+    "make_laplacian_input": "Pass the plain array to `forward_laplacian(f, argnums=, weights=)`.",
+    "api": f"{_TRIPLE} Rules from `sparselap.custom_laplacian` take no `FunctionFlags`.",
+    "experimental": "Write attention with `jax.nn.softmax` or `jax.nn.dot_product_attention`.",
+}
+
+
+def pointer(name: str) -> str:
+    return (
+        f"{arguments.user_line()}: sparselap has no `{name}`, which is a name of folx. "
+        f'{REPLACEMENTS[name]} The docs\' page "From folx" lists all replacements.'
+    )
+
+
+def missing_attribute(name: str) -> NoReturn:
+    """The package's `__getattr__`."""
+    if name not in REPLACEMENTS:
+        raise AttributeError(f"module 'sparselap' has no attribute {name!r}")
+    # `from sparselap import name` would drop an AttributeError's text, and `hasattr` needs one.
+    caller = sys._getframe(1)
+    importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+    raise (ImportError if importing else AttributeError)(pointer(name))

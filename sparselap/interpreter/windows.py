@@ -1,0 +1,119 @@
+"""A loop over windows of directions, which holds only the work that differs between windows.
+
+The walk is traced once, for a window whose start is unknown, and its equations are then sorted:
+
+- Those that ignore the start, such as values and sparse terms, run once, ahead of the loop.
+- Dense Jacobians and their sums over directions run in the loop, which averages those sums.
+- A Laplacian is linear in the sums, so what only follows from them runs once, after the loop.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sparselap import sparsity
+from sparselap.interpreter import compat
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, flatten, replay
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site
+from sparselap.sparsity import Window
+
+# From an interpreter, to a jet or a plain array for each output.
+Walk = Callable[[Interpreter], list[Jet | Any]]
+_CONTROL_FLOW = ("cond", "remat2", "scan", "while")
+
+
+def in_windows(interpreter: Interpreter, walk: Walk, most: int) -> list[Jet | Any]:
+    """`walk(interpreter)`, with at most `most` directions in any dense term."""
+    directions, rules = interpreter.directions, interpreter.rules
+    count = -(-directions.count // most)
+    size = -(-directions.count // count)
+    apart = {name: partial(_values_apart, rules.by_name[name], rules) for name in _CONTROL_FLOW}
+
+    def one(start: Array) -> list[tuple[Any, Any, Any]]:
+        within = replace(directions, window=Window(start, size, count))
+        results = walk(
+            replace(
+                interpreter,
+                rules=replace(rules, by_name={**rules.by_name, **apart}),
+                directions=within,
+            )
+        )
+        return [
+            (y.value, sparsity.densify(y.jacobian), Window.averaged(y.full_laplacian()))
+            if isinstance(y, Jet)
+            else (y, None, None)
+            for y in results
+        ]
+
+    jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0))
+    graph = flatten(jaxpr, [Value(aval) for aval in jaxpr.in_avals])
+    outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
+    env = _run(graph, np.arange(count, dtype=np.int32) * size, [j for _, j, _ in outputs if j])
+
+    def result(value: Value, jacobian: Value | None, laplacian: Value | None) -> Jet | Any:
+        if jacobian is None:
+            return env[value]
+        stacked = env[jacobian, "stacked"].reshape(count * size, *value.shape)[: directions.count]
+        return Jet(env[value], sparsity.from_dense(directions, stacked), env[laplacian])
+
+    return [result(*output) for output in outputs]
+
+
+def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> list[Jet | Any]:
+    """Control flow on jets repeats in each window, so values and prints come from the plain one."""
+    quiet = replace(site.interpreter, rules=rules, effects=False)
+    results = rule(replace(site, interpreter=quiet), *operands)
+    return [
+        replace(result, value=value) if isinstance(result, Jet) else value
+        for result, value in zip(results, site.values, strict=True)
+    ]
+
+
+def _run(graph: Graph, starts: np.ndarray, stacked: Sequence[Value]) -> dict[Any, Any]:
+    """The graph's outputs; for those in `stacked`, all windows' under `(value, "stacked")`."""
+    varying = downstream(graph.nodes, graph.inputs)
+    direct, sums = set(graph.inputs), set()
+    for node in graph.nodes:
+        if not direct.isdisjoint(node.inputs):
+            (sums if _is_average(node) else direct).update(node.outputs)
+
+    once = [value for value in graph.outputs if value not in direct]
+    after = ancestors(once, through=lambda node: node in varying and sums.isdisjoint(node.outputs))
+    read = [*once, *(value for node in after for value in node.inputs)]
+    averaged = list(dict.fromkeys(value for value in read if value in sums))
+    each = list(dict.fromkeys([*stacked, *(value for value in graph.outputs if value in direct)]))
+    # A broadcast would be stored at its full size if it were made ahead of the loop.
+    inside = ancestors(
+        averaged + each, through=lambda n: n in varying or n.name == "broadcast_in_dim"
+    )
+
+    ahead = [node for node in graph.nodes if node not in varying]
+    made = [value for node in ahead for value in node.outputs]
+    env: dict[Any, Any] = dict(zip(made, replay(ahead, {}, made), strict=True))
+
+    @partial(jax.checkpoint, prevent_cse=False)  # Or `grad` would store every window's Jacobians.
+    def window(start: Array) -> list[Any]:
+        return replay(inside, env | {graph.inputs[0]: start}, averaged + each)
+
+    def step(totals: list[Array], start: Array) -> tuple[list[Array], list[Array]]:
+        results = window(start)
+        return list(map(jnp.add, totals, results)), results[len(totals) :]
+
+    zeros = [compat.vary_like(jnp.zeros(v.shape, v.dtype), v.aval) for v in averaged]
+    totals, stacks = lax.scan(step, zeros, starts)
+    env |= {value: total / len(starts) for value, total in zip(averaged, totals, strict=True)}
+    env |= dict(zip(once, replay(after, env, once), strict=True))
+    for value, stack in zip(each, stacks, strict=True):
+        env |= {value: stack[0], (value, "stacked"): stack}
+    return env
+
+
+def _is_average(node: Node) -> bool:
+    return node.name == "name" and node.params["name"] == Window.AVERAGED

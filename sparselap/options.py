@@ -1,0 +1,34 @@
+"""The options that change how a Laplacian is computed, but not what it is."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sparselap import arguments
+from sparselap.interpreter.rules.dot import PRECISIONS
+from sparselap.sparsity import Threshold, is_threshold
+
+JacobianPrecision = Literal["tensorfloat32", "bfloat16"] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    threshold: Threshold = "auto"
+    chunk_size: int | None = None
+    jacobian_precision: JacobianPrecision = None
+
+    def __post_init__(self) -> None:
+        if not is_threshold(self.threshold):
+            raise arguments.error(
+                ValueError,
+                f'sparsity_threshold={self.threshold!r} is not valid. Pass "auto", a count (an int '
+                "such as 6), a share of the inputs (a float between 0 and 1), or 0 for dense "
+                "Jacobians.",
+            )
+        if self.chunk_size is not None:
+            arguments.check_count(self.chunk_size, "chunk_size")
+        if self.jacobian_precision not in (None, *PRECISIONS):
+            raise arguments.error(
+                ValueError,
+                f"jacobian_precision={self.jacobian_precision!r} is not valid. Pass "
+                f"{' or '.join(map(repr, PRECISIONS))}, or None for the precision of the values.",
+            )

@@ -1,0 +1,88 @@
+"""Products with the entries of an indexed term that fall into the current window.
+
+The entries are picked before anything is multiplied, so that the work and the memory are those of
+one window. Which ones to pick is a table made at trace time, with a row for each direction.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.masks import Matches
+from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
+from sparselap.sparsity.slots import FEW, expand, gather, keep, spread
+
+_NTH = "nth"  # Counts the entries that hold one direction.
+
+
+def in_window(index: np.ndarray, data: Array, directions: Directions) -> Array:
+    """The dense form of `data`."""
+    if len(data) <= FEW:
+        return spread(data, index, directions)
+    labels = (SLOT, *range(data.ndim - 1))
+    sizes = dict(zip(labels, np.broadcast_shapes(index.shape, data.shape), strict=True))
+    spec = Contraction(labels[1:], (), labels)
+    dense = multiply_in_window(index, Factor.of(data, labels), [], spec, sizes, directions)
+    return expand(dense, (directions.slots, *dense.shape[1:]))
+
+
+def multiply_in_window(
+    index: np.ndarray,
+    data: Factor,
+    others: Sequence[Factor],
+    spec: Contraction,
+    sizes: Mapping[Hashable, int],
+    directions: Directions,
+) -> Array:
+    """`multiply_out` of `others` and the dense form of `data`, which `index` says the slots of.
+
+    `index` has the labels `spec.left`. In `others` and `spec.out`, `SLOT` runs over the window.
+    """
+    window = directions.window
+    assert window
+    wanted = np.arange(window.size * window.count)
+    matches = Matches(index.ravel(), wanted.clip(max=directions.count), directions.count)
+    entries = matches.slots(np.arange(max(matches.counts.max(), 1))[:, None]).T
+    slots, *positions = np.unravel_index(entries.clip(0), index.shape)
+    at: dict[Hashable, np.ndarray] = {
+        label: p for label, p, n in zip(spec.left, positions, index.shape[1:], strict=True) if n > 1
+    }
+    own = at | {SLOT: (wanted % window.size)[:, None]}
+
+    def picked(factor: Factor, where: Mapping[Hashable, np.ndarray]) -> Factor:
+        rest = [label for label in factor.labels if label not in where]
+        if len(rest) == len(factor.labels):
+            return factor
+        ones = (None,) * len(rest)
+        coordinates = {a: where[x][..., *ones] for a, x in enumerate(factor.labels) if x in where}
+        kept = {axis: 2 + n for n, axis in enumerate(factor.axes(rest))}
+        return Factor(gather(factor.array, coordinates, kept, window.cut), (SLOT, _NTH, *rest))
+
+    def short(factor: Factor) -> Factor:
+        return Factor.of(*factor)
+
+    data = short(picked(data, at | {SLOT: slots}))
+    if (entries < 0).any():
+        labels: Labels = (SLOT, _NTH, *(x for x in data.labels if x not in (SLOT, _NTH)))
+        found = Factor.of(window.cut(entries >= 0), (SLOT, _NTH)).arranged(labels)
+        data = Factor.of(keep(data.arranged(labels), found), labels)
+    factors = [data, *(short(picked(f, own)) if at.keys() & f.labels else f for f in others)]
+    inner = {x: n for x, n in sizes.items() if x not in at}
+    inner |= {SLOT: window.size, _NTH: entries.shape[1]}
+    if at.keys().isdisjoint(spec.out):
+        return multiply_out(factors, spec.out, inner, spec)
+
+    # Each entry's product is added to the output element that the entry belongs to.
+    rest = tuple(label for label in spec.out if label not in own)
+    products = multiply_out(factors, (SLOT, _NTH, *rest), inner, spec)
+    products = expand(products, (window.size, entries.shape[1], *products.shape[2:]))
+    lengths = {**sizes, SLOT: window.size} | dict(zip(rest, products.shape[2:], strict=True))
+    zeros = jnp.zeros_like(products, shape=[lengths[label] for label in spec.out])
+    homes = {label: np.broadcast_to(where, entries.shape) for label, where in own.items()}
+    return jax.linear_transpose(lambda y: picked(Factor(y, spec.out), homes).array, zeros)(
+        products
+    )[0]

@@ -1,0 +1,191 @@
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+
+import sparselap
+from benchmarks import models
+from benchmarks.workloads import CASES
+from tests.oracle import (
+    WHOLE,
+    assert_agrees,
+    assert_close,
+    dot_flops,
+    equations,
+    normal,
+    reference,
+    traced,
+)
+
+X, W = normal(5, 3), normal(3, 3)
+
+
+def mixing(x, w=W):
+    h = jnp.tanh(x @ w)
+    return jnp.sin(jax.nn.softmax(h @ h.T) @ h * h)
+
+
+def temporary_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("size", [1, 4, 5, 14, 15, 99])
+def test_any_size(size):
+    assert_agrees(mixing, X, thresholds=["auto"], chunk_size=size)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("-14")])
+def test_workloads(name):
+    fn, params, walkers = CASES[name].small()
+    assert_agrees(partial(fn, params), walkers[0], thresholds=["auto"], chunk_size=4)
+
+
+@sparselap.custom_laplacian
+def cube(a):
+    return a**3
+
+
+@cube.deflaplacian
+def _(a):
+    x, jacobian, laplacian = a.x, a.jacobian.dense_array, a.laplacian
+    return sparselap.Triple(
+        x**3, 3 * x**2 * jacobian, 3 * x**2 * laplacian + 6 * x * (jacobian**2).sum(0)
+    )
+
+
+AROUND = {
+    "scan": lambda x: lax.scan(lambda h, _: (mixing(h), h.sum()), x, length=3),
+    "rows of a scan": lambda x: lax.scan(
+        lambda h, r: (jnp.sin(h * r), h), x[0], jnp.tile(x, 4)[:, :3]
+    ),
+    "wide rows of a scan": lambda x: lax.scan(
+        lambda h, r: (jnp.sin(h * r), h),
+        1.0,
+        jnp.sin(x.ravel() + sum(jnp.roll(x.ravel(), k) for k in range(9))),
+    ),
+    "while": lambda x: lax.while_loop(
+        lambda s: s[1] < 2, lambda s: (mixing(s[0]), s[1] + 1), (x, 0)
+    ),
+    "cond": lambda x: mixing(lax.cond(x[0, 0] > 0, mixing, jnp.cos, mixing(x))),
+    "checkpoint": lambda x: mixing(jax.checkpoint(mixing)(x)),
+    "custom rule": lambda x: mixing(cube(mixing(jax.vmap(cube)(jnp.sin(x))))),
+    "generic rule": lambda x: jnp.cumprod(mixing(jnp.cumprod(x, 1)), 0),
+    "nested": lambda x: sparselap.laplacian(mixing, chunk_size=7)(x),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_around(name):
+    assert_agrees(AROUND[name], X, thresholds=[1.0, 0], chunk_size=4)
+
+
+def test_all_transforms_triples_weights_and_aux():
+    def results(**options):
+        def log_psi(x):
+            return mixing(x).sum() * (1 + 1j), {"largest": x.argmax()}
+
+        seeded = sparselap.Triple(X, normal(7, 5, 3), normal(5, 3, seed=1))
+        return jax.jit(
+            lambda: (
+                sparselap.kinetic_energy(log_psi, X**2, has_aux=True, **options)(X),
+                sparselap.value_grad_and_laplacian(log_psi, has_aux=True, **options)(X),
+                sparselap.forward_laplacian(mixing, **options)(seeded),
+            )
+        )()
+
+    jax.tree.map(assert_close, results(chunk_size=2), results())
+
+
+@pytest.mark.core
+def test_under_vmap_and_grad():
+    def gradient(**options):
+        each = jax.vmap(sparselap.laplacian(mixing, argnums=0, **options), (0, None))
+        return jax.jit(jax.grad(lambda x, w: (each(x, w) ** 2).sum(), (0, 1)))(normal(2, 5, 3), W)
+
+    jax.tree.map(assert_close, gradient(chunk_size=4), gradient())
+
+
+def test_inside_shard_map():
+    script = """
+import jax, numpy as np, sparselap
+jax.config.update("jax_num_cpu_devices", 2)
+from tests.interpreter.test_windows import mixing, normal
+each = jax.vmap(sparselap.laplacian(mixing, chunk_size=4))
+mesh, spec, x = jax.sharding.Mesh(jax.devices(), "w"), jax.P("w"), normal(4, 5, 3)
+sharded = jax.jit(jax.shard_map(each, mesh=mesh, in_specs=spec, out_specs=spec))
+np.testing.assert_allclose(sharded(x), jax.jit(each)(x), atol=1e-4)
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode
+        == 0
+    )
+
+
+def test_a_callback_runs_once():
+    calls = []
+
+    def step(h, _):
+        jax.debug.callback(calls.append, h)
+        return mixing(h), None
+
+    def f(x):
+        return step(lax.scan(step, mixing(x), length=2)[0], None)[0]
+
+    got = jax.jit(sparselap.laplacian(f, chunk_size=4))(X)
+    jax.effects_barrier()
+    assert len(calls) == 3
+    assert_close(got, reference(f, X)[0][2])
+
+
+def test_a_callback_whose_result_would_change_between_windows_is_refused():
+    def step(h, _):
+        return h * io_callback(np.random.rand, jax.ShapeDtypeStruct((), float)), None
+
+    with pytest.raises(NotImplementedError, match=r"test_windows.py:\d+.*io_callback.*chunk_size"):
+        sparselap.laplacian(lambda x: lax.scan(step, mixing(x), length=2)[0], chunk_size=4)(X)
+
+
+@pytest.mark.core
+def test_only_jacobians_are_multiplied_in_the_loop():
+    fn, params, walkers = models.pinn(12, 1, hidden=(40, 40, 40))
+    f = partial(fn, params)
+    (loop,) = (e for e in traced(f, walkers[0], chunk_size=3).eqns if e.primitive.name == "scan")
+    dots = [e for e in equations(loop.params["jaxpr"]) if e.primitive.name == "dot_general"]
+    assert all(3 in e.outvars[0].aval.shape for e in dots)
+    assert dot_flops(f, walkers[0], chunk_size=3) < 0.4 * dot_flops(f, walkers[0])
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("model", [models.lapnet, models.ferminet])
+def test_no_array_holds_all_directions_of_a_layer(model):
+    n, width = 40, 32
+    fn, params, walkers = model(n, 1, width=width, layers=2, dets=1)
+    jaxpr = traced(partial(fn, params), walkers[0], chunk_size=3)
+    shapes = {v.aval.shape for eqn in equations(jaxpr) for v in eqn.outvars}
+    assert max(map(np.prod, shapes)) <= 3 * n * n * 32  # The pair stream's sparse terms.
+    assert not [shape for shape in shapes if 3 * n in shape and np.prod(shape) > 3 * n * n * 4]
+
+
+@pytest.mark.parametrize(("differentiated", "saving"), [(False, 5), (True, 5)])
+def test_memory(differentiated, saving):
+    fn, params, walkers = models.psiformer(60, 1, width=128, layers=2, dets=8)
+
+    def need(size):
+        energy = sparselap.kinetic_energy(fn, argnums=1, chunk_size=size)
+        return temporary_bytes(jax.grad(energy) if differentiated else energy, params, walkers[0])
+
+    assert saving * need(6) < need(WHOLE)
+
+
+@pytest.mark.parametrize("size", [0, -1, 2.0, "auto", True])
+def test_bad_size(size):
+    with pytest.raises(ValueError, match=r"test_windows.py:\d+: chunk_size"):
+        sparselap.laplacian(mixing, chunk_size=size)
