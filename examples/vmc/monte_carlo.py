@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from tqdm import trange  # type: ignore[import-untyped, unused-ignore]
+from tqdm import trange
 
 import sparselap
 
@@ -19,7 +19,7 @@ WaveFunction = Callable[[Any, Array], tuple[Array, ...]]  # (params, r) -> (sign
 
 MOVES = 10  # Metropolis moves between two measurements.
 BURN_IN = 100  # Rounds of that many moves before the first measurement.
-RATE, HALVING_STEPS = 0.2, 200  # The learning rate is RATE / (1 + step / HALVING_STEPS).
+RATE, DECAY_STEPS = 0.2, 200  # The learning rate is RATE / (1 + step / DECAY_STEPS).
 MOMENTUM, DAMPING = 0.9, 1e-3
 MAX_CHANGE = 0.1  # Of the parameters in one step, as a Euclidean norm.
 
@@ -134,7 +134,7 @@ class Simulation:
         velocity, history = jnp.zeros_like(ravel_pytree(self.params)[0]), []
         for step in (bar := trange(steps, desc="Training")):
             energies = self.measure(adapt=True)
-            rate = RATE / (1 + step / HALVING_STEPS)
+            rate = RATE / (1 + step / DECAY_STEPS)
             self.params, velocity = self.reconfigure(
                 self.params, velocity, self.walkers.positions, energies, rate
             )
