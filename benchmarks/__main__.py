@@ -10,7 +10,7 @@ import sys
 import jax
 
 from benchmarks.measure import measure
-from benchmarks.workloads import CASES
+from benchmarks.workloads import ALL_CASES, CASES, DEEPQMC_CASES
 
 _INSTALL = 'run `pip install ".[bench]"` in the checkout'
 
@@ -18,7 +18,10 @@ _INSTALL = 'run `pip install ".[bench]"` in the checkout'
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(CASES)}"
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"default: {', '.join(CASES)}; with DeepQMC, also {', '.join(DEEPQMC_CASES)}",
     )
     parser.add_argument(
         "--against",
@@ -39,13 +42,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--small", action="store_true", help="tiny sizes, to check the set-up")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.workloads if name not in CASES]:
-        parser.error(f"no workload is called {unknown[0]}; choose from {', '.join(CASES)}")
+    if unknown := [name for name in options.workloads if name not in ALL_CASES]:
+        parser.error(f"no workload is called {unknown[0]}; choose from {', '.join(ALL_CASES)}")
     if options.runs < 1:
         parser.error("--runs must be at least 1")
     for package in {"rich", *options.against} - {"loop"}:
         if not importlib.util.find_spec(package):
             parser.error(f"{package} is not installed: {_INSTALL}")
+    if DEEPQMC_CASES.keys() & options.workloads and not importlib.util.find_spec("deepqmc"):
+        parser.error("DeepQMC is not installed: run `pip install deepqmc==1.3.0`")
     return options
 
 
@@ -69,7 +74,7 @@ def main(argv: list[str] | None = None) -> int:
             def report(step: str, label: str = label) -> None:
                 progress.update(task, description=f"{label}: {step}")
 
-            make = CASES[name].small if options.small else CASES[name].full
+            make = ALL_CASES[name].small if options.small else ALL_CASES[name].full
             result = measure(
                 name, make, ["sparselap", *peers], options.runs, options.memory_limit * 1e9, report
             )
@@ -88,7 +93,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     out.print(tables.run_times(results, peers), tables.costs(results, peers))
     notes = [f"{result.name}: {note}" for result in results for note in result.notes]
-    for line in notes + ([] if options.small else tables.goals(results)):
+    for line in notes + ([] if options.small else tables.goals(results) + tables.means(results)):
         out.print(line)
     return int(any(result.disagrees for result in results))
 

@@ -1,5 +1,6 @@
 """Timing one workload: compile every setting, drop the clear losers, interleave the rest."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.floor import floor_seconds
 from benchmarks.methods import Setting, settings
 from benchmarks.models import Workload
 
@@ -23,6 +25,8 @@ class Measurement:
     setting: Setting
     program: Callable[..., Any]
     temporary_bytes: int
+    compile_seconds: float
+    trial: float = math.inf  # The better of two runs that decide whether it is timed.
     seconds: list[float] = field(default_factory=list)
     tracing_seconds: float | None = None
 
@@ -41,6 +45,7 @@ class Result:
     name: str
     measurements: list[Measurement]
     notes: list[str]
+    floor_seconds: float = math.inf
     disagrees: bool = False
 
     def best(self, method: str, batching: str | None = None) -> Measurement | None:
@@ -62,18 +67,18 @@ def measure(
 ) -> Result:
     workload, result = make(), Result(name, [], [])
     for method in methods:
-        result.measurements += _contenders(method, workload, memory_limit, result.notes, report)
+        result.measurements += contenders(
+            settings(method), workload, memory_limit, result.notes, report
+        )
     for round_ in range(runs):
         report(f"round {round_ + 1} of {runs}")
         for measurement in result.measurements:
             measurement.seconds.append(measurement.run(workload))
+    result.floor_seconds = floor_seconds(workload)
     winners = list(filter(None, map(result.best, methods)))
     for winner in winners:
         report(f"tracing {winner.setting.method} from cold caches")
-        jax.clear_caches()
-        start = time.perf_counter()
-        jax.jit(winner.setting.batched(workload.fn)).trace(workload.params, workload.walkers)
-        winner.tracing_seconds = time.perf_counter() - start
+        winner.tracing_seconds = time_tracing(winner.setting, workload)
     report("comparing in float64")
     for method, error in _disagreements(make, [winner.setting for winner in winners]):
         result.notes.append(f"{method} differs from sparselap by {error:.1e} in float64; not timed")
@@ -82,23 +87,28 @@ def measure(
     return result
 
 
-def _contenders(
-    method: str,
+def time_tracing(setting: Setting, workload: Workload) -> float:
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.jit(setting.batched(workload.fn)).trace(workload.params, workload.walkers)
+    return time.perf_counter() - start
+
+
+def contenders(
+    candidates: Sequence[Setting],
     workload: Workload,
     memory_limit: float,
     notes: list[str],
     report: Callable[[str], None],
 ) -> list[Measurement]:
-    trials = []
+    method, trials = candidates[0].method, []
     skipped: dict[str, list[Setting]] = {}
-    for setting in settings(method):
+    for setting in candidates:
         report(f"compiling {method} ({setting})")
         try:
-            program: Any = (
-                jax.jit(setting.batched(workload.fn))
-                .lower(workload.params, workload.walkers)
-                .compile()
-            )
+            lowered = jax.jit(setting.batched(workload.fn)).lower(workload.params, workload.walkers)
+            start = time.perf_counter()
+            program: Any = lowered.compile()
         except Exception as error:
             if method == "sparselap":
                 raise
@@ -108,14 +118,14 @@ def _contenders(
         if size > memory_limit:
             skipped.setdefault(f"needs {size / 1e9:.1f} GB", []).append(setting)
             continue
-        measurement = Measurement(setting, program, size)
-        trials.append((measurement, min(measurement.run(workload) for _ in range(2))))
+        trials.append(trial := Measurement(setting, program, size, time.perf_counter() - start))
+        trial.trial = min(trial.run(workload) for _ in range(2))
     for reason, which in skipped.items():
-        where = "every setting" if which == settings(method) else "; ".join(map(str, which))
+        where = "every setting" if which == list(candidates) else "; ".join(map(str, which))
         notes.append(f"{method} {reason} ({where})")
-    ranked = sorted(trials, key=lambda trial: trial[1])
-    finalists = [m for m, seconds in ranked[:_FINALISTS] if seconds <= _HOPELESS * ranked[0][1]]
-    vmapped = [m for m, _ in ranked if m.setting.batching == "vmap"][:1]
+    ranked = sorted(trials, key=lambda m: m.trial)
+    finalists = [m for m in ranked[:_FINALISTS] if m.trial <= _HOPELESS * ranked[0].trial]
+    vmapped = [m for m in ranked if m.setting.batching == "vmap"][:1]
     return finalists + [m for m in vmapped if m not in finalists]
 
 
@@ -124,7 +134,7 @@ def _disagreements(
 ) -> Iterator[tuple[str, float]]:
     """Compare one walker with the first setting's. In float32, a nearly singular determinant
     makes any two methods differ by percents."""
-    with _float64():
+    with float64():
         fn, params, walkers = make()
         results = [
             jax.device_get(jax.jit(setting.batched(fn))(params, walkers[:1])) for setting in winners
@@ -137,7 +147,7 @@ def _disagreements(
 
 
 @contextmanager
-def _float64() -> Iterator[None]:
+def float64() -> Iterator[None]:
     before = jax.config.read("jax_enable_x64")
     jax.config.update("jax_enable_x64", True)
     try:

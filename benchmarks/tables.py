@@ -1,55 +1,70 @@
 """Results as tables that read well in a terminal and paste into Markdown."""
 
 from collections.abc import Callable, Sequence
+from statistics import geometric_mean
 
 from rich import box
 from rich.table import Table
 
 from benchmarks.measure import Measurement, Result
-from benchmarks.workloads import CASES
+from benchmarks.workloads import ALL_CASES
 
 
 def run_times(results: Sequence[Result], peers: Sequence[str]) -> Table:
     """Milliseconds at each method's best setting, and the speed-ups over the first peer."""
-    table = _table("sparselap ms", *(f"{peer} ms" for peer in peers), f"vs {peers[0]}", "both vmap")
+    table = _table(
+        "sparselap ms", *(f"{peer} ms" for peer in peers), f"vs {peers[0]}", "both vmap", "floor ms"
+    )
     for result in results:
         times = [
-            _cell(
-                result.best(m),
-                lambda m: (
-                    f"{m.best * 1e3:.3g} ({m.setting})"
-                    if m.best < 0.1
-                    else f"{m.best * 1e3:.0f} ({m.setting})"
-                ),
-            )
-            for m in ("sparselap", *peers)
+            _cell(result.best(method), lambda m: f"{short(m.best * 1e3)} ({m.setting})")
+            for method in ("sparselap", *peers)
         ]
         ratios = [_speed_up(result, peers[0], batching) for batching in (None, "vmap")]
-        table.add_row(result.name, *times, *("-" if r is None else f"{r:.2f}x" for r in ratios))
+        speed_ups = ("-" if r is None else f"{r:.2f}x" for r in ratios)
+        table.add_row(result.name, *times, *speed_ups, short(result.floor_seconds * 1e3))
     return table
+
+
+# A cost's batching (None: the best), its value, and the goal for its mean ratio to folx's.
+_COSTS: dict[str, tuple[str | None, Callable[[Measurement], float], float | None]] = {
+    "tracing s": (None, lambda m: m.tracing_seconds or 0, 3),
+    "compile s": (None, lambda m: m.compile_seconds, None),
+    "MB": ("vmap", lambda m: m.temporary_bytes / 1e6, 2),
+}
 
 
 def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
-    """Cold tracing time at the best setting, and temporary memory under `vmap`."""
+    """Cold tracing and compile time at the best setting, and temporary memory under `vmap`."""
     methods = ("sparselap", peers[0])
-    table = _table(*(f"{m} trace s" for m in methods), *(f"{m} MB" for m in methods))
+    table = _table(*(f"{method} {name}" for name in _COSTS for method in methods))
     for result in results:
-        table.add_row(
-            result.name,
-            *(_cell(result.best(m), lambda m: f"{m.tracing_seconds:.2f}") for m in methods),
-            *(
-                _cell(result.best(m, "vmap"), lambda m: f"{m.temporary_bytes / 1e6:.0f}")
-                for m in methods
-            ),
-        )
+        found = ((result.best(m, how), cost) for how, cost, _ in _COSTS.values() for m in methods)
+        table.add_row(result.name, *(short(cost(m)) if m else "-" for m, cost in found))
     return table
+
+
+def means(results: Sequence[Result]) -> list[str]:
+    """How many times less than folx, in the geometric mean over the workloads that both run."""
+    lines = []
+    for name, (batching, cost, goal) in (
+        {"run time": (None, lambda m: m.best, 2)} | _COSTS
+    ).items():
+        pairs = ((r.best("sparselap", batching), r.best("folx", batching)) for r in results)
+        ratios = [cost(theirs) / cost(ours) for ours, theirs in pairs if ours and theirs]
+        if len(ratios) > 1:
+            aim = f" (goal over all workloads: {goal}x)" if goal else ""
+            lines.append(
+                f"geometric mean, {name}: {geometric_mean(ratios):.2f}x less than folx{aim}"
+            )
+    return lines
 
 
 def goals(results: Sequence[Result]) -> list[str]:
     lines = []
     for result in results:
-        goal, ratio = CASES[result.name].goal, _speed_up(result, "folx")
-        if goal and ratio:
+        goal, ratio = ALL_CASES[result.name].goal, _speed_up(result, "folx")
+        if ratio:
             verdict = "met" if ratio >= goal else "MISSED"
             lines.append(f"{result.name}: goal of {goal}x over folx {verdict} ({ratio:.2f}x)")
     return lines
@@ -58,6 +73,10 @@ def goals(results: Sequence[Result]) -> list[str]:
 def _speed_up(result: Result, peer: str, batching: str | None = None) -> float | None:
     ours, theirs = (result.best(method, batching) for method in ("sparselap", peer))
     return theirs.best / ours.best if ours and theirs else None
+
+
+def short(number: float) -> str:
+    return f"{number:.3g}" if number < 100 else f"{number:.0f}"
 
 
 def _cell(measurement: Measurement | None, text: Callable[[Measurement], str]) -> str:

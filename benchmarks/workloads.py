@@ -11,32 +11,33 @@ from benchmarks.models import Workload
 class Case(NamedTuple):
     full: Callable[[], Workload]
     small: Callable[[], Workload]
-    goal: float | None = None  # The least speed-up over folx at its best.
+    goal: float = 1.0  # The least speed-up over folx at its best.
 
 
-def _wave_function(
-    model: Callable[..., Workload], n: int, batch: int, goal: float | None = None
-) -> Case:
+def _wave_function(model: Callable[..., Workload], n: int, batch: int, goal: float = 1.0) -> Case:
     return Case(partial(model, n, batch), partial(model, 6, 2, width=8, layers=2, dets=2), goal)
 
 
 CASES: dict[str, Case] = {
     "psiformer-14": _wave_function(models.psiformer, 14, 16),
-    "psiformer-42": _wave_function(models.psiformer, 42, 8, goal=1.0),
+    "psiformer-42": _wave_function(models.psiformer, 42, 8, goal=1.3),
     "lapnet-14": _wave_function(models.lapnet, 14, 16),
-    "lapnet-42": _wave_function(models.lapnet, 42, 8, goal=1.3),
-    "ferminet-42": _wave_function(models.ferminet, 42, 8),
+    "lapnet-42": _wave_function(models.lapnet, 42, 8, goal=1.8),
+    "ferminet-42": _wave_function(models.ferminet, 42, 8, goal=1.8),
     "tied-attention-84": Case(
-        partial(models.tied_attention, 84, 2), partial(models.tied_attention, 5, 2, width=8, dets=2)
+        partial(models.tied_attention, 84, 2),
+        partial(models.tied_attention, 5, 2, width=8, dets=2),
+        goal=1.8,
     ),
     "slater-jastrow-128": Case(
         partial(models.slater_jastrow, 128, 8),
         partial(models.slater_jastrow, 8, 2, width=8, dets=2),
+        goal=3.0,
     ),
     "sparse-attention-64": Case(
         partial(models.sparse_attention, 64, 16),
         partial(models.sparse_attention, 7, 2, width=5),
-        goal=3.0,
+        goal=6.0,
     ),
     "node-mlp-100": Case(partial(models.node_mlp, 100, 20), partial(models.node_mlp, 5, 2)),
     "mixed-mlp-100": Case(
@@ -48,3 +49,21 @@ CASES: dict[str, Case] = {
         partial(models.neighbour_net, 7, 2, width=5, neighbours=3),
     ),
 }
+
+
+def _deepqmc(ansatz: str, molecule: str, batch: int) -> Workload:
+    from benchmarks import deepqmc  # Importing DeepQMC changes JAX's matmul precision.
+
+    return deepqmc.workload(ansatz, molecule, batch)
+
+
+# These need DeepQMC, and run only when they are named.
+DEEPQMC_CASES: dict[str, Case] = {
+    f"deepqmc-{ansatz}-28": Case(
+        partial(_deepqmc, ansatz, "cyclobutadiene_square", 8),
+        partial(_deepqmc, ansatz, "LiH", 2),
+        goal,
+    )
+    for ansatz, goal in (("psiformer", 1.0), ("lapnet", 1.3))
+}
+ALL_CASES = CASES | DEEPQMC_CASES

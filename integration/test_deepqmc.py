@@ -16,6 +16,7 @@ from deepqmc.types import PhysicalConfiguration
 import sparselap
 from benchmarks.deepqmc import configured, workload
 from tests.oracle import assert_close, dot_flops, equations, normal, traced
+from tests.snippets import run_examples
 
 ANSATZES = ["default", "deeperwin", "ferminet", "lapnet", "psiformer", "transpsiformer"]
 OURS = [
@@ -77,3 +78,8 @@ def test_lapnet_keeps_its_individual_stream_sparse():
     shapes = {v.aval.shape for eqn in equations(traced(f, x)) for v in eqn.outvars}
     assert not [shape for shape in shapes if sorted(shape) in ([4, 28, 28, 84], [28, 84, 512])]
     assert dot_flops(f, x) < 0.6 * dot_flops(f, x, threshold=0)
+
+
+def test_the_docs_example():
+    scope = run_examples("docs/deepqmc.md")
+    assert isinstance(scope["hamiltonian"].lap_factory, sparselap.ForwardLaplacianOperator)

@@ -10,6 +10,7 @@ import pytest
 
 import sparselap as folx
 from tests.oracle import assert_close, assert_exact_mask, largest_array, normal, reference
+from tests.snippets import run_examples
 
 N = 4
 PARAMS = {"w": normal(3, 8), "b": normal(8), "out": normal(8, 2 * N), "decay": normal(N) ** 2}
@@ -60,3 +61,8 @@ def test_excited_states_call():
 def test_tags_keep_sparsity():
     assert_exact_mask(partial(rows, PARAMS), normal(5, 3))
     assert largest_array(partial(rows, PARAMS), normal(200, 3), threshold=6) <= 3 * 200 * 8
+
+
+def test_the_docs_example():
+    scope = run_examples("docs/ferminet.md")
+    assert np.isfinite(scope["kinetic"])

@@ -12,6 +12,7 @@ from flax import nnx
 
 import sparselap
 from tests.oracle import assert_agrees, assert_close, largest_array, normal
+from tests.snippets import run_examples
 
 WIDTH, HEADS, KEY = 8, 2, jax.random.key(0)
 
@@ -113,3 +114,8 @@ def test_a_module_as_an_argument_under_its_own_transforms(make, jit, grad):
     got, want = (jax.tree.leaves(jit(grad(f))(make(), normal(4, 3))) for f in (ours, plain))
     flat = [jnp.concatenate([leaf.ravel() for leaf in leaves]) for leaves in (got, want)]
     assert_close(*flat, rtol=1e-3 if make is InNNX else 1e-8)
+
+
+def test_the_docs_example():
+    scope = run_examples("docs/libraries.md")
+    assert "variables" in scope

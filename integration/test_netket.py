@@ -11,6 +11,7 @@ import pytest
 
 from sparselap.netket import KineticEnergy
 from tests.oracle import assert_close
+from tests.snippets import run_examples
 
 PARTICLES = nk.experimental.hilbert.Particle
 FREE = PARTICLES(N=3, geometry=nk.experimental.geometry.FreeSpace(d=2))
@@ -96,3 +97,8 @@ def test_bad_masses(mass, message):
 def test_only_its_own_module_imports_netket():
     script = "import sys, sparselap; assert 'netket' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_docs_example():
+    scope = run_examples("docs/netket.md")
+    assert np.isfinite(scope["energy"].mean)

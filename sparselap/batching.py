@@ -39,7 +39,7 @@ def batched_vmap(
         axes, count = _mapped_axes(in_axes, args)
 
         def one(*mapped: Array) -> Any:
-            return f(*structure.unflatten(replaced(leaves, axes, mapped)), **kwargs)
+            return f(*jax.tree.unflatten(structure, replaced(leaves, axes, mapped)), **kwargs)
 
         if count <= max_batch_size:
             return jax.vmap(one, tuple(axes.values()), out_axes)(*(leaves[i] for i in axes))
@@ -60,7 +60,7 @@ def batched_vmap(
         chunk = jax.vmap(one, 0, jax.tree.map(lambda _: 0, out_axes))
         ys = lax.map(lambda xs: chunk(*xs), [split(leaves[i], axis) for i, axis in axes.items()])
         results, out_structure = jax.tree.flatten(ys)
-        return out_structure.unflatten(map(join, results, _per_leaf(out_axes, ys)))
+        return jax.tree.unflatten(out_structure, map(join, results, _per_leaf(out_axes, ys)))
 
     return batched
 
@@ -83,7 +83,8 @@ def _mapped_axes(in_axes: Any, args: tuple[Any, ...]) -> tuple[dict[int, int], i
             "int, or a tuple with an entry for each.",
         ) from None
     axes = {i: axis for i, axis in enumerate(per_leaf) if axis is not None}
-    leaves, names = jax.tree.leaves_with_path(args), {}
+    leaves = jax.tree.leaves_with_path(args)
+    names: dict[int, str] = {}
     for i, axis in axes.items():
         (position, *path), leaf = leaves[i]
         name, shape = f"argument {position.idx}{jax.tree_util.keystr(tuple(path))}", jnp.shape(leaf)

@@ -1,8 +1,10 @@
 """The names of folx that sparselap leaves out, each with what replaces it."""
 
 import dis
+import inspect
 import sys
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from sparselap import arguments
 
@@ -45,3 +47,15 @@ def missing_attribute(name: str) -> NoReturn:
     caller = sys._getframe(1)
     importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
     raise (ImportError if importing else AttributeError)(pointer(name))
+
+
+def check_weights_keyword(f: Callable[..., Any]) -> None:
+    """folx takes `weights` in the call, where sparselap passes every keyword on to `f`."""
+    try:
+        inspect.signature(f).bind_partial(weights=None)
+    except TypeError:
+        raise arguments.error(
+            TypeError,
+            "the function takes no keyword `weights`. To weight the inputs, give it to the "
+            "transform: `forward_laplacian(f, weights=w)(x)`.",
+        ) from None

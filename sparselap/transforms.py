@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
 
-from sparselap import arguments, sparsity
+from sparselap import arguments, from_folx, sparsity
 from sparselap.interpreter.jet import Jet, is_jet, value_of
 from sparselap.kinetic import kinetic
 from sparselap.options import JacobianPrecision, Options
@@ -168,6 +168,8 @@ def _transform(
     arguments.check_function(f)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
+        if "weights" in kwargs:
+            from_folx.check_weights_keyword(f)
         result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
         return (result, aux) if has_aux else result
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import sparselap
+from benchmarks import floor
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet
@@ -131,11 +132,4 @@ def primitives(fn, *args, **options):
 
 
 def dot_flops(fn, *args, **options):
-    total = 0
-    for eqn in equations(traced(fn, *args, **options)):
-        if eqn.primitive.name == "dot_general":
-            inner = math.prod(
-                eqn.invars[0].aval.shape[a] for a in eqn.params["dimension_numbers"][0][0]
-            )
-            total += 2 * inner * math.prod(eqn.outvars[0].aval.shape)
-    return total
+    return floor.dot_flops(traced(fn, *args, **options))

@@ -1,6 +1,4 @@
 import doctest
-import re
-from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -8,15 +6,7 @@ import pytest
 import sparselap
 from sparselap import tracing
 from tests.oracle import assert_exact_mask, normal
-
-ROOT = Path(__file__).parents[1]
-
-
-def run_examples(page):
-    scope = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
-        exec(block, scope)
-    return scope
+from tests.snippets import run_examples
 
 
 def test_readme(capsys):
@@ -24,9 +14,9 @@ def test_readme(capsys):
     assert "(24,)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["docs/api.md", "docs/custom-rules.md"])
+@pytest.mark.parametrize("page", ["api", "custom-rules", "from-folx", "memory"])
 def test_examples_pass_their_own_assertions(page):
-    assert "sparselap" in run_examples(page)
+    assert any(item is sparselap for item in run_examples(f"docs/{page}.md").values())
 
 
 def test_the_rule_in_the_design_is_right(monkeypatch):

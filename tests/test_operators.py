@@ -87,3 +87,9 @@ def test_attributes_of_folx_point_to_their_replacements():
         with pytest.raises(AttributeError, match="dense_array"):
             read()
     assert not hasattr(sparselap, "register_function") and not hasattr(sparselap, "misspelt")
+
+
+def test_weights_in_the_call_point_to_the_option():
+    with pytest.raises(TypeError, match=r"test_operators.py:\d+: .*\(f, weights=w\)"):
+        sparselap.forward_laplacian(lambda x: x)(X, weights=2.0)
+    assert sparselap.laplacian(lambda x, weights: weights * x**2)(1.0, weights=3.0) == 6

@@ -17,3 +17,17 @@ jobs:
             3.12
             3.11
       - run: bash .ci/run
+
+  integration:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        package: [deepqmc, netket, kfac, libraries]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install tox && tox -e ${{ matrix.package }}

@@ -79,7 +79,7 @@ def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> lis
 def _run(graph: Graph, starts: np.ndarray, stacked: Sequence[Value]) -> dict[Any, Any]:
     """The graph's outputs; for those in `stacked`, all windows' under `(value, "stacked")`."""
     varying = downstream(graph.nodes, graph.inputs)
-    direct, sums = set(graph.inputs), set()
+    direct, sums = set(graph.inputs), set[Value]()
     for node in graph.nodes:
         if not direct.isdisjoint(node.inputs):
             (sums if _is_average(node) else direct).update(node.outputs)
@@ -107,7 +107,7 @@ def _run(graph: Graph, starts: np.ndarray, stacked: Sequence[Value]) -> dict[Any
         return list(map(jnp.add, totals, results)), results[len(totals) :]
 
     zeros = [compat.vary_like(jnp.zeros(v.shape, v.dtype), v.aval) for v in averaged]
-    totals, stacks = lax.scan(step, zeros, starts)
+    totals, stacks = lax.scan(step, zeros, jnp.asarray(starts))
     env |= {value: total / len(starts) for value, total in zip(averaged, totals, strict=True)}
     env |= dict(zip(once, replay(after, env, once), strict=True))
     for value, stack in zip(each, stacks, strict=True):
