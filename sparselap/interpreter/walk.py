@@ -50,6 +50,7 @@ class Interpreter:
     rules: RuleSet
     directions: Directions
     jacobian_precision: str | None = None  # For products of a Jacobian with a constant matrix.
+    observe: Callable[[Jet], None] = lambda _: None  # Sees each rule's results.
     effects: bool = True  # Otherwise someone else runs the prints of nested jaxprs.
     second_order: bool = True  # Otherwise only Jacobians are needed.
     depth: int = 0  # How many derivative rules enclose this walk.
@@ -122,7 +123,10 @@ class Interpreter:
         if laplacian is not None:
             laplacian = jnp.broadcast_to(laplacian.astype(output.dtype), output.shape)
         jacobian = sparsity.convert(result.jacobian, output.dtype)
-        return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
+        self.observe(
+            jet := Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
+        )
+        return jet
 
 
 _NO_MATCH = Match(lambda: None, ())

@@ -26,7 +26,7 @@ from sparselap.sparsity import Window
 
 # From an interpreter, to a jet or a plain array for each output.
 Walk = Callable[[Interpreter], list[Jet | Any]]
-_CONTROL_FLOW = ("cond", "remat2", "scan", "while")
+CONTROL_FLOW = ("cond", "remat2", "scan", "while")
 
 
 def in_windows(interpreter: Interpreter, walk: Walk, most: int) -> list[Jet | Any]:
@@ -34,7 +34,7 @@ def in_windows(interpreter: Interpreter, walk: Walk, most: int) -> list[Jet | An
     directions, rules = interpreter.directions, interpreter.rules
     count = -(-directions.count // most)
     size = -(-directions.count // count)
-    apart = {name: partial(_values_apart, rules.by_name[name], rules) for name in _CONTROL_FLOW}
+    apart = {name: partial(_values_apart, rules.by_name[name], rules) for name in CONTROL_FLOW}
 
     def one(start: Array) -> list[tuple[Any, Any, Any]]:
         within = replace(directions, window=Window(start, size, count))

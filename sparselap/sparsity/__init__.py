@@ -11,7 +11,15 @@ from sparselap.sparsity.concatenation import concatenate, storage
 from sparselap.sparsity.contraction import contract, sum_over
 from sparselap.sparsity.directions import Directions, Threshold, Window, is_threshold
 from sparselap.sparsity.inner import inner
-from sparselap.sparsity.jacobian import Jacobian, densify, dependencies, from_dense, is_local, seed
+from sparselap.sparsity.jacobian import (
+    Jacobian,
+    dense_bytes,
+    densify,
+    dependencies,
+    from_dense,
+    is_local,
+    seed,
+)
 from sparselap.sparsity.pointwise import (
     conjugate,
     convert,
@@ -20,7 +28,7 @@ from sparselap.sparsity.pointwise import (
     scale,
     select,
 )
-from sparselap.sparsity.products import Contraction
+from sparselap.sparsity.products import Contraction, unrolled_sum
 from sparselap.sparsity.rearrange import broadcast, cut, flip, reshape, take, transpose
 
 __all__ = [
@@ -40,6 +48,7 @@ __all__ = [
     "contract",
     "convert",
     "cut",
+    "dense_bytes",
     "densify",
     "dependencies",
     "flip",
@@ -58,5 +67,6 @@ __all__ = [
     "sum_over",
     "take",
     "transpose",
+    "unrolled_sum",
     "unstack",
 ]

@@ -42,7 +42,9 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
         else:
             kept.append(term)
         if not pending and len(kept) > _MOST_TERMS:
-            pair = min(combinations(kept, 2), key=lambda pair: _growth(pair[0], pair[1], directions))
+            pair = min(
+                combinations(kept, 2), key=lambda pair: _growth(pair[0], pair[1], directions)
+            )
             kept = [other for other in kept if other not in pair]
             pending.append(_merge(*pair, directions))
     for i, j in combinations(range(len(kept)), 2):

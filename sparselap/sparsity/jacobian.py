@@ -81,6 +81,11 @@ def pack(jacobian: Jacobian, mask: Mask | None) -> Array:
     return expand(sum(rest, first), shape)
 
 
+def dense_bytes(jacobian: Jacobian) -> int:
+    """The size of the dense terms' `data`."""
+    return jacobian.dtype.itemsize * sum(t.data.size for t in jacobian._terms if t.mask is None)
+
+
 def dependencies(jacobian: Jacobian) -> np.ndarray:
     """Booleans `(directions, *shape)`: where the Jacobian can be non-zero."""
     count, size = jacobian.directions.count, math.prod(jacobian.shape)

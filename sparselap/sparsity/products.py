@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from sparselap.sparsity.slots import FEW
+
 Labels = tuple[Hashable, ...]
 SLOT = "slot"
 
@@ -65,7 +67,16 @@ class Factor(NamedTuple):
         dropped = tuple(axis for axis, label in enumerate(self.labels) if label not in keep)
         if not dropped:
             return self
-        return Factor(self.array.sum(dropped), tuple(x for x in self.labels if x in keep))
+        labels, (axis, *more) = tuple(x for x in self.labels if x in keep), dropped
+        if more or self.labels[axis] != SLOT or not 1 < self.array.shape[axis] <= FEW:
+            return Factor(self.array.sum(dropped), labels)
+        return Factor(unrolled_sum(self.array, axis), labels)
+
+
+def unrolled_sum(array: Array, axis: int) -> Array:
+    """A sum as a chain of adds. It fuses with what makes `array`, which is then never stored."""
+    first, *rest = jnp.split(array, array.shape[axis], axis)
+    return sum(rest, first).squeeze(axis)
 
 
 def multiply_out(

@@ -10,7 +10,7 @@ from jax import Array, lax
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.masks import Mask, Matches, shrink
 
-# Up to this many slots, one select per slot beats a gather: it fuses with its consumer.
+# Up to this many slots, a select or an add for each beats a gather or a reduction: it fuses.
 FEW = 8
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
 _MOST_PADDING = 4

@@ -210,3 +210,27 @@ def test_a_select_stops_nan_in_every_kind_of_term():
     for threshold in (0, "auto"):
         for y in jax.jit(laplacian(f, threshold))(X):
             assert_close(y, np.full(X.shape, 2.0))
+
+
+def test_an_envelope_sums_over_directions_at_the_shape_of_the_distances():
+    def envelope(x):
+        distance = jnp.linalg.norm(x[:, None] - normal(4, 3), axis=-1, keepdims=True)
+        return (normal(4, 50) * jnp.exp(-distance * normal(4, 50, seed=1) ** 2)).sum(1)
+
+    assert_agrees(envelope, X)
+    assert largest_array(envelope, BIG) == N * 4 * 50
+    assert "reduce_max" not in primitives(
+        envelope, BIG
+    )  # No scale had to be kept from overflowing.
+
+
+def test_a_few_slots_are_summed_without_a_reduction():
+    assert "reduce_sum" not in primitives(lambda x: jnp.sin(rows(x) @ normal(4, 4)), X)
+
+
+def test_the_laplacian_of_a_short_sum_of_large_slices_needs_no_reduction():
+    def f(x):
+        return jnp.sin(x[:, :, None] * normal(3, 2000)).sum(1)
+
+    assert_agrees(f, X, thresholds=["auto"])
+    assert primitives(f, X)["reduce_sum"] == 1  # The value's.

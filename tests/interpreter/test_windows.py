@@ -189,3 +189,32 @@ def test_memory(differentiated, saving):
 def test_bad_size(size):
     with pytest.raises(ValueError, match=r"test_windows.py:\d+: chunk_size"):
         sparselap.laplacian(mixing, chunk_size=size)
+
+
+def exported(fn, *args, platform):
+    return jax.export.export(jax.jit(fn), platforms=[platform])(*args).mlir_module()
+
+
+@pytest.mark.core
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default differs on a CPU alone")
+def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
+    def wide(x):
+        return jnp.sin(jnp.tanh(mixing(x) @ normal(3, 400)) @ normal(400, 50) / 20).sum()
+
+    x, default = normal(40, 3), sparselap.value_grad_and_laplacian(wide)
+    whole = sparselap.value_grad_and_laplacian(wide, chunk_size=WHOLE)
+    jax.tree.map(assert_close, jax.jit(default)(x), jax.jit(whole)(x))
+    assert "stablehlo.while" in exported(default, x, platform="cpu")
+    assert "stablehlo.while" not in exported(default, x, platform="cuda")
+    assert "stablehlo.while" not in exported(default, x[:8], platform="cpu")
+    assert "stablehlo.while" not in exported(sparselap.laplacian(wide, 6), x, platform="cpu")
+
+    def slope(transform):
+        return jax.jit(jax.grad(lambda xs: jax.vmap(transform)(xs)[2].sum()))(x[None])
+
+    assert_close(slope(default), slope(whole))
+
+
+def test_by_default_sparse_programs_get_no_loop():
+    jaxpr = traced(lambda x: jnp.tanh(x @ normal(3, 50)), normal(400, 3), chunk_size=None)
+    assert not {"scan", "cond"} & {eqn.primitive.name for eqn in equations(jaxpr)}

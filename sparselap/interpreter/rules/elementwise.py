@@ -87,11 +87,13 @@ def _apply(node: Node, *args: Any) -> Array:
 
 def chain(last: Node) -> Match | None:
     """Treat elementwise steps from one operand (x · sigmoid(x), gelu) as one function, so that
-    they cost one sum over directions and not one for each step."""
+    they cost one sum over directions and not one for each step. Where the steps broadcast the
+    operand, as exp(-distance · decay) does, that sum has the operand's small shape."""
     if last.name not in _SMOOTH | _ARITHMETIC:
         return None
     members: list[Node] = []
-    frontier, curved = {last.outputs[0]}, 0
+    frontier = {last.outputs[0]}
+    curved: list[tuple[int, ...]] = []  # The shape of each step that has a second derivative.
     best: tuple[int, Value, list[Node]] | None = None
     while True:
         value = max(frontier, key=lambda v: v.node.position if v.node else -1)
@@ -102,9 +104,12 @@ def chain(last: Node) -> Match | None:
             break
         members.append(node)
         frontier = (frontier - {value}) | {v for v in node.inputs if v.tracked}
-        curved += _is_curved(node)
-        if len(frontier) == 1 and curved > (best[0] if best else 1):
-            best = curved, next(iter(frontier)), members[::-1]
+        curved += [node.outputs[0].shape] * _is_curved(node)
+        if len(frontier) == 1:
+            (root,) = frontier
+            saved = len(curved) - all(shape == root.shape for shape in curved)
+            if saved > (best[0] if best else 0):
+                best = saved, root, members[::-1]
     if best is None:
         return None
     _, root, nodes = best
@@ -113,10 +118,8 @@ def chain(last: Node) -> Match | None:
 
 
 def _can_join(node: Node, last: Node) -> bool:
-    out = last.outputs[0]
-    return node.name in _SMOOTH | _ARITHMETIC and all(
-        (v.shape, v.dtype) == (out.shape, out.dtype) for v in node.inputs if v.tracked
-    )
+    same_type = all(v.dtype == last.outputs[0].dtype for v in node.inputs if v.tracked)
+    return same_type and node.name in _SMOOTH | _ARITHMETIC
 
 
 def _is_curved(node: Node) -> bool:

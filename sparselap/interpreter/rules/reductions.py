@@ -7,8 +7,20 @@ from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.rules.linear import linear
+from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
+
+# A sum of at most this many slices, each of at least this size, is faster as a chain of adds.
+_MOST_SLICES, _SMALLEST_SLICE = 24, 2**13
+
+
+def _sum(site: Site, x: Jet) -> Jet:
+    axes, shape = site.params["axes"], x.jacobian.shape
+    jacobian = sparsity.sum_over(x.jacobian, axes)
+    short = len(axes) == 1 and axes[0] < len(shape) - 1 and 1 < shape[axes[0]] <= _MOST_SLICES
+    if short and math.prod(site.shape) >= _SMALLEST_SLICE and x.laplacian is not None:
+        return Jet(site.value, jacobian, sparsity.unrolled_sum(x.laplacian, axes[0]))
+    return linear_jets(site, [x], jacobian)[0]
 
 
 def _extreme(site: Site, x: Jet) -> Jet:
@@ -44,7 +56,7 @@ def _product(site: Site, x: Jet) -> Jet:
 
 
 RULES: dict[str, Rule] = {
-    "reduce_sum": linear(lambda site, jacobian: sparsity.sum_over(jacobian, site.params["axes"])),
+    "reduce_sum": _sum,
     "reduce_max": _extreme,
     "reduce_min": _extreme,
     "reduce_prod": _product,
