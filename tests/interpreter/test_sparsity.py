@@ -168,7 +168,7 @@ def test_a_stencil_stays_a_short_sum():
     "activation", [nn.silu, nn.gelu, lambda a: a * jnp.tanh(a) / (2 + jnp.cos(a))]
 )
 def test_an_elementwise_chain_costs_one_sum_over_directions(activation):
-    assert primitives(lambda v: activation(v @ W), X[0], threshold=0)["reduce_sum"] == 1
+    assert primitives(lambda v: activation(v @ W), X, threshold=0)["reduce_sum"] == 1
 
 
 def test_derived_dots_copy_precision_and_element_type():
