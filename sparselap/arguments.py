@@ -1,8 +1,6 @@
 """Checking what users pass in. Each error names their line, the cause and the remedy."""
 
-import inspect
 import operator
-import traceback
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -12,18 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sparselap.interpreter.location import user_line
 from sparselap.triple import Triple, is_triple
 
 Argnums = int | Sequence[int] | None
-_LIBRARIES = ("sparselap", "jax", "netket", "contextlib", "importlib", "_frozen_importlib")
-
-
-def user_line() -> str:
-    """The innermost `file:line` on the stack that is not in a library between the user and us."""
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return f"{frame.f_code.co_filename}:{line}"
-    return "unknown location"
 
 
 def error(kind: type[Exception], message: str) -> Exception:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def batched_vmap(
         out_axes: As for `jax.vmap`.
     """
     arguments.check_count(max_batch_size, "max_batch_size")
-    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    most = int(max_batch_size)
 
     @wraps(f)
     def batched(*args: Any, **kwargs: Any) -> Any:
@@ -41,9 +42,9 @@ def batched_vmap(
         def one(*mapped: Array) -> Any:
             return f(*jax.tree.unflatten(structure, replaced(leaves, axes, mapped)), **kwargs)
 
-        if count <= max_batch_size:
+        if count <= most:
             return jax.vmap(one, tuple(axes.values()), out_axes)(*(leaves[i] for i in axes))
-        chunks = -(-count // max_batch_size)
+        chunks = -(-count // most)
         size = -(-count // chunks)  # Chunks as even as they can be need the least padding.
 
         def split(x: Array, axis: int) -> Array:
@@ -67,6 +68,8 @@ def batched_vmap(
 
 def _per_leaf(axes: Any, tree: Any) -> list[Any]:
     """The axis of each leaf of `tree`, of which `axes` is a prefix."""
+    if {type(axes), type(tree)} == {list, tuple}:
+        axes = type(tree)(axes)
     flat, prefix = jax.tree.flatten(axes, lambda axis: axis is None)
     subtrees = prefix.flatten_up_to(tree)  # type: ignore[attr-defined]
     return [axis for axis, sub in zip(flat, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
@@ -88,7 +91,7 @@ def _mapped_axes(in_axes: Any, args: tuple[Any, ...]) -> tuple[dict[int, int], i
     for i, axis in axes.items():
         (position, *path), leaf = leaves[i]
         name, shape = f"argument {position.idx}{jax.tree_util.keystr(tuple(path))}", jnp.shape(leaf)
-        if not -len(shape) <= axis < len(shape):
+        if not (isinstance(axis, Integral) and -len(shape) <= int(axis) < len(shape)):
             raise arguments.error(
                 ValueError,
                 f"{name} has shape {shape}, so it has no axis {axis} to map over. Give it `None` "

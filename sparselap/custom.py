@@ -8,6 +8,7 @@ import jax
 
 from sparselap import arguments
 from sparselap.custom_hessian.marker import marked_call
+from sparselap.interpreter.location import user_line
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.triple import Triple, flatten_to_triples, is_triple
 
@@ -80,7 +81,7 @@ class custom_laplacian(Generic[P, R]):
         try:
             return marked_call(
                 self._name,
-                arguments.user_line(),
+                user_line(),
                 lambda *xs: apply(self._fun, *xs),
                 rule,
                 [leaves[i] for i in traced],

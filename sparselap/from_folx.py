@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sparselap import arguments
+from sparselap.interpreter.location import user_line
 
 _RULE = (
     "Decorate the function with `sparselap.custom_laplacian` and give it a rule with "
@@ -34,7 +35,7 @@ REPLACEMENTS = {
 
 def pointer(name: str) -> str:
     return (
-        f"{arguments.user_line()}: sparselap has no `{name}`, which is a name of folx. "
+        f"{user_line()}: sparselap has no `{name}`, which is a name of folx. "
         f'{REPLACEMENTS[name]} The docs\' page "From folx" lists all replacements.'
     )
 

@@ -83,10 +83,10 @@ class LoopLaplacianOperator:
         self, f: Callable[[Float[Array, "*shape"]], Inexact[Array, "*out"]]
     ) -> Callable[[Float[Array, "*shape"]], LaplacianAndGradient]:
         def laplacian_and_gradient(x: Array) -> LaplacianAndGradient:
-            x = arguments.real_input(x, "the argument")
+            x = arguments.real_input(_one_array(x, "takes"), "the argument")
 
             def parts(flat: Array) -> list[Array]:
-                y = jnp.asarray(f(flat.reshape(x.shape)))
+                y = jnp.asarray(_one_array(f(flat.reshape(x.shape)), "returns"))
                 return [y.real, y.imag] if jnp.iscomplexobj(y) else [y]
 
             def gradient(flat: Array) -> Array:
@@ -100,6 +100,16 @@ class LoopLaplacianOperator:
             return diagonal.sum(0), slopes
 
         return laplacian_and_gradient
+
+
+def _one_array(tree: Any, verb: str) -> Any:
+    if not jax.tree_util.all_leaves([tree]):
+        raise arguments.error(
+            TypeError,
+            f"LoopLaplacianOperator needs a function that {verb} one array, but got "
+            f"{jax.tree.structure(tree)}. Use `ForwardLaplacianOperator` for pytrees.",
+        )
+    return tree
 
 
 def _derivatives(outputs: Any, count: int) -> tuple[Any, Any]:

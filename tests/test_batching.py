@@ -24,6 +24,11 @@ def test_is_vmap_and_traces_once(count, most):
     jax.tree.map(assert_close, got, jax.vmap(f, **axes)(*args))
 
 
+def test_out_axes_of_a_list():
+    got = batched_vmap(lambda x: [x, x], np.uint8(2), out_axes=[1, 0])(normal(5, 3))
+    jax.tree.map(assert_close, got, [normal(5, 3).T, normal(5, 3)])
+
+
 def test_padding_reaches_no_gradient():
     def gradients(mapper):
         return jax.grad(
@@ -49,6 +54,7 @@ def test_keys_are_mapped_and_keywords_are_not():
     [
         ({}, (np.ones(5), {"a": np.ones(7)}), r"argument 0 has 5 .* argument 1\['a'\] has 7"),
         ({}, (np.ones(5), 1.0), "argument 1 has shape"),
+        ({"in_axes": 0.0}, (np.ones(5), np.ones(5)), "no axis 0.0"),
         ({"in_axes": None}, (1.0, 1.0), "nothing is mapped"),
         ({"in_axes": (0,)}, (np.ones(5), np.ones(5)), "does not fit"),
         ({"max_batch_size": 0}, (), "max_batch_size=0"),

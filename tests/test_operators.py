@@ -60,6 +60,12 @@ def test_bad_options_fail_when_it_is_built():
         ForwardLaplacianOperator(treshold=6)
 
 
+@pytest.mark.parametrize(("f", "x"), [(jnp.linalg.slogdet, X[:3]), (lambda d: d["x"], {"x": X})])
+def test_the_loop_refuses_pytrees(f, x):
+    with pytest.raises(TypeError, match=r"test_operators.py:\d+: .*one array"):
+        LoopLaplacianOperator()(f)(x)
+
+
 def test_two_arguments_need_argnums():
     with pytest.raises(TypeError, match="argnums"):
         ForwardLaplacianOperator()(jnp.vdot)(X, X)

@@ -66,6 +66,8 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
         ]
         rule = jax.vmap(rule, in_axes, (0, 1, 0), axis_size=site.shape[n])
     values, jacobians, laplacians = rule(*parts)
+    if site.interpreter.directions.window:
+        values = site.values  # The rule's may leave a loop together with one window's Jacobians.
     return [
         value
         if jacobian is None

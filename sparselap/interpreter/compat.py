@@ -1,6 +1,7 @@
 """Everything that differs between JAX releases."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -48,6 +49,13 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 
 def top_k_axis(params: dict[str, Any], rank: int) -> int:
     return params.get("axis", -1) % rank  # Always the last before 0.8.
+
+
+def on_mesh_of(avals: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Inside, new arrays belong to the mesh that these types are explicitly sharded over."""
+    meshes = [aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes]
+    use = getattr(jax.sharding, "use_abstract_mesh", None)  # Missing in 0.7.0.
+    return use(meshes[0]) if meshes and use else nullcontext()
 
 
 def vary_like(array: Any, like: Any) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from sparselap.interpreter import compat
+from sparselap.interpreter.location import user_line
 
 _PIECEWISE_CONSTANT = frozenset({"stop_gradient", "floor", "ceil", "round"})
 # Their results can differ between trace time and run time, although their operands do not.
@@ -67,7 +68,7 @@ class Node:
     def location(self) -> str:
         """The user's `file:line`. Equations inside JAX's own functions have only their caller's."""
         lines = (source_info_util.summarize(eqn.source_info) for eqn in (self.eqn, *self.callers))
-        return next((line for line in lines if line and _PACKAGE not in line), "unknown location")
+        return next((line for line in lines if line and _PACKAGE not in line), None) or user_line()
 
     @property
     def has_reference(self) -> bool:

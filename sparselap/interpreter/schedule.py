@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.export import is_symbolic_dim
 from jax.extend.core import jaxpr_as_fun
 
 from sparselap import sparsity
@@ -25,23 +26,29 @@ def run(
     interpreter: Interpreter, graph: Graph, walk: Walk, chunk_size: int | None
 ) -> list[Jet | Any]:
     """`walk(interpreter)`, which interprets `graph`."""
+    # `vmap` over sharded walkers can batch a loop only if all the loop's arrays know their mesh.
+    on_mesh = compat.on_mesh_of([value.aval for value in graph.inputs])
     if chunk_size is None and _may_pay(interpreter, graph):
-        return _as_suits_the_platform(interpreter, walk)
+        with on_mesh:
+            return _as_suits_the_platform(interpreter, walk)
     if chunk_size is None or chunk_size >= interpreter.directions.count:
         return walk(interpreter)
     _refuse_repeated_callbacks(graph)
-    return in_windows(interpreter, walk, chunk_size)
+    with on_mesh:
+        return in_windows(interpreter, walk, int(chunk_size))
 
 
 def _may_pay(interpreter: Interpreter, graph: Graph) -> bool:
     """Control flow would repeat its values and sparse terms in every window. And a user who sets
     the threshold gets no loop that they did not ask for."""
-    count, values = interpreter.directions.count, [v for node in graph.nodes for v in node.outputs]
-    largest = max((math.prod(v.shape) * v.dtype.itemsize for v in values if v.tracked), default=0)
+    count = interpreter.directions.count
+    tracked = [v for node in graph.nodes for v in node.outputs if v.tracked]
+    sizes = [math.prod(value.shape) * value.dtype.itemsize for value in tracked]
     return (
         interpreter.directions.threshold == "auto"
+        and not any(map(is_symbolic_dim, (count, *sizes)))
         and count >= 3 * _FEWEST
-        and count * largest > _CACHE
+        and count * max(sizes, default=0) > _CACHE
         and jax.default_backend() == "cpu"
         and not any(node.eqn.effects or node.name in CONTROL_FLOW for node in graph.nodes)
     )
@@ -59,7 +66,8 @@ def _as_suits_the_platform(interpreter: Interpreter, walk: Walk) -> list[Jet | A
         return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)())
 
     directions = interpreter.directions
-    if max(sizes) <= _CACHE or any(_outgrows(y, max(sizes)) for y in shapes if is_jet(y)):
+    outgrown = any(_outgrows(y, max(sizes)) for y in shapes if is_jet(y))
+    if max(sizes) <= _CACHE or outgrown or jaxpr.effects:  # A user's rule may have added effects.
         return whole()
     size = max(_FEWEST, directions.count * _SMALLEST // max(sizes))
 

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.interpreters import ad
 
 from sparselap import sparsity
-from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, flatten, replay
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site
@@ -79,6 +79,11 @@ def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> lis
 def _run(graph: Graph, starts: np.ndarray, stacked: Sequence[Value]) -> dict[Any, Any]:
     """The graph's outputs; for those in `stacked`, all windows' under `(value, "stacked")`."""
     varying = downstream(graph.nodes, graph.inputs)
+    if node := next((node for node in graph.nodes if node in varying and node.eqn.effects), None):
+        raise NotImplementedError(
+            f"{node.location}: `{node.name}` has a side effect on derivatives, of which "
+            "`chunk_size` computes only a window at a time. Remove the effect, or `chunk_size`."
+        )
     direct, sums = set(graph.inputs), set[Value]()
     for node in graph.nodes:
         if not direct.isdisjoint(node.inputs):
@@ -106,7 +111,7 @@ def _run(graph: Graph, starts: np.ndarray, stacked: Sequence[Value]) -> dict[Any
         results = window(start)
         return list(map(jnp.add, totals, results)), results[len(totals) :]
 
-    zeros = [compat.vary_like(jnp.zeros(v.shape, v.dtype), v.aval) for v in averaged]
+    zeros = [ad.zeros_like_aval(value.aval) for value in averaged]
     totals, stacks = lax.scan(step, zeros, jnp.asarray(starts))
     env |= {value: total / len(starts) for value, total in zip(averaged, totals, strict=True)}
     env |= dict(zip(once, replay(after, env, once), strict=True))

@@ -39,9 +39,13 @@ class Window:
         return lax.dynamic_slice_in_dim(array, self.start, self.size, allow_negative_indices=False)
 
     @classmethod
-    def averaged(cls, array: Array) -> Array:
-        """Mark an array that differs between windows, and whose mean over them is the right one."""
-        return checkpoint_name(array, cls.AVERAGED)
+    def averaged(cls, array: Array, factor: int = 1) -> Array:
+        """`factor * array`, marked as differing between windows and right in the mean over them.
+
+        The mean is taken in float32 at least: a long sum overflows float16 and stalls in bfloat16.
+        """
+        wide = array.astype(jnp.promote_types(array.dtype, np.float32))
+        return checkpoint_name(factor * wide, cls.AVERAGED).astype(array.dtype)
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Directions:
 
     def extrapolated(self, part: Array) -> Array:
         """What stands for the sum over all directions, given `part`, that over a dense term."""
-        return Window.averaged(self.windows * part) if self.window else part
+        return Window.averaged(part, self.windows) if self.window else part
 
     def too_wide(self, width: int) -> bool:
         """Whether an indexed term with `width` slots should be stored dense."""

@@ -234,3 +234,15 @@ def test_the_laplacian_of_a_short_sum_of_large_slices_needs_no_reduction():
 
     assert_agrees(f, X, thresholds=["auto"])
     assert primitives(f, X)["reduce_sum"] == 1  # The value's.
+
+
+@pytest.mark.core
+def test_the_laplacian_of_a_short_sum_can_be_mapped_and_differentiated():
+    def f(x):
+        return jnp.sin(x[:, None] * normal(3, 2**13)).sum(0).mean()
+
+    def slopes(fn):
+        return jax.jit(jax.grad(lambda xs: jax.vmap(fn)(xs).sum()))(X)
+
+    assert_close(slopes(laplacian(f)), slopes(lambda x: jnp.trace(jax.hessian(f)(x))))
+    assert_agrees(laplacian(f), X[0])

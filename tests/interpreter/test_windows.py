@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import export, lax
 from jax.experimental import io_callback
 
 import sparselap
@@ -113,7 +113,7 @@ def test_under_vmap_and_grad():
     jax.tree.map(assert_close, gradient(chunk_size=4), gradient())
 
 
-def test_inside_shard_map():
+def test_with_sharded_walkers():
     script = """
 import jax, numpy as np, sparselap
 jax.config.update("jax_num_cpu_devices", 2)
@@ -122,6 +122,8 @@ each = jax.vmap(sparselap.laplacian(mixing, chunk_size=4))
 mesh, spec, x = jax.sharding.Mesh(jax.devices(), "w"), jax.P("w"), normal(4, 5, 3)
 sharded = jax.jit(jax.shard_map(each, mesh=mesh, in_specs=spec, out_specs=spec))
 np.testing.assert_allclose(sharded(x), jax.jit(each)(x), atol=1e-4)
+spread = jax.device_put(x, jax.NamedSharding(jax.make_mesh((2,), ("w",)), spec))
+np.testing.assert_allclose(jax.jit(each)(spread), jax.jit(each)(x), atol=1e-4)
 """
     assert (
         subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode
@@ -151,6 +153,45 @@ def test_a_callback_whose_result_would_change_between_windows_is_refused():
 
     with pytest.raises(NotImplementedError, match=r"test_windows.py:\d+.*io_callback.*chunk_size"):
         sparselap.laplacian(lambda x: lax.scan(step, mixing(x), length=2)[0], chunk_size=4)(X)
+
+
+def with_rule(body, look=lambda out: None):
+    def rule(a):
+        out = sparselap.forward_laplacian(body)(a)
+        look(out)
+        return out
+
+    marked = sparselap.custom_laplacian(body)
+    marked.deflaplacian(rule)
+    return marked
+
+
+def test_a_callback_after_a_rule_with_a_loop_runs_once():
+    calls, g = [], with_rule(lambda x: lax.scan(lambda h, _: (mixing(h), None), x, length=2)[0])
+
+    def f(x):
+        jax.debug.callback(calls.append, h := g(mixing(x)))
+        return jnp.sin(h)
+
+    got = jax.jit(sparselap.laplacian(f, chunk_size=4))(X)
+    jax.effects_barrier()
+    assert len(calls) == 1
+    assert_close(got, reference(f, X)[0][2])
+
+
+def test_an_effect_on_a_window_of_derivatives_is_refused():
+    g = with_rule(jnp.sin, lambda out: jax.debug.print("{}", out.laplacian))
+    with pytest.raises(NotImplementedError, match=r"test_windows.py:\d+.*side effect.*chunk_size"):
+        sparselap.laplacian(lambda x: g(mixing(x)), chunk_size=4)(X)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_many_windows_add_up_in_half_precision(dtype):
+    def f(x):
+        return ((jnp.sin(x) @ jnp.ones((1024, 4), dtype)) ** 2).sum()
+
+    assert jax.jit(sparselap.laplacian(f, chunk_size=np.uint8(2)))(jnp.zeros(1024, dtype)) == 8192
 
 
 @pytest.mark.core
@@ -192,7 +233,7 @@ def test_bad_size(size):
 
 
 def exported(fn, *args, platform):
-    return jax.export.export(jax.jit(fn), platforms=[platform])(*args).mlir_module()
+    return export.export(jax.jit(fn), platforms=[platform])(*args).mlir_module()
 
 
 @pytest.mark.core
@@ -213,6 +254,12 @@ def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
         return jax.jit(jax.grad(lambda xs: jax.vmap(transform)(xs)[2].sum()))(x[None])
 
     assert_close(slope(default), slope(whole))
+
+
+def test_by_default_symbolic_shapes_get_one_window():
+    laplacian = sparselap.laplacian(lambda x, z: jnp.sin(z * (x**2).sum()).sum(), argnums=0)
+    x, rows = normal(50), jax.ShapeDtypeStruct(export.symbolic_shape("b"), float)
+    assert_close(export.export(jax.jit(laplacian))(x, rows).call(x, x), laplacian(x, x))
 
 
 def test_by_default_sparse_programs_get_no_loop():
