@@ -105,7 +105,9 @@ class Call:
         )
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            results = schedule.run(interpreter, graph, walk, options.chunk_size)
+            results = schedule.run(
+                interpreter, graph, walk, options.chunk_size, list(moving.values())
+            )
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)
             for result, value in zip(results, graph.outputs, strict=True)

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from benchmarks import methods, models
+from benchmarks import methods, models, precision, scaling
 from benchmarks.__main__ import main
 from benchmarks.measure import measure
 from examples import local_energy
@@ -32,6 +32,19 @@ def test_a_method_that_disagrees_is_not_timed(monkeypatch):
 def test_a_setting_over_the_memory_limit_is_skipped_with_a_note():
     result = measure("pinn", small, ["sparselap"], 1, -1, print)
     assert not result.measurements and "needs" in result.notes[0]
+
+
+def test_scaling_prints_each_size_and_plots(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(scaling, "SETTINGS", scaling.SETTINGS[:1])  # folx is not a test dependency.
+    scaling.main(["--models", "node-mlp", "--largest", "300", "--plot", str(tmp_path / "plot.png")])
+    out = capsys.readouterr().out
+    assert "| node-mlp | 300 | sparselap |" in out and "1000" not in out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_precision_samples_the_square_of_the_wave_function():
+    gaussian = models.Workload(lambda _, x: -(x**2).sum() / 4, None, jax.numpy.zeros((2000, 2)))
+    assert precision.sampled(gaussian).var() == pytest.approx(1, abs=0.1)
 
 
 def test_example_agrees_with_autodiff(capsys):

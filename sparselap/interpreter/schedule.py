@@ -1,36 +1,46 @@
 """Whether a walk runs in windows, and in how large ones."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.export import is_symbolic_dim
 from jax.extend.core import jaxpr_as_fun
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Graph
+from sparselap.interpreter.graph import Graph, Value
 from sparselap.interpreter.jet import Jet, is_jet
 from sparselap.interpreter.walk import Interpreter
 from sparselap.interpreter.windows import CONTROL_FLOW, Walk, in_windows
+from sparselap.sparsity import Jacobian
 
-# On a CPU, a dense Jacobian of more bytes than this is faster in windows, which stay in cache.
-_CACHE = 2**21
-# A window has at least this many directions and bytes, or each operation's overhead would show.
-_FEWEST, _SMALLEST = 16, 2**19
+# On a CPU, a window of about this many bytes, over all walkers, stays in the cache.
+_CACHE = 3 * 2**20
+# With fewer directions in a window, or fewer windows, the loop costs more than it saves.
+_FEWEST_DIRECTIONS, _FEWEST_WINDOWS = 12, 3
 
 
 def run(
-    interpreter: Interpreter, graph: Graph, walk: Walk, chunk_size: int | None
+    interpreter: Interpreter,
+    graph: Graph,
+    walk: Walk,
+    chunk_size: int | None,
+    inputs: Sequence[Array],
 ) -> list[Jet | Any]:
-    """`walk(interpreter)`, which interprets `graph`."""
+    """`walk(interpreter)`, which interprets `graph` at `inputs`."""
     # `vmap` over sharded walkers can batch a loop only if all the loop's arrays know their mesh.
     on_mesh = compat.on_mesh_of([value.aval for value in graph.inputs])
-    if chunk_size is None and _may_pay(interpreter, graph):
-        with on_mesh:
-            return _as_suits_the_platform(interpreter, walk)
+    if chunk_size is None and _may_loop(interpreter, graph):
+        walkers, values = _walkers(inputs), (v for node in graph.nodes for v in node.outputs)
+        sizes = [walkers * _dense_bytes(interpreter, value) for value in values if value.tracked]
+        if not any(map(is_symbolic_dim, sizes)) and _pays(max(sizes, default=0)):
+            with on_mesh:
+                return _as_suits_the_platform(interpreter, walk, walkers)
     if chunk_size is None or chunk_size >= interpreter.directions.count:
         return walk(interpreter)
     _refuse_repeated_callbacks(graph)
@@ -38,23 +48,45 @@ def run(
         return in_windows(interpreter, walk, int(chunk_size))
 
 
-def _may_pay(interpreter: Interpreter, graph: Graph) -> bool:
+def _may_loop(interpreter: Interpreter, graph: Graph) -> bool:
     """Control flow would repeat its values and sparse terms in every window. And a user who sets
     the threshold gets no loop that they did not ask for."""
     count = interpreter.directions.count
-    tracked = [v for node in graph.nodes for v in node.outputs if v.tracked]
-    sizes = [math.prod(value.shape) * value.dtype.itemsize for value in tracked]
     return (
         interpreter.directions.threshold == "auto"
-        and not any(map(is_symbolic_dim, (count, *sizes)))
-        and count >= 3 * _FEWEST
-        and count * max(sizes, default=0) > _CACHE
+        and not is_symbolic_dim(count)
+        and count >= _FEWEST_WINDOWS * _FEWEST_DIRECTIONS
         and jax.default_backend() == "cpu"
         and not any(node.eqn.effects or node.name in CONTROL_FLOW for node in graph.nodes)
     )
 
 
-def _as_suits_the_platform(interpreter: Interpreter, walk: Walk) -> list[Jet | Any]:
+def _pays(dense_bytes: int) -> bool:
+    return dense_bytes > _FEWEST_WINDOWS * _CACHE
+
+
+def _dense_bytes(interpreter: Interpreter, like: Value | Jacobian) -> int:
+    return interpreter.directions.count * math.prod(like.shape) * like.dtype.itemsize
+
+
+def _walkers(inputs: Sequence[Array]) -> int:
+    """How many examples the `vmap`s around us map `inputs` over. One beyond a `jit` is not seen."""
+    sizes = []
+
+    @custom_vmap
+    def probe(arrays: Sequence[Array]) -> None:
+        pass
+
+    @probe.def_vmap
+    def _(size: int, _batched: Any, arrays: Sequence[Array]) -> tuple[None, None]:
+        sizes.append(size)
+        return probe(arrays), None
+
+    probe(lax.stop_gradient(inputs))
+    return math.prod(sizes)
+
+
+def _as_suits_the_platform(interpreter: Interpreter, walk: Walk, walkers: int) -> list[Jet | Any]:
     """Windows on a CPU if some dense Jacobian turns out large, and none on any other platform."""
     sizes = [0]
     watching = replace(
@@ -65,11 +97,12 @@ def _as_suits_the_platform(interpreter: Interpreter, walk: Walk) -> list[Jet | A
     def whole() -> list[Jet | Any]:
         return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)())
 
-    directions = interpreter.directions
-    outgrown = any(_outgrows(y, max(sizes)) for y in shapes if is_jet(y))
-    if max(sizes) <= _CACHE or outgrown or jaxpr.effects:  # A user's rule may have added effects.
+    directions, largest = interpreter.directions, max(sizes)
+    # The windows of an output's Jacobian are joined, which must not make the largest array of all.
+    outgrown = any(_dense_bytes(interpreter, y.jacobian) > largest for y in shapes if is_jet(y))
+    if not _pays(walkers * largest) or outgrown or jaxpr.effects:  # A user's rule may add effects.
         return whole()
-    size = max(_FEWEST, directions.count * _SMALLEST // max(sizes))
+    size = max(_FEWEST_DIRECTIONS, directions.count * _CACHE // (walkers * largest))
 
     def densified(y: Jet | Any) -> Jet | Any:
         if not is_jet(y):
@@ -84,12 +117,6 @@ def _as_suits_the_platform(interpreter: Interpreter, walk: Walk) -> list[Jet | A
         cpu=lambda: in_windows(interpreter, walk, size),
         default=lambda: list(map(densified, whole())),
     )
-
-
-def _outgrows(output: Jet, limit: int) -> bool:
-    """Whether joining the windows of an output's Jacobian would make the largest array of all."""
-    jacobian = output.jacobian
-    return jacobian.directions.count * math.prod(jacobian.shape) * jacobian.dtype.itemsize > limit
 
 
 def _refuse_repeated_callbacks(graph: Graph) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.masks import Matches
@@ -69,7 +69,8 @@ def multiply_in_window(
     if (entries < 0).any():
         labels: Labels = (SLOT, _NTH, *(x for x in data.labels if x not in (SLOT, _NTH)))
         found = Factor.of(window.cut(entries >= 0), (SLOT, _NTH)).arranged(labels)
-        data = Factor.of(keep(data.arranged(labels), found), labels)
+        # Stored here: fused into a large product, the select keeps XLA from vectorising it.
+        data = Factor.of(lax.optimization_barrier(keep(data.arranged(labels), found)), labels)
     factors = [data, *(short(picked(f, own)) if at.keys() & f.labels else f for f in others)]
     inner = {x: n for x, n in sizes.items() if x not in at}
     inner |= {SLOT: window.size, _NTH: entries.shape[1]}

@@ -236,24 +236,42 @@ def exported(fn, *args, platform):
     return export.export(jax.jit(fn), platforms=[platform])(*args).mlir_module()
 
 
-@pytest.mark.core
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default differs on a CPU alone")
-def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
-    def wide(x):
-        return jnp.sin(jnp.tanh(mixing(x) @ normal(3, 400)) @ normal(400, 50) / 20).sum()
+def wide(x):
+    return jnp.sin(jnp.tanh(mixing(x) @ normal(3, 400)) @ normal(400, 50) / 20).sum()
 
+
+on_a_cpu = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="only there are they a default"
+)
+
+
+@pytest.mark.core
+@on_a_cpu
+def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
     x, default = normal(40, 3), sparselap.value_grad_and_laplacian(wide)
     whole = sparselap.value_grad_and_laplacian(wide, chunk_size=WHOLE)
     jax.tree.map(assert_close, jax.jit(default)(x), jax.jit(whole)(x))
     assert "stablehlo.while" in exported(default, x, platform="cpu")
     assert "stablehlo.while" not in exported(default, x, platform="cuda")
-    assert "stablehlo.while" not in exported(default, x[:8], platform="cpu")
     assert "stablehlo.while" not in exported(sparselap.laplacian(wide, 6), x, platform="cpu")
 
     def slope(transform):
         return jax.jit(jax.grad(lambda xs: jax.vmap(transform)(xs)[2].sum()))(x[None])
 
     assert_close(slope(default), slope(whole))
+
+
+@pytest.mark.core
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("outer", "inner", "loops"), [(1, 1, False), (2, 2, False), (1, 9, True), (3, 3, True)]
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.grad], ids=["plain", "grad"])
+def test_by_default_the_batch_counts(outer, inner, loops, wrap):
+    mapped = jax.vmap(jax.vmap(wrap(sparselap.laplacian(wide))))
+    assert (
+        "stablehlo.while" in exported(mapped, normal(outer, inner, 12, 3), platform="cpu")
+    ) == loops
 
 
 def test_by_default_symbolic_shapes_get_one_window():
