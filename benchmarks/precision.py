@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,11 @@ from benchmarks import models
 from benchmarks.floor import fastest
 from benchmarks.measure import float64
 from benchmarks.models import Workload
+from sparselap.interpreter.rules import dot
 
-PRECISIONS = (None, "tensorfloat32", "bfloat16")
+PRECISIONS = (None, "tensorfloat32", "bfloat16", "float16")
+# A CPU has no TF32. float16 has the same mantissa and less range, so it shows the error to expect.
+_IMITATION = {"float16": (jnp.float16, jax.lax.Precision.HIGHEST)}
 
 
 def sampled(workload: Workload, steps: int = 400) -> Array:
@@ -39,6 +43,7 @@ def energies(workload: Workload, precision: Any) -> Any:
     return jax.jit(lambda params, xs: jax.lax.map(partial(one, params), xs))
 
 
+@mock.patch.dict(dot.PRECISIONS, _IMITATION)
 def main() -> None:
     print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}")
     print("| model | jacobian_precision | median error, Ha | largest error, Ha | ms |")
