@@ -8,7 +8,10 @@ import os
 import sys
 
 import jax
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
 
+from benchmarks import tables
 from benchmarks.measure import measure
 from benchmarks.workloads import ALL_CASES, CASES, DEEPQMC_CASES
 
@@ -46,7 +49,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"no workload is called {unknown[0]}; choose from {', '.join(ALL_CASES)}")
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-    for package in {"rich", *options.against} - {"loop"}:
+    for package in set(options.against) - {"loop"}:
         if not importlib.util.find_spec(package):
             parser.error(f"{package} is not installed: {_INSTALL}")
     if DEEPQMC_CASES.keys() & options.workloads and not importlib.util.find_spec("deepqmc"):
@@ -56,12 +59,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
-    # Imported once `parse` has said how to install them.
-    from rich.console import Console
-    from rich.progress import Progress, TimeElapsedColumn
-
-    from benchmarks import tables
-
     peers, names = sorted(set(options.against)), options.workloads or list(CASES)
     results, log = [], Console(stderr=True, highlight=False)
     with Progress(

@@ -194,7 +194,7 @@ def tied_attention(n: int, batch: int, width: int = 128, dets: int = 16) -> Work
     return Workload(fn, params, init.normal(batch, n, 3))
 
 
-def sparse_attention(n: int, batch: int, width: int = 64) -> Workload:
+def sparse_attention(n: int, batch: int, width: int = 64, features: int = 4) -> Workload:
     """One attention block on independent rows, written with an ordinary softmax."""
     init = Init()
 
@@ -202,27 +202,29 @@ def sparse_attention(n: int, batch: int, width: int = 64) -> Workload:
         q, k, v = (jnp.tanh(x @ w) for w in p)
         return jnp.tanh(jax.nn.softmax(q @ k.T / width**0.5) @ v).sum()
 
-    return Workload(fn, [init.matrix(4, width) for _ in range(3)], init.normal(batch, n, 4))
+    params = [init.matrix(features, width) for _ in range(3)]
+    return Workload(fn, params, init.normal(batch, n, features))
 
 
-def node_mlp(n: int, batch: int) -> Workload:
+def node_mlp(n: int, batch: int, features: int = 4) -> Workload:
     """Ten layers applied to each of `n` rows on its own."""
     init = Init()
-    sizes = [4] + [100] * 10 + [1]
+    sizes = [features] + [100] * 10 + [1]
 
     def fn(p: list, h: jax.Array) -> jax.Array:
         for w in p[:-1]:
             h = jax.nn.silu(dense(w, h))
         return dense(p[-1], h).sum()
 
-    return Workload(fn, list(map(init.dense, sizes[:-1], sizes[1:])), init.normal(batch, n, 4))
+    params = list(map(init.dense, sizes[:-1], sizes[1:]))
+    return Workload(fn, params, init.normal(batch, n, features))
 
 
-def mixed_mlp(n: int, batch: int, width: int = 100) -> Workload:
+def mixed_mlp(n: int, batch: int, width: int = 100, features: int = 4) -> Workload:
     """Layers that alternate between rows and columns: dense after the first pair."""
     init = Init()
     params = [
-        (init.dense(width if i else n, width), init.dense(width if i else 4, width))
+        (init.dense(width if i else n, width), init.dense(width if i else features, width))
         for i in range(5)
     ]
 
@@ -231,7 +233,7 @@ def mixed_mlp(n: int, batch: int, width: int = 100) -> Workload:
             h = jnp.tanh(dense(along, jax.nn.silu(dense(across, h.T).T)))
         return h.sum()
 
-    return Workload(fn, params, init.normal(batch, n, 4))
+    return Workload(fn, params, init.normal(batch, n, features))
 
 
 def pinn(n: int, batch: int, hidden: tuple[int, ...] = (768, 768, 512, 512)) -> Workload:
@@ -259,4 +261,47 @@ def neighbour_net(n: int, batch: int, width: int = 64, neighbours: int = 8) -> W
         h = jnp.tanh(dense(p[0], edges)).mean(1)
         return jnp.tanh(dense(p[2], jnp.tanh(dense(p[1], h)))).sum()
 
+    return Workload(fn, params, init.normal(batch, n, 3))
+
+
+def patch_mlp(n: int, batch: int, patch: int, width: int = 128) -> Workload:
+    """One network on each run of `patch` neighbouring inputs: a width anywhere up to `n`."""
+    init = Init()
+    sizes = [patch, width, width, width, 1]
+
+    def fn(p: list, x: jax.Array) -> jax.Array:
+        h = x[(np.arange(n)[:, None] + np.arange(patch)) % n]
+        for w in p[:-1]:
+            h = jnp.tanh(dense(w, h))
+        return dense(p[-1], h).sum()
+
+    return Workload(fn, list(map(init.dense, sizes[:-1], sizes[1:])), init.normal(batch, n))
+
+
+def stencil(n: int, batch: int, steps: int, channels: int = 1) -> Workload:
+    """Nonlinear diffusion on a periodic `n` by `n` grid. Each step widens every Jacobian."""
+    init = Init()
+
+    def fn(p: list, x: jax.Array) -> jax.Array:
+        u = x[..., None] * p[0]
+        for w in p[1:]:
+            around = sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1))
+            u = jnp.tanh((u + around / 4) @ w)
+        return u.sum()
+
+    params = [init.normal(channels), *(init.matrix(channels, channels) for _ in range(steps))]
+    return Workload(fn, params, init.normal(batch, n, n))
+
+
+def graph_net(n: int, batch: int, layers: int = 4, width: int = 32) -> Workload:
+    """Message passing on a fixed random graph, in which each node hears three others."""
+    init = Init()
+    heard = init.rng.integers(n, size=(n, 3))
+
+    def fn(p: list, h: jax.Array) -> jax.Array:
+        for w in p:
+            h = jnp.tanh(dense(w, h + h[heard].mean(1)))
+        return h.sum()
+
+    params = [init.dense(width if i else 3, width) for i in range(layers)]
     return Workload(fn, params, init.normal(batch, n, 3))

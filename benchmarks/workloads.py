@@ -50,6 +50,31 @@ CASES: dict[str, Case] = {
     ),
 }
 
+# For the sweep over thresholds: awkward sizes, and models with widths between narrow and dense.
+AWKWARD: dict[str, Callable[[], Workload]] = {
+    "node-mlp-101x5": partial(models.node_mlp, 101, 20, features=5),
+    "node-mlp-2x5": partial(models.node_mlp, 2, 512, features=5),
+    "node-mlp-1x1": partial(models.node_mlp, 1, 2048, features=1),
+    "mixed-mlp-101x5": partial(models.mixed_mlp, 101, 2, features=5),
+    "sparse-attention-101x5": partial(models.sparse_attention, 101, 4, features=5),
+    "sparse-attention-2": partial(models.sparse_attention, 2, 1024),
+    "pinn-1": partial(models.pinn, 1, 512),
+    "psiformer-2": partial(models.psiformer, 2, 128),
+    "psiformer-4": partial(models.psiformer, 4, 32),
+    "lapnet-2": partial(models.lapnet, 2, 128),
+    "lapnet-4": partial(models.lapnet, 4, 32),
+    "ferminet-2": partial(models.ferminet, 2, 128),
+    "ferminet-4": partial(models.ferminet, 4, 64),
+    "tied-attention-2": partial(models.tied_attention, 2, 256),
+    "slater-jastrow-2": partial(models.slater_jastrow, 2, 2048),
+    "slater-jastrow-6": partial(models.slater_jastrow, 6, 256),
+    "neighbour-net-2": partial(models.neighbour_net, 2, 1024, neighbours=1),
+    "patch-mlp-30": partial(models.patch_mlp, 30, 32, patch=20),
+    "stencil-12": partial(models.stencil, 12, 32, steps=10),
+    "stencil-12x16": partial(models.stencil, 12, 4, steps=10, channels=16),
+    "graph-net-60": partial(models.graph_net, 60, 16),
+}
+
 
 def _deepqmc(ansatz: str, molecule: str, batch: int) -> Workload:
     from benchmarks import deepqmc  # Importing DeepQMC changes JAX's matmul precision.

@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING
 from sparselap import from_folx
 from sparselap.batching import batched_vmap
 from sparselap.custom import custom_laplacian
+from sparselap.diagnostics.check import check
+from sparselap.diagnostics.dependencies import jacobian_sparsity
+from sparselap.diagnostics.explain import explain
+from sparselap.diagnostics.tune import tune
 from sparselap.operators import ForwardLaplacianOperator, LoopLaplacianOperator
 from sparselap.transforms import (
     forward_laplacian,
@@ -19,10 +23,14 @@ __all__ = [
     "LoopLaplacianOperator",
     "Triple",
     "batched_vmap",
+    "check",
     "custom_laplacian",
+    "explain",
     "forward_laplacian",
+    "jacobian_sparsity",
     "kinetic_energy",
     "laplacian",
+    "tune",
     "value_grad_and_laplacian",
 ]
 

@@ -73,7 +73,10 @@ class Call:
         return cls(fn, checked(chosen[0]) if single else tuple(map(checked, chosen)))
 
     def propagate(
-        self, options: Options, weights: Sequence[Array] | None = None
+        self,
+        options: Options,
+        weights: Sequence[Array] | None = None,
+        adapt: Callable[[Interpreter], Interpreter] = lambda interpreter: interpreter,
     ) -> tuple[Any, Any]:
         """The outputs, with a `Jet` for each leaf that has derivatives, and the plain aux."""
         leaves, structure = flatten_to_triples(self.inputs)
@@ -106,7 +109,7 @@ class Call:
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             results = schedule.run(
-                interpreter, graph, walk, options.chunk_size, list(moving.values())
+                adapt(interpreter), graph, walk, options.chunk_size, list(moving.values())
             )
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)

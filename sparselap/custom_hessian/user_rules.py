@@ -54,6 +54,7 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
     apart = [n for n, level in enumerate(levels) if all(level[i] for i in moving)]
     axes = [[sum(level[i] for level in levels[:n]) for n in apart] for i in moving]
     slots = sparsity.bundle([args[i].jacobian for i in moving], axes)
+    site.loss = "custom"
     parts: list[Parts] = [(jet.value,) for jet in args]
     for i, array in zip(moving, slots.arrays, strict=True):
         # The rule adds one window's curvature, so it gets that window's share of the Laplacian.

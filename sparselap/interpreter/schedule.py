@@ -15,7 +15,7 @@ from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Value
 from sparselap.interpreter.jet import Jet, is_jet
-from sparselap.interpreter.walk import Interpreter
+from sparselap.interpreter.walk import Apply, Interpreter, Site
 from sparselap.interpreter.windows import CONTROL_FLOW, Walk, in_windows
 from sparselap.sparsity import Jacobian
 
@@ -89,9 +89,13 @@ def _walkers(inputs: Sequence[Array]) -> int:
 def _as_suits_the_platform(interpreter: Interpreter, walk: Walk, walkers: int) -> list[Jet | Any]:
     """Windows on a CPU if some dense Jacobian turns out large, and none on any other platform."""
     sizes = [0]
-    watching = replace(
-        interpreter, observe=lambda jet: sizes.append(sparsity.dense_bytes(jet.jacobian))
-    )
+
+    def measured(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Jet | Any]:
+        results = apply(site, operands)
+        sizes.extend(sparsity.dense_bytes(y.jacobian) for y in results if is_jet(y))
+        return results
+
+    watching = replace(interpreter, observe=measured)
     jaxpr, shapes = jax.make_jaxpr(lambda: walk(watching), return_shape=True)()
 
     def whole() -> list[Jet | Any]:

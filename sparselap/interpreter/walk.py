@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,10 @@ from sparselap.sparsity import Contraction, Directions, Jacobian
 
 # `rule(site, *operands)` returns a jet, or a list with a jet or a plain array for each output.
 Rule = Callable[..., Any]
+# Why a rule's Jacobians may be wider than the true ones: an index or an order that is known only at
+# run time, a primitive without a sparse rule, or a user's rule.
+Loss = Literal["index", "order", "primitive", "custom"]
+Apply = Callable[["Site", Sequence[Jet]], list[Jet | Any]]
 
 
 class Match(NamedTuple):
@@ -50,7 +54,8 @@ class Interpreter:
     rules: RuleSet
     directions: Directions
     jacobian_precision: str | None = None  # For products of a Jacobian with a constant matrix.
-    observe: Callable[[Jet], None] = lambda _: None  # Sees each rule's results.
+    # `observe(apply, site, operands)` runs each rule, as `apply(site, operands)`.
+    observe: Callable[..., list[Jet | Any]] = lambda apply, *args: apply(*args)
     effects: bool = True  # Otherwise someone else runs the prints of nested jaxprs.
     second_order: bool = True  # Otherwise only Jacobians are needed.
     depth: int = 0  # How many derivative rules enclose this walk.
@@ -87,7 +92,7 @@ class Interpreter:
                 if any(isinstance(read(value), Jet) for value in operands):
                     jets = [self.as_jet(read(v), v, v in vanishing) for v in operands]
                     inner = replace(self, second_order=False) if node in first_order else self
-                    results = inner._apply(rule, Site(inner, node, values), jets)
+                    results = self.observe(partial(_apply, rule), Site(inner, node, values), jets)
                 else:
                     results = node.bind(*values)
             env.update(zip(node.outputs, results, strict=True))
@@ -111,22 +116,20 @@ class Interpreter:
                 wanted.update(matches[node].operands)
         return matches
 
-    def _apply(self, rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]:
-        results = rule(site, *operands)
-        results = [results] if isinstance(results, Jet) else results
-        return [self._finished(*pair) for pair in zip(results, site.node.outputs, strict=True)]
 
-    def _finished(self, result: Jet | Any, output: Value) -> Jet | Any:
+def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]:
+    def finished(result: Jet | Any, output: Value) -> Jet | Any:
         if not (isinstance(result, Jet) and result.tracked and output.tracked):
             return value_of(result)
-        laplacian = result.laplacian if self.second_order else None
+        laplacian = result.laplacian if site.interpreter.second_order else None
         if laplacian is not None:
             laplacian = jnp.broadcast_to(laplacian.astype(output.dtype), output.shape)
         jacobian = sparsity.convert(result.jacobian, output.dtype)
-        self.observe(
-            jet := Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
-        )
-        return jet
+        return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
+
+    results = rule(site, *operands)
+    results = [results] if isinstance(results, Jet) else results
+    return [finished(*pair) for pair in zip(results, site.node.outputs, strict=True)]
 
 
 _NO_MATCH = Match(lambda: None, ())
@@ -139,6 +142,7 @@ class Site:
     interpreter: Interpreter
     node: Node
     arguments: list[Any] = field(repr=False)  # The values of the node's inputs.
+    loss: Loss | None = None  # A rule sets it, for `explain`.
 
     @property
     def params(self) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from sparselap.sparsity.jacobian import (
     from_dense,
     is_local,
     seed,
+    stored_bytes,
+    width,
 )
 from sparselap.sparsity.pointwise import (
     conjugate,
@@ -64,9 +66,11 @@ __all__ = [
     "seed",
     "select",
     "storage",
+    "stored_bytes",
     "sum_over",
     "take",
     "transpose",
     "unrolled_sum",
     "unstack",
+    "width",
 ]

@@ -78,7 +78,8 @@ def unstack(jacobian: Jacobian) -> tuple[list[Array], Callable[..., Jacobian]]:
         return [pack(jacobian, None).swapaxes(0, 1)], lambda data: from_dense(row.directions, data)
     masks = [term.mask for term in jacobian._terms if term.mask]
     own, common = cover(masks), cover(masks, [0])
-    if common.width <= 2 * own.width and not row.directions.too_wide(common.width):
+    affordable = common.width <= 2 * own.width or row.directions.threshold is None
+    if affordable and not row.directions.too_wide(common.width):
         mask = Mask(common.index[:, 0], common.count)
         return [pack(jacobian, common).swapaxes(0, 1)], lambda data: row._with([Term(mask, data)])
     # The index travels with the data, so only one row at a time is ever dense.

@@ -53,11 +53,12 @@ class Directions:
     """`count` directions. It is the input's size only when the seed is the identity.
 
     Indexed terms always hold all directions. Dense terms hold those of the `window`, if there is
-    one, and a Laplacian is then right in the mean over all windows.
+    one, and a Laplacian is then right in the mean over all windows. A `threshold` of None
+    keeps a mask on every term, however wide.
     """
 
     count: int
-    threshold: Threshold = "auto"
+    threshold: Threshold | None = "auto"
     window: Window | None = None
 
     @property
@@ -75,6 +76,8 @@ class Directions:
 
     def too_wide(self, width: int) -> bool:
         """Whether an indexed term with `width` slots should be stored dense."""
+        if self.threshold is None:
+            return False
         if width >= self.count:
             return True
         if isinstance(self.threshold, str):

@@ -86,6 +86,17 @@ def dense_bytes(jacobian: Jacobian) -> int:
     return jacobian.dtype.itemsize * sum(t.data.size for t in jacobian._terms if t.mask is None)
 
 
+def stored_bytes(jacobian: Jacobian) -> int:
+    """The size of all terms' `data` and scales."""
+    return jacobian.dtype.itemsize * sum(part.size for part in jax.tree.leaves(jacobian))
+
+
+def width(jacobian: Jacobian) -> int:
+    """How many directions each element has slots for."""
+    count = jacobian.directions.count
+    return min(sum(t.mask.width if t.mask else count for t in jacobian._terms), count)
+
+
 def dependencies(jacobian: Jacobian) -> np.ndarray:
     """Booleans `(directions, *shape)`: where the Jacobian can be non-zero."""
     count, size = jacobian.directions.count, math.prod(jacobian.shape)

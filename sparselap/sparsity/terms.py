@@ -70,7 +70,10 @@ class Term:
     def tidied(self, directions: Directions) -> "Term | None":
         """Without needless slots, and dense if it is too wide. None if nothing is left."""
         if self.mask is None:
-            return self
+            if directions.threshold is not None:
+                return self
+            index = np.arange(len(self.data), dtype=np.int32).reshape(-1, *(1,) * len(self.extent))
+            return replace(self, mask=Mask(index, directions.count))
         if not self.mask.used.any():
             return None
         mask = self.mask.packed()

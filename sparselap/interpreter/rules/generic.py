@@ -13,7 +13,7 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, is_inexact
 from sparselap.interpreter.jet import Jet, total
 from sparselap.interpreter.pushforwards import Pushforward, forward, replaced
-from sparselap.interpreter.walk import Rule, Site
+from sparselap.interpreter.walk import Loss, Rule, Site
 
 Axes = Sequence[int]
 
@@ -54,12 +54,15 @@ def nested_jvp(
     inputs: Sequence[Axes] | None = None,
     outputs: Sequence[Axes] | None = None,
     pushforward: Pushforward = forward,
+    loss: Loss | None = "primitive",
 ) -> list[Jet | Any]:
     """J = f′ J,  L = f′ L + Σ f″[J, J].
 
     `inputs` and `outputs` list, for each operand and output, the axes whose positions the primitive
-    treats on their own. Jacobians stay sparse along those.
+    treats on their own. Jacobians stay sparse along those. `loss` says why they cannot along the
+    others, and is None if the primitive really mixes all those positions.
     """
+    site.loss = loss
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
     # A user's rule may index a constant by a tracer, which a NumPy array would refuse.
     fn = restricted(
@@ -90,15 +93,16 @@ def nested_jvp(
     return results
 
 
-def _independent(axes_of: Callable[[dict[str, Any], int], Axes]) -> Rule:
+def _independent(
+    axes_of: Callable[[dict[str, Any], int], Axes], loss: Loss | None = "primitive"
+) -> Rule:
     """For a primitive whose operands and outputs all have the same independent axes, given as a
     function of its parameters and its first operand's rank."""
 
     def rule(site: Site, *operands: Jet) -> list[Jet | Any]:
         axes = list(axes_of(site.params, len(site.node.inputs[0].shape)))
-        return nested_jvp(
-            site, *operands, inputs=[axes] * len(operands), outputs=[axes] * len(site.node.outputs)
-        )
+        inputs, outputs = [axes] * len(operands), [axes] * len(site.node.outputs)
+        return nested_jvp(site, *operands, inputs=inputs, outputs=outputs, loss=loss)
 
     return rule
 
@@ -130,15 +134,15 @@ RULES: dict[str, Rule] = (
     )
     | dict.fromkeys(
         ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"),
-        _independent(lambda _, rank: range(rank - 2)),
+        _independent(lambda _, rank: range(rank - 2), None),
     )
     | dict.fromkeys(
         ("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _independent(_unpooled)
     )
     | {
-        "sort": _independent(lambda p, rank: _all_but(p["dimension"], rank)),
-        "top_k": _independent(lambda p, rank: _all_but(compat.top_k_axis(p, rank), rank)),
-        "fft": _independent(lambda p, rank: range(rank - len(p["fft_lengths"]))),
+        "sort": _independent(lambda p, rank: _all_but(p["dimension"], rank), "order"),
+        "top_k": _independent(lambda p, rank: _all_but(compat.top_k_axis(p, rank), rank), "order"),
+        "fft": _independent(lambda p, rank: range(rank - len(p["fft_lengths"])), None),
         "conv_general_dilated": _convolution,
     }
 )

@@ -77,7 +77,12 @@ def _gather(site: Site, operand: Jet, indices: Jet) -> list[Jet | Any]:
     if (known := site.static(1)) is None:
         axes = windows.independent
         return nested_jvp(
-            site, operand, indices, inputs=[list(axes), ()], outputs=[list(axes.values())]
+            site,
+            operand,
+            indices,
+            inputs=[list(axes), ()],
+            outputs=[list(axes.values())],
+            loss="index",
         )
     coordinates, inside = windows.locate(known)
 
@@ -98,7 +103,11 @@ def _scatter(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet |
     if (known := site.static(1)) is None or (name == "scatter" and site.params["update_jaxpr"]):
         axes = windows.independent
         return nested_jvp(
-            site, *operands, inputs=[list(axes), (), list(axes.values())], outputs=[list(axes)]
+            site,
+            *operands,
+            inputs=[list(axes), (), list(axes.values())],
+            outputs=[list(axes)],
+            loss="index" if known is None else "primitive",
         )
     if 0 in (*site.shape, *windows.shape):
         return linear_jets(site, operands, operand.jacobian)
@@ -156,7 +165,7 @@ def _along_whole_axes(
     site: Site, operands: Sequence[Jet], shape: Shape, window: Shape
 ) -> list[Jet | Any]:
     axes = [axis for axis, size in enumerate(shape) if window[axis] == size]
-    return nested_jvp(site, *operands, inputs=[axes] * len(operands), outputs=[axes])
+    return nested_jvp(site, *operands, inputs=[axes] * len(operands), outputs=[axes], loss="index")
 
 
 def _dynamic_slice(site: Site, *operands: Jet) -> list[Jet | Any]:

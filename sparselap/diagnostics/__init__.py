@@ -1,0 +1,1 @@
+"""Looking into a function's Laplacian: its sparsity, its cost, its speed and its correctness."""

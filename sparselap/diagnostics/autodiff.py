@@ -1,0 +1,74 @@
+"""The reference for `check`: two nested derivatives, along one direction at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sparselap import arguments
+from sparselap.diagnostics.subject import Subject
+from sparselap.interpreter.pushforwards import Pushforward, by_rows, forward, replaced
+from sparselap.triple import Triple, flatten_to_triples, is_triple
+
+
+def reference(subject: Subject) -> Callable[[Sequence[Array], Sequence[Array]], Any]:
+    """A compiled function like `subject.transformed`."""
+    refusals = []
+    for push in (forward, by_rows):  # A `custom_vjp` has no forward mode.
+        compiled = jax.jit(partial(_triples, subject, push))
+        try:
+            compiled.lower(*subject.arrays())
+            return compiled
+        except (NotImplementedError, TypeError, ValueError) as error:
+            refusals.append(error)
+    raise arguments.error(
+        NotImplementedError,
+        f"plain autodiff cannot differentiate `{subject.name}` twice ({refusals[0]}), so there is "
+        "no reference. Write the body of each custom_laplacian function in differentiable JAX.",
+    ) from refusals[0]
+
+
+def _triples(
+    subject: Subject, push: Pushforward, inputs: Sequence[Array], constants: Sequence[Array]
+) -> Any:
+    call = subject.call(inputs, constants)
+    leaves, structure = flatten_to_triples(call.inputs)
+    seeds = {i: leaf for i, leaf in enumerate(leaves) if is_triple(leaf)}
+    moving = {i: seed.x for i, seed in seeds.items()} or dict(enumerate(leaves))
+    xs = tuple(moving.values())
+    weights: Sequence[Any] = subject.weights(call) or [1] * len(xs)
+    *firsts, size = accumulate((x.size for x in xs), initial=0)
+    rows = [seed.jacobian.dense_array for seed in seeds.values()]
+
+    def direction(d: Array) -> tuple[Array, ...]:
+        return tuple(row[d] for row in rows) or tuple(
+            weight * jax.nn.one_hot(d - first, x.size, dtype=x.dtype).reshape(x.shape)
+            for x, first, weight in zip(xs, firsts, weights, strict=True)
+        )
+
+    def outputs(*at: Array) -> tuple[list[Array], Any]:
+        found = call.fn(structure.unflatten(replaced(leaves, moving, at)))[0]
+        return jax.tree.flatten(jax.tree.map(jnp.asarray, found))
+
+    values, out_structure = outputs(*xs)
+    floating = [k for k, y in enumerate(values) if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+    def fn(*at: Array) -> list[Array]:
+        ys, _ = outputs(*at)
+        return [ys[k] for k in floating]
+
+    def along(d: Array) -> tuple[list[Array], list[Array]]:
+        v = direction(d)
+        return push(fn, xs, v), push(lambda *at: push(fn, at, v), xs, v)
+
+    jacobians, seconds = lax.map(along, jnp.arange(len(rows[0]) if rows else size))
+    laplacians = [second.sum(0) for second in seconds]
+    if seeds:
+        carried = push(fn, xs, tuple(seed.laplacian for seed in seeds.values()))
+        laplacians = list(map(jnp.add, laplacians, carried))
+    triples = map(Triple, (values[k] for k in floating), jacobians, laplacians)
+    return jax.tree.unflatten(out_structure, replaced(values, floating, triples))

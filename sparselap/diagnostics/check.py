@@ -1,0 +1,106 @@
+"""Comparing the forward pass with plain autodiff."""
+
+import warnings
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from sparselap import arguments
+from sparselap.custom_hessian.marker import marker_p
+from sparselap.diagnostics import agreement, autodiff
+from sparselap.diagnostics.agreement import Difference, Results
+from sparselap.diagnostics.subject import Subject
+from sparselap.interpreter import compat
+
+# A pass that needs a wider tolerance than this says little.
+_CONCLUSIVE = 1e-2
+
+
+def check(
+    f: Callable[..., Any],
+    *args: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **options: Any,
+) -> None:
+    """Assert that `forward_laplacian(f, **options)(*args)` agrees with plain autodiff.
+
+    >>> check(lambda x: jnp.linalg.slogdet(jnp.outer(x, x) + jnp.eye(3))[1], jnp.arange(3.0))
+
+    The reference differentiates the body of each `custom_laplacian` function, so this tests their
+    rules. Both sides run in the types of `args`, with matrix products at full precision.
+
+    Args:
+        f: The function.
+        *args: Its positional arguments, for one walker.
+        rtol: The relative tolerance. By default it is the square root of the machine epsilon of
+            `f`'s narrowest type, plus what rounding is measured to change at these arguments.
+        atol: The absolute tolerance. With either tolerance given, rounding is not measured.
+        **options: Those of `forward_laplacian`.
+
+    Raises:
+        AssertionError: An output's value, Jacobian or Laplacian differs, or the reference is not
+            finite. The message names the output, the element and the size of the error.
+    """
+    for name, tolerance in (("rtol", rtol), ("atol", atol)):
+        if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+            raise arguments.error(
+                ValueError, f"{name}={tolerance!r} is not valid. Pass a number, 0 or more."
+            )
+    subject = Subject("check", f, args, options)
+    inputs, constants = subject.arrays()
+
+    def method(fn: Callable[..., Any]) -> agreement.Method:
+        return lambda xs: agreement.results(fn(xs, constants))
+
+    with jax.default_matmul_precision("highest"):
+        jaxpr = subject.plain()
+        equations = [eqn for outer in jaxpr.eqns for eqn in compat.equations(outer)]
+        got = (ours := method(jax.jit(subject.transformed)))(inputs)
+        wanted = (reference := method(autodiff.reference(subject)))(inputs)
+        _require_finite(got, wanted)
+        eps = agreement.epsilon(subject, jaxpr)
+        allowed = agreement.tolerances(wanted, eps**0.5 if rtol is None else rtol, atol, eps)
+        found = suspected = list(agreement.differences(got, wanted, allowed))
+        if found and rtol is None and atol is None:
+            allowed = agreement.with_rounding(allowed, inputs, eps, ours, reference)
+            found = list(agreement.differences(got, wanted, allowed))
+    if found:
+        marks = {eqn.params["mark"] for eqn in equations if eqn.primitive is marker_p}
+        rules = ", ".join(sorted({f"`{mark.name}` (called at {mark.location})" for mark in marks}))
+        lines = [f"sparselap and plain autodiff disagree on `{subject.name}`."]
+        lines += [f"  {_describe(difference)}" for difference in found]
+        lines += [f"Check the custom_laplacian rule of {rules}."] * bool(rules)
+        raise arguments.error(AssertionError, "\n".join(lines))
+    worst = max(suspected, key=lambda difference: difference.relative, default=None)
+    if worst and worst.relative > _CONCLUSIVE:
+        warnings.warn(
+            f"The check of `{subject.name}` says little, since rounding alone moves its results "
+            f"this far. {_describe(worst)} Check again in float64, or at other arguments.",
+            stacklevel=2,
+        )
+
+
+def _describe(d: Difference) -> str:
+    index = f" at {list(d.position)}" if d.position else ""
+    return (
+        f"{d.quantity[0].upper()}{d.quantity[1:]} of {d.output}{index}: {d.got:.8g}, but autodiff "
+        f"gives {d.wanted:.8g}. The error is {d.error:.1e} (relative {d.relative:.1e}), and the "
+        f"tolerance {d.tolerance:.1e}."
+    )
+
+
+def _require_finite(got: Results, wanted: Results) -> None:
+    for (output, quantity), array in wanted.items():
+        if count := np.count_nonzero(~np.isfinite(array)):
+            ours = "is finite" if np.isfinite(got[output, quantity]).all() else "is not either"
+            raise arguments.error(
+                AssertionError,
+                f"the reference is not finite: plain autodiff gives NaN or inf in {count} of "
+                f"{array.size} element(s) of the {quantity} of {output}, so there is nothing to "
+                f"compare with. sparselap's {ours}. Check at other arguments, away from points "
+                "such as the norm of a zero vector.",
+            )

@@ -1,0 +1,61 @@
+"""Which inputs each output element depends on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, PyTree
+
+from sparselap import sparsity
+from sparselap.diagnostics.subject import Subject
+from sparselap.interpreter.jet import Jet, is_jet
+from sparselap.interpreter.walk import Interpreter
+from sparselap.sparsity import Directions
+
+
+def jacobian_sparsity(
+    f: Callable[..., Any],
+    *args: Any,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+) -> PyTree[Bool[np.ndarray, " directions *shape"]]:
+    """For each output of `f`, where its `jacobian.dense_array` can be non-zero.
+
+    >>> print(jacobian_sparsity(lambda x: x[1:] * x[:-1], jnp.zeros(3)).astype(int))
+    [[1 0]
+     [1 1]
+     [0 1]]
+
+    The masks hold for all values of the arguments' arrays, which may be `jax.ShapeDtypeStruct`s.
+    An operation without a sparse rule marks all that it might mix. An output without derivatives
+    gets a mask that is false throughout.
+
+    Args:
+        f: The function. It is traced, and never run.
+        *args: Its positional arguments.
+        argnums: As for `forward_laplacian`.
+        has_aux: `f` returns `(output, aux)`. The aux gets no mask.
+    """
+    found: dict[str, Any] = {}
+
+    def adapt(interpreter: Interpreter) -> Interpreter:
+        found["count"] = interpreter.directions.count
+        return exact(interpreter)
+
+    def mask(output: Jet | Any) -> np.ndarray:
+        if isinstance(output, Jet):
+            return sparsity.dependencies(output.jacobian)
+        return np.zeros((found["count"], *jnp.shape(output)), bool)
+
+    subject = Subject("jacobian_sparsity", f, args, {"argnums": argnums, "has_aux": has_aux})
+    subject.trace(adapt, lambda ys: found.update(masks=jax.tree.map(mask, ys, is_leaf=is_jet)))
+    return found["masks"]
+
+
+def exact(interpreter: Interpreter) -> Interpreter:
+    """An interpreter that follows only Jacobians, and never gives up a mask."""
+    directions = Directions(interpreter.directions.count, threshold=None)
+    return replace(Interpreter(interpreter.rules, directions), second_order=False)

@@ -1,0 +1,74 @@
+"""Showing results in a terminal, in a notebook and as a plot. Imports rich and matplotlib late."""
+
+import io
+import shutil
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from sparselap import arguments
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.table import Table
+
+_NOTEBOOK_COLUMNS = 100
+_HTML = '<pre style="line-height: 1.3; white-space: pre; overflow-x: auto">{code}</pre>'
+
+
+class Printable(ABC):
+    """Prints the same under `print`, at a prompt, under `rich.print` and in a notebook.
+
+    `__rich__` wraps each string from the user's code in `Text`, so that none is read as markup. It
+    keeps to ASCII otherwise, which any terminal and log file can take.
+    """
+
+    @abstractmethod
+    def __rich__(self) -> "RenderableType": ...
+
+    def __repr__(self) -> str:
+        text = self._recorded(shutil.get_terminal_size().columns).export_text()
+        return "\n".join(line.rstrip() for line in text.splitlines())
+
+    def _repr_html_(self) -> str:
+        return self._recorded(_NOTEBOOK_COLUMNS).export_html(code_format=_HTML, inline_styles=True)
+
+    def _recorded(self, columns: int) -> "Console":
+        from rich.console import Console
+
+        console = Console(file=io.StringIO(), width=columns, record=True, force_jupyter=False)
+        console.print(self)
+        return console
+
+
+def table(*columns: str) -> "Table":
+    """A table without lines. A heading that starts with `>` is aligned to the right."""
+    from rich.table import Table
+
+    result = Table(box=None, pad_edge=False)
+    for column in columns:
+        right = column.startswith(">")
+        result.add_column(
+            column.lstrip(">"), justify="right" if right else "left", no_wrap=True, overflow="crop"
+        )
+    return result
+
+
+def amount(number: float, unit: str) -> str:
+    """Three digits and an SI prefix: `amount(12345, "B")` is `12.3 kB`."""
+    prefixes = {1e15: "P", 1e12: "T", 1e9: "G", 1e6: "M", 1e3: "k", 1: "", 1e-3: "m", 1e-6: "u"}
+    if unit == "s":
+        prefixes = {size: prefix for size, prefix in prefixes.items() if size <= 1}
+    size = next((size for size in prefixes if number >= 0.9995 * size), 1)
+    return f"{number / size:.3g} {prefixes[size]}{unit}"
+
+
+def subplots(*args: Any, **kwargs: Any) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise arguments.error(
+            ImportError,
+            "`plot` needs matplotlib. Run `pip install matplotlib`, or install sparselap with its "
+            "`plot` extra.",
+        ) from error
+    return pyplot.subplots(*args, layout="constrained", **kwargs)

@@ -1,0 +1,61 @@
+"""The line of the user's source that a node comes from."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from jax.extend import core, source_info_util
+
+from sparselap.interpreter.graph import Node
+from sparselap.interpreter.location import user_line
+
+# Their layers are called from the user's lines, which say more than the layer's own.
+_LIBRARIES = ("sparselap", "einops", "equinox", "flax", "haiku", "jaxtyping", "kfac_jax", "optax")
+_FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \((.*)\)")
+_PACKAGE = Path(__file__).parents[1]
+# Beyond a frame in one of these lies the code that called us, and not the traced function.
+_ENTRANCES = (str(_PACKAGE / "tracing.py"), str(_PACKAGE / "interpreter") + os.sep)
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class Origin(NamedTuple):
+    place: Place
+    operation: str  # What the line called: the name of a jitted function or of a primitive.
+    caller: Place | None  # The user's line that called the function which `place` is in.
+
+
+def origin(node: Node) -> Origin:
+    folders = tuple(
+        folder + os.sep
+        for name in _LIBRARIES
+        for folder in getattr(sys.modules.get(name), "__path__", ())
+    )
+    frames = [(eqn, place) for eqn in (node.eqn, *node.callers) for place in _frames(eqn)]
+    own = [(eqn, place) for eqn, place in frames if not place.file.startswith(folders)]
+    if not own:  # The function is a library's own.
+        file, _, line = user_line().rpartition(":")
+        own = frames[:1] or [(node.eqn, Place(file, int(line) if file else 0, ""))]
+    eqn, place = own[0]
+    name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
+    callers = (other for _, other in own if other[:2] != place[:2])
+    return Origin(place, name.strip("_"), next(callers, None))
+
+
+def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:
+    """The frames outside JAX that made an equation, innermost first."""
+    lines = source_info_util.summarize(eqn.source_info, num_frames=sys.maxsize).splitlines()
+    found = filter(None, map(_FRAME.fullmatch, reversed(lines)))
+    places = (Place(match[1], int(match[2]), match[3]) for match in found)
+    return takewhile(lambda place: not place.file.startswith(_ENTRANCES), places)

@@ -1,0 +1,63 @@
+"""What to tell the user about each way in which sparsity ends."""
+
+from typing import Literal, NamedTuple
+
+from sparselap.diagnostics.places import Origin
+from sparselap.diagnostics.steps import End
+from sparselap.sparsity import Threshold
+
+Reason = Literal["over the threshold", "truly dense", "run-time index", "no sparse rule"]
+
+_ADVICE: dict[str, tuple[Reason, str]] = {
+    "dense": (
+        "truly dense",
+        "No option changes that. If the model allows, do costly work before this point.",
+    ),
+    "index": (
+        "run-time index",
+        "If the index can be known while tracing, close over it as a NumPy array. Otherwise do "
+        "the work on each row first, and index last.",
+    ),
+    "order": (
+        "run-time index",
+        "The order depends on the values. Do the work on each element first, and sort last.",
+    ),
+    "primitive": (
+        "no sparse rule",
+        "Write it with slices and arithmetic (`lax.associative_scan` for a cumulative "
+        "operation), or give it a `jax.custom_jvp` rule made of those.",
+    ),
+    "custom": (
+        "no sparse rule",
+        "A custom_laplacian rule sees all that its arguments depend on. Write the function for "
+        "one row, and `jax.vmap` it.",
+    ),
+    "loop": (
+        "no sparse rule",
+        "A carry that keeps widening, or reads a new row in each step, is stored dense. Unroll "
+        "a short loop in Python, or `jax.vmap` the rows and reduce them afterwards.",
+    ),
+}
+
+
+class Explanation(NamedTuple):
+    reason: Reason
+    detail: str
+    remedy: str
+
+
+def explanation(end: End, origin: Origin, threshold: Threshold) -> Explanation:
+    widths = f"{end.before} to {end.after}" if end.after != end.before else str(end.after)
+    detail = f"width {widths} in {origin.operation}"
+    detail += f", called from {origin.caller}" if origin.caller else ""
+    if end.cause != "threshold":
+        reason, remedy = _ADVICE[end.cause]
+        return Explanation(reason, detail, remedy)
+    if threshold == "auto":
+        remedy = (
+            f'"auto" expects the dense form to cost less. sparsity_threshold={end.after} keeps it '
+            "sparse, and `tune` times both."
+        )
+    else:
+        remedy = f'Leave sparsity_threshold at "auto", or raise it to {end.after}.'
+    return Explanation("over the threshold", detail, remedy)

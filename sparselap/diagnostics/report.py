@@ -1,0 +1,144 @@
+"""What `explain` returns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
+
+from sparselap.diagnostics import display
+from sparselap.diagnostics.display import amount
+from sparselap.diagnostics.places import Place
+from sparselap.diagnostics.reasons import Reason
+from sparselap.sparsity import Threshold
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from rich.console import RenderableType
+
+_MOST_LINES, _MOST_LABELS = 6, 8
+
+
+class Row(NamedTuple):
+    """One line of source, over all the times that it runs.
+
+    Attributes:
+        file: The file's path.
+        line: The line's number.
+        function: The function that the line is in.
+        source: The line's text, if the file can be read.
+        width: The most inputs that an element's Jacobian is stored for.
+        bytes: The size of the line's largest Jacobian; with a `chunk_size`, of one window.
+        flops: Estimated operations for values, Jacobians and Laplacians together.
+        reason: If sparsity ends here: `"over the threshold"`, `"truly dense"`, `"run-time index"`
+            or `"no sparse rule"`. Otherwise this and the next two are None.
+        detail: The operation, the widths before and after it, and the calling line.
+        remedy: What to do about it.
+    """
+
+    file: str
+    line: int
+    function: str
+    source: str
+    width: int
+    bytes: int
+    flops: int
+    reason: Reason | None = None
+    detail: str | None = None
+    remedy: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report(display.Printable):
+    """Prints the most expensive lines, and each line at which sparsity ends.
+
+    Attributes:
+        name: The function's name.
+        inputs: `D`, the number of differentiated scalars.
+        rows: A `Row` for each line that derivatives pass through, in the order of first use.
+    """
+
+    name: str
+    inputs: int
+    rows: tuple[Row, ...]
+    _threshold: Threshold
+    # For each operation in turn: its row, its width, and whether sparsity ends there.
+    _course: tuple[tuple[int, int, bool], ...]
+
+    def __rich__(self) -> "RenderableType":
+        from rich.console import Group
+        from rich.text import Text
+
+        title = f"{self.name}: D = {self.inputs}, sparsity_threshold={self._threshold!r}"
+        if not self.rows:
+            return Text(f"{title}\nNo operation has derivatives.")
+        total, largest = sum(row.flops for row in self.rows), max(row.bytes for row in self.rows)
+        sizes = f"About {amount(total, 'FLOP')} a call; largest Jacobian {amount(largest, 'B')}"
+        return Group(Text(title, "bold"), Text(sizes), "", *self._costs(total), "", *self._ends())
+
+    def _costs(self, total: int) -> Iterator["RenderableType"]:
+        from rich.text import Text
+
+        ranked = sorted(self.rows, key=lambda row: -row.flops)
+        shown, rest = ranked[:_MOST_LINES], ranked[_MOST_LINES:]
+        table = display.table("Line", ">FLOPs", ">Share", ">Width/D", ">Jacobian", "Source")
+        table.expand, table.columns[-1].ratio = True, 1
+        for row in shown:
+            table.add_row(
+                Text(_line(row)),
+                amount(row.flops, "").strip(),
+                f"{row.flops / (total or 1):.0%}",
+                f"{row.width}/{self.inputs}",
+                amount(row.bytes, "B"),
+                Text(row.source),
+            )
+        yield table
+        if rest:
+            share = sum(row.flops for row in rest) / (total or 1)
+            yield Text(f"{len(rest)} more in .rows: {share:.0%} of the FLOPs", "dim")
+
+    def _ends(self) -> Iterator["RenderableType"]:
+        from rich.padding import Padding
+        from rich.text import Text
+
+        ends = [row for row in self.rows if row.reason]
+        remedies = [row.remedy for row in ends]
+        ends.sort(key=lambda row: (row.reason == "truly dense", remedies.index(row.remedy)))
+        yield Text("Where sparsity ends" if ends else "Sparsity never ends.", "bold")
+        for remedy, rows in groupby(ends, lambda row: row.remedy):
+            for row in rows:
+                style = "bold" if row.reason == "truly dense" else "bold red"
+                yield Text.assemble(f"{_line(row)}  ", (f"{row.reason}:", style), f" {row.detail}")
+                if row.source:
+                    yield Text(f"    {row.source}", "dim", no_wrap=True, overflow="crop")
+            yield Padding(Text(remedy or ""), (0, 0, 0, 2))
+
+    def plot(self) -> "Figure":
+        """The Jacobian's width along the program, with a mark where sparsity ends."""
+        figure, axes = display.subplots(figsize=(8, 3.6))
+        widths = [max(width, 1) for _, width, _ in self._course]
+        axes.stairs(widths, [i - 0.5 for i in range(len(widths) + 1)], baseline=None, linewidth=1.5)
+        axes.axhline(max(self.inputs, 1), color="grey", linestyle=":", label=f"D = {self.inputs}")
+        marks: dict[int, list[int]] = {}
+        for position, (row, _, ended) in enumerate(self._course):
+            if ended:
+                marks.setdefault(row, []).append(position)
+        for n, (row, positions) in enumerate(marks.items()):
+            label = f"{_line(self.rows[row])}: {self.rows[row].reason}" * (n < _MOST_LABELS)
+            axes.plot(positions, [widths[i] for i in positions], f"C{n % 9 + 1}o", label=label)
+        axes.set(yscale="log", ylim=(0.8, 1.5 * max(self.inputs, 1)))
+        axes.set(xlabel="operation", ylabel="width: inputs per element")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+        axes.set_title(self.name, parse_math=False)
+        # Named one by one, since matplotlib would drop a label that starts with an underscore.
+        lines = [line for line in axes.lines if not line.get_label().startswith("_child")]
+        legend = figure.legend(
+            lines, [" " + line.get_label() for line in lines], loc="outside right"
+        )
+        for text in legend.texts:
+            text.set_parse_math(False)
+        return figure
+
+
+def _line(row: Row) -> str:
+    return str(Place(row.file, row.line, row.function))

@@ -1,0 +1,113 @@
+"""The function, arguments and options that a diagnostic is asked about."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap import arguments
+from sparselap.interpreter.pushforwards import replaced
+from sparselap.interpreter.walk import Interpreter
+from sparselap.options import Options
+from sparselap.tracing import Call
+from sparselap.transforms import forward_laplacian
+from sparselap.triple import flatten_to_triples, is_triple
+
+ONE_WINDOW = 2**62  # A `chunk_size` that no input reaches.
+_, *_PARAMETERS = inspect.signature(forward_laplacian).parameters.values()
+_DEFAULTS = {parameter.name: parameter.default for parameter in _PARAMETERS}
+
+
+class Subject:
+    """`forward_laplacian(f, **options)(*args)` as a function of arrays, as it is under `jit`.
+
+    `inputs` are the differentiated arrays and `constants` the others. Any other leaf is static.
+    """
+
+    def __init__(
+        self, tool: str, f: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]
+    ) -> None:
+        if unknown := options.keys() - _DEFAULTS.keys():
+            raise arguments.error(
+                TypeError,
+                f"{tool} has no option `{min(unknown)}`. The options are {', '.join(_DEFAULTS)}. "
+                "Give the function its own keywords with `functools.partial`.",
+            )
+        forward_laplacian(f, **options)  # Checks `f` and the options' values.
+        self.tool, self.f, self.options = tool, f, _DEFAULTS | options
+        chosen = arguments.positions(self.options["argnums"], len(args), tool, all_by_default=True)
+        self._leaves, self._structure = jax.tree.flatten(args)
+        moving = [i in chosen for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
+        self._inputs: list[int] = []
+        self._constants: list[int] = []
+        for i, leaf in enumerate(self._leaves):
+            if _is_array(leaf) or (moving[i] and isinstance(leaf, float | np.floating)):
+                (self._inputs if moving[i] else self._constants).append(i)
+        self.inputs = [self._leaves[i] for i in self._inputs]
+        self.constants = [self._leaves[i] for i in self._constants]
+
+    @property
+    def name(self) -> str:
+        f = getattr(self.f, "func", self.f)
+        return str(getattr(f, "__name__", type(f).__name__))
+
+    def arrays(self) -> tuple[list[Array], list[Array]]:
+        """`inputs` and `constants` on the device, for a diagnostic that runs the function."""
+        abstract = jax.ShapeDtypeStruct | jax.core.Tracer
+        if any(isinstance(leaf, abstract) for leaf in self._leaves):
+            raise arguments.error(
+                TypeError,
+                f"{self.tool} runs the function, so it needs values and not only shapes. Pass "
+                "typical arrays, and call it outside `jit`, `vmap` and `grad`.",
+            )
+        return list(map(jnp.asarray, self.inputs)), list(map(jnp.asarray, self.constants))
+
+    def args(self, inputs: Sequence[Array], constants: Sequence[Array]) -> Any:
+        leaves = replaced(self._leaves, self._inputs + self._constants, [*inputs, *constants])
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def call(self, inputs: Sequence[Array], constants: Sequence[Array]) -> Call:
+        args, argnums = self.args(inputs, constants), self.options["argnums"]
+        return Call.of("forward_laplacian", self.f, args, {}, argnums, self.options["has_aux"])
+
+    def weights(self, call: Call) -> list[Array] | None:
+        weights = self.options["weights"]
+        return None if weights is None else arguments.per_input(weights, call.inputs, "weights")
+
+    def transformed(self, inputs: Sequence[Array], constants: Sequence[Array], **other: Any) -> Any:
+        """The outputs of `forward_laplacian`, with some `other` options, and without the aux."""
+        result = forward_laplacian(self.f, **self.options | other)(*self.args(inputs, constants))
+        return result[0] if self.options["has_aux"] else result
+
+    def plain(self) -> Any:
+        """The jaxpr of the function itself."""
+
+        def run(inputs: list[Array], constants: list[Array]) -> Any:
+            call = self.call(inputs, constants)
+            leaves, structure = flatten_to_triples(call.inputs)
+            return call.fn(structure.unflatten(x.x if is_triple(x) else x for x in leaves))[0]
+
+        return jax.make_jaxpr(run)(self.inputs, self.constants)
+
+    def trace(
+        self, adapt: Callable[[Interpreter], Interpreter], read: Callable[[Any], Any] = lambda y: y
+    ) -> Any:
+        """The jaxpr of `read(outputs)` under an adapted interpreter, without default windows."""
+        chunk_size = self.options["chunk_size"] or ONE_WINDOW
+        options = Options(self.options["sparsity_threshold"], chunk_size)
+
+        def run(inputs: list[Array], constants: list[Array]) -> Any:
+            call = self.call(inputs, constants)
+            return read(call.propagate(options, self.weights(call), adapt)[0])
+
+        return jax.make_jaxpr(run)(self.inputs, self.constants)
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)

@@ -1,0 +1,153 @@
+"""Timing a function's options on the user's device."""
+
+import warnings
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import jax
+
+from sparselap import arguments
+from sparselap.diagnostics.display import amount
+from sparselap.diagnostics.search import Search, describe
+from sparselap.diagnostics.subject import Subject
+from sparselap.diagnostics.trials import Setting
+from sparselap.diagnostics.tuning import Candidate, Tuning
+
+
+def tune(
+    f: Callable[..., Any],
+    *args: Any,
+    batch_size: int | None = None,
+    memory_limit: float | None = None,
+    **options: Any,
+) -> Tuning:
+    """Time `forward_laplacian(f)` at each threshold, window size and batch size worth trying.
+
+    >>> f, walkers = jnp.prod, jnp.ones((3, 2))
+    >>> tuned = tune(f, walkers[0], batch_size=len(walkers))
+    >>> one = forward_laplacian(f, **tuned.best)
+    >>> batched_vmap(one, tuned.max_batch_size)(walkers).laplacian.shape
+    (3,)
+
+    Each candidate is compiled, warmed up and compared with the first one, and the close ones are
+    then timed in turns. Progress goes to standard error.
+
+    Args:
+        f: The function.
+        *args: Its positional arguments, for one typical walker.
+        batch_size: The number of walkers that you compute in one call. Each candidate then runs on
+            that many copies of the differentiated arguments.
+        memory_limit: In bytes. A candidate that needs more for its temporaries and results is not
+            run. By default, what the device has free.
+        **options: Those of `forward_laplacian`. They are not varied, and are part of `best`.
+    """
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn, TimeElapsedColumn
+
+    if batch_size is not None:
+        arguments.check_count(batch_size, "batch_size")
+        batch_size = int(batch_size)
+    valid = isinstance(memory_limit, Real) and memory_limit > 0 and memory_limit is not True
+    if memory_limit is not None and not valid:
+        raise arguments.error(
+            ValueError,
+            f"memory_limit={memory_limit!r} is not valid. Pass a number of bytes, such as 8e9.",
+        )
+    subject = Subject("tune", f, args, options)
+    subject.plain()  # Checks the arguments.
+    device = min(subject.arrays()[0][0].devices(), key=lambda device: device.id)
+    limit = memory_limit or _free_bytes(device)
+    start = Setting(subject.options["sparsity_threshold"], subject.options["chunk_size"], None)
+
+    # No thread redraws the display while a candidate is timed. The lines also reach a log file.
+    console = Console(stderr=True, force_jupyter=False, highlight=False, soft_wrap=True)
+    columns = TimeElapsedColumn(), TextColumn("{task.description}")
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False
+    ) as progress:
+        task = progress.add_task("")
+        search = Search(
+            subject,
+            batch_size,
+            limit,
+            report=lambda step: progress.update(task, description=step, refresh=True),
+            done=lambda setting, outcome: console.print(f"{describe(setting)}: {outcome}"),
+        )
+        search.run(start, fixed=options)
+
+    if not search.timed:
+        setting = min(search.trials, key=lambda setting: search.trials[setting].bytes)
+        raise arguments.error(
+            ValueError,
+            f"no candidate fits into {amount(limit, 'B')} of memory. The smallest needs "
+            f"{amount(search.trials[setting].bytes, 'B')} ({describe(setting)}). Raise "
+            "`memory_limit`, which is in bytes, or see what takes the memory with `explain`.",
+        )
+    doubts = _doubts(search)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    title = f"{subject.name} on {device.device_kind}"
+    title += f", {batch_size} walkers" if batch_size else ""
+    return _tuning(search, start, options, f"{title}, memory limit {amount(limit, 'B')}", doubts)
+
+
+def _free_bytes(device: jax.Device) -> int:
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    import psutil  # A CPU device has no statistics of its own.
+
+    return psutil.virtual_memory().available
+
+
+def _doubts(search: Search) -> list[str]:
+    doubts = []
+    if not search.finite:
+        doubts.append(
+            "The results are not finite at these arguments, so the candidates could not be fully "
+            "compared. Pass a typical walker."
+        )
+    for setting, d in list(search.disagree.items())[:1]:
+        doubts.append(
+            f"{len(search.disagree)} candidate(s) disagree with the first one beyond rounding, and "
+            f"were left out. With {describe(setting)}, the {d.quantity} of {d.output} is off by "
+            f"{d.error:.1e} (relative {d.relative:.1e}). Either may be the wrong one: run "
+            "`sparselap.check` on both."
+        )
+    return doubts
+
+
+def _tuning(
+    search: Search, start: Setting, options: dict[str, Any], title: str, doubts: list[str]
+) -> Tuning:
+    timed = search.timed
+    fastest = min(timed.values(), key=lambda trial: trial.seconds)
+    tied = [setting for setting, trial in timed.items() if trial.ties_with(fastest)]
+    # The defaults adapt to other sizes and devices, so they win a tie. After that, memory decides.
+    best = min(tied, key=lambda setting: (setting[:2] != start[:2], timed[setting].bytes))
+    untuned = [trial.seconds for setting, trial in timed.items() if setting[:2] == start[:2]]
+    if best[:2] == start[:2]:
+        verdict = "No other options beat the defaults by more than noise."
+    elif untuned:
+        verdict = f"The best is {min(untuned) / timed[best].seconds:.2f}x as fast as the defaults."
+    else:
+        verdict = "The defaults do not fit into the memory limit."
+    if len(tied) == len(timed) > 1:
+        verdict += " All differences in time are noise."
+
+    def row(setting: Setting) -> Candidate:
+        trial = search.trials[setting]
+        if setting not in timed:
+            note = search.skipped.get(setting, "disagrees")
+            return Candidate(*setting, None, None, trial.bytes, trial.compile_seconds, note)
+        note = "best" if setting == best else "within noise" * (setting in tied)
+        return Candidate(
+            *setting, trial.seconds, trial.noise, trial.bytes, trial.compile_seconds, note
+        )
+
+    rows = sorted(map(row, search.trials), key=lambda r: (r.seconds is None, r.seconds or r.bytes))
+    chosen = options | {
+        "sparsity_threshold": best.sparsity_threshold,
+        "chunk_size": best.chunk_size,
+    }
+    return Tuning(chosen, best.max_batch_size, tuple(rows), title, (verdict, *doubts))
