@@ -293,7 +293,9 @@ def stencil(n: int, batch: int, steps: int, channels: int = 1) -> Workload:
     return Workload(fn, params, init.normal(batch, n, n))
 
 
-def graph_net(n: int, batch: int, layers: int = 4, width: int = 32) -> Workload:
+def graph_net(
+    n: int, batch: int, layers: int = 4, width: int = 32, attention: bool = False
+) -> Workload:
     """Message passing on a fixed random graph, in which each node hears three others."""
     init = Init()
     heard = init.rng.integers(n, size=(n, 3))
@@ -301,7 +303,7 @@ def graph_net(n: int, batch: int, layers: int = 4, width: int = 32) -> Workload:
     def fn(p: list, h: jax.Array) -> jax.Array:
         for w in p:
             h = jnp.tanh(dense(w, h + h[heard].mean(1)))
-        return h.sum()
+        return jnp.tanh(attend(h, h, h)).sum() if attention else h.sum()
 
     params = [init.dense(width if i else 3, width) for i in range(layers)]
     return Workload(fn, params, init.normal(batch, n, 3))

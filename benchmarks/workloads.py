@@ -73,6 +73,8 @@ AWKWARD: dict[str, Callable[[], Workload]] = {
     "stencil-12": partial(models.stencil, 12, 32, steps=10),
     "stencil-12x16": partial(models.stencil, 12, 4, steps=10, channels=16),
     "graph-net-60": partial(models.graph_net, 60, 16),
+    "graph-attention-60": partial(models.graph_net, 60, 4, layers=2, attention=True),
+    "graph-attention-30": partial(models.graph_net, 30, 16, layers=3, attention=True),
 }
 
 

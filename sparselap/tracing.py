@@ -103,9 +103,8 @@ class Call:
             jets = _seed(seeded, interpreter.directions, weights)
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
-        interpreter = Interpreter(
-            RULES, Directions(count, options.threshold), options.jacobian_precision
-        )
+        directions = Directions(count, options.threshold, largest=graph.largest())
+        interpreter = Interpreter(RULES, directions, options.jacobian_precision)
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             results = schedule.run(

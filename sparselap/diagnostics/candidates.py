@@ -5,31 +5,27 @@ from dataclasses import replace
 
 import numpy as np
 
+from sparselap.diagnostics.listening import Listening
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter.walk import Interpreter
-from sparselap.sparsity import Directions
 
 _MOST_THRESHOLDS, _MOST_WINDOWS, _SMALLEST_WINDOW = 7, 4, 4
 
 
 def thresholds(subject: Subject) -> tuple[int, list[int]]:
-    """`D`, and 0 with the widths that the threshold is compared with: only there can it matter."""
-    widths, counts = {0}, []
-
-    class Listening(Directions):
-        def too_wide(self, width: int) -> bool:
-            widths.add(width)
-            return super().too_wide(width)
+    """`D`, and the thresholds at which the program changes."""
+    heard: list[Listening] = []
 
     def adapt(interpreter: Interpreter) -> Interpreter:
-        counts.append(interpreter.directions.count)
-        return replace(interpreter, directions=Listening(counts[0], threshold=1.0))
+        heard.append(Listening(interpreter.directions.count, threshold=1.0))
+        return replace(interpreter, directions=heard[0])
 
     subject.trace(adapt)
-    found = sorted(width for width in widths if width < counts[0] or not width)
+    count = heard[0].count
+    found = sorted({0, *(width for width in heard[0].widths if width < count)})
     while len(found) > _MOST_THRESHOLDS:  # Drop the one whose neighbours are closest in ratio.
         del found[min(range(2, len(found) - 1), key=lambda i: found[i + 1] / found[i - 1])]
-    return counts[0], found
+    return count, found
 
 
 def chunk_sizes(count: int) -> list[int]:

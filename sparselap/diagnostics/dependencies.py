@@ -1,7 +1,6 @@
 """Which inputs each output element depends on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -43,7 +42,8 @@ def jacobian_sparsity(
 
     def adapt(interpreter: Interpreter) -> Interpreter:
         found["count"] = interpreter.directions.count
-        return exact(interpreter)
+        directions = Directions(found["count"], threshold=None)
+        return Interpreter(interpreter.rules, directions, second_order=False)
 
     def mask(output: Jet | Any) -> np.ndarray:
         if isinstance(output, Jet):
@@ -53,9 +53,3 @@ def jacobian_sparsity(
     subject = Subject("jacobian_sparsity", f, args, {"argnums": argnums, "has_aux": has_aux})
     subject.trace(adapt, lambda ys: found.update(masks=jax.tree.map(mask, ys, is_leaf=is_jet)))
     return found["masks"]
-
-
-def exact(interpreter: Interpreter) -> Interpreter:
-    """An interpreter that follows only Jacobians, and never gives up a mask."""
-    directions = Directions(interpreter.directions.count, threshold=None)
-    return replace(Interpreter(interpreter.rules, directions), second_order=False)

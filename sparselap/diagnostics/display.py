@@ -18,8 +18,7 @@ _HTML = '<pre style="line-height: 1.3; white-space: pre; overflow-x: auto">{code
 class Printable(ABC):
     """Prints the same under `print`, at a prompt, under `rich.print` and in a notebook.
 
-    `__rich__` wraps each string from the user's code in `Text`, so that none is read as markup. It
-    keeps to ASCII otherwise, which any terminal and log file can take.
+    `__rich__` wraps each string from the user's code in `Text`, so that none is read as markup.
     """
 
     @abstractmethod
@@ -47,9 +46,7 @@ def table(*columns: str) -> "Table":
     result = Table(box=None, pad_edge=False)
     for column in columns:
         right = column.startswith(">")
-        result.add_column(
-            column.lstrip(">"), justify="right" if right else "left", no_wrap=True, overflow="crop"
-        )
+        result.add_column(column.lstrip(">"), justify="right" if right else "left", no_wrap=True)
     return result
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jax.extend import core, source_info_util
 
+from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.location import user_line
 
@@ -32,7 +33,7 @@ class Place(NamedTuple):
 
 class Origin(NamedTuple):
     place: Place
-    operation: str  # What the line called: the name of a jitted function or of a primitive.
+    operation: str  # What the line called: the name of a function or of a primitive.
     caller: Place | None  # The user's line that called the function which `place` is in.
 
 
@@ -48,9 +49,16 @@ def origin(node: Node) -> Origin:
         file, _, line = user_line().rpartition(":")
         own = frames[:1] or [(node.eqn, Place(file, int(line) if file else 0, ""))]
     eqn, place = own[0]
-    name = eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name
     callers = (other for _, other in own if other[:2] != place[:2])
-    return Origin(place, name.strip("_"), next(callers, None))
+    return Origin(place, _called(eqn).strip("_"), next(callers, None))
+
+
+def _called(eqn: core.JaxprEqn) -> str:
+    if eqn.primitive.name == "jit":
+        return eqn.params["name"]
+    if body := eqn.params.get("call_jaxpr"):  # A function with a derivative rule of its own.
+        return compat.opened(body)[0].debug_info.func_name
+    return eqn.primitive.name
 
 
 def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:

@@ -49,15 +49,15 @@ class Explanation(NamedTuple):
 def explanation(end: End, origin: Origin, threshold: Threshold) -> Explanation:
     widths = f"{end.before} to {end.after}" if end.after != end.before else str(end.after)
     detail = f"width {widths} in {origin.operation}"
-    detail += f", called from {origin.caller}" if origin.caller else ""
+    detail += f" (from {origin.caller})" if origin.caller else ""
     if end.cause != "threshold":
         reason, remedy = _ADVICE[end.cause]
         return Explanation(reason, detail, remedy)
     if threshold == "auto":
         remedy = (
-            f'"auto" expects the dense form to cost less. sparsity_threshold={end.after} keeps it '
+            f'"auto" expects the dense form to cost less. sparsity_threshold={end.needed} keeps it '
             "sparse, and `tune` times both."
         )
     else:
-        remedy = f'Leave sparsity_threshold at "auto", or raise it to {end.after}.'
+        remedy = f'Leave sparsity_threshold at "auto", or raise it to {end.needed}.'
     return Explanation("over the threshold", detail, remedy)

@@ -109,7 +109,7 @@ class Report(display.Printable):
                 style = "bold" if row.reason == "truly dense" else "bold red"
                 yield Text.assemble(f"{_line(row)}  ", (f"{row.reason}:", style), f" {row.detail}")
                 if row.source:
-                    yield Text(f"    {row.source}", "dim", no_wrap=True, overflow="crop")
+                    yield Text(f"  > {row.source}", "dim", no_wrap=True, overflow="ellipsis")
             yield Padding(Text(remedy or ""), (0, 0, 0, 2))
 
     def plot(self) -> "Figure":
@@ -127,6 +127,7 @@ class Report(display.Printable):
             axes.plot(positions, [widths[i] for i in positions], f"C{n % 9 + 1}o", label=label)
         axes.set(yscale="log", ylim=(0.8, 1.5 * max(self.inputs, 1)))
         axes.set(xlabel="operation", ylabel="width: inputs per element")
+        axes.locator_params("x", integer=True)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
         axes.set_title(self.name, parse_math=False)

@@ -9,7 +9,7 @@ from weakref import WeakSet
 import jax
 
 from sparselap import sparsity
-from sparselap.diagnostics.dependencies import exact
+from sparselap.diagnostics.listening import Listening
 from sparselap.diagnostics.places import Origin, origin
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Apply, Interpreter, Loss, Site
@@ -24,6 +24,7 @@ class End(NamedTuple):
     cause: Loss | Literal["dense", "threshold", "loop"]
     before: int
     after: int
+    needed: int = 1  # The threshold that would have prevented it, if that is the cause.
 
 
 @dataclass(eq=False)
@@ -90,16 +91,16 @@ class Recorder:
             return None
         for inner, _ in ended:  # They are this rule's own workings.
             inner.end = None
-        interpreter, widths = exact(site.interpreter), []
+        directions, widths = Listening(self.count, threshold=None), []
         jets = [
-            replace(jet, jacobian=replace(jet.jacobian, directions=interpreter.directions))
-            for jet in operands
+            replace(jet, jacobian=replace(jet.jacobian, directions=directions)) for jet in operands
         ]
-        again = replace(site, interpreter=interpreter)
+        exact = Interpreter(site.interpreter.rules, directions, second_order=False)
+        again = replace(site, interpreter=exact)
         jax.make_jaxpr(lambda: widths.append(_width(_jacobians(apply(again, jets)))))()
         before, (after,) = _width(_jacobians(operands)), widths
-        if after < self.count:
-            return End("threshold", before, after)
+        if (needed := max(directions.widths, default=after)) < self.count:
+            return End("threshold", before, after, needed)
         looping = site.node.name in ("scan", "while") and not ended
         return End("loop" if looping else "dense", before, after)
 

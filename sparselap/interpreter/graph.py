@@ -1,5 +1,6 @@
 """A jaxpr as one flat graph, in which a rule can look at what produced its operands."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -94,6 +95,13 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+
+    def largest(self) -> int:
+        """The size of the largest array that the nodes with derivatives make, inside loops too."""
+        tracked = (node.eqn for node in self.nodes if any(v.tracked for v in node.outputs))
+        made = (var.aval for outer in tracked for e in compat.equations(outer) for var in e.outvars)
+        sizes = (math.prod(getattr(aval, "shape", ())) for aval in made)
+        return max((size for size in sizes if isinstance(size, int)), default=1)
 
 
 def is_inexact(aval: Any) -> bool:

@@ -8,7 +8,7 @@ from sparselap.sparsity.addition import add
 from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, unstack
 from sparselap.sparsity.bundle import Bundle, bundle
 from sparselap.sparsity.concatenation import concatenate, storage
-from sparselap.sparsity.contraction import contract, sum_over
+from sparselap.sparsity.contraction import contract, for_product, sum_over
 from sparselap.sparsity.directions import Directions, Threshold, Window, is_threshold
 from sparselap.sparsity.inner import inner
 from sparselap.sparsity.jacobian import (
@@ -54,6 +54,7 @@ __all__ = [
     "densify",
     "dependencies",
     "flip",
+    "for_product",
     "from_dense",
     "imaginary_part",
     "inner",

@@ -47,6 +47,8 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
             )
             kept = [other for other in kept if other not in pair]
             pending.append(_merge(*pair, directions))
+    if directions.crowded([term.mask.width for term in kept if term.mask and term.mask.axes]):
+        return summed(like, (term.aligned(None, directions) for term in kept))
     for i, j in combinations(range(len(kept)), 2):
         kept[i], kept[j] = _separate(kept[i], kept[j])
     return like._with(kept)
@@ -95,7 +97,8 @@ def _merge(a: Term, b: Term, directions: Directions) -> Term:
     mask = None
     if a.mask and b.mask:
         mask = a.mask if a.mask.same(b.mask) else cover([a.mask, b.mask])
-        mask = None if directions.too_wide(mask.width) else mask
+        lookups = 0 if mask is a.mask else mask.outline[0].size
+        mask = None if directions.too_wide(mask.width, lookups) else mask
     return Term(mask, jnp.add(*(t.folded().aligned(mask, directions).product() for t in (a, b))))
 
 

@@ -13,10 +13,12 @@ from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Mask, cover, fold, repeats
 from sparselap.sparsity.picks import multiply_in_window
-from sparselap.sparsity.products import SLOT, Contraction, Factor, multiply_out
+from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
 from sparselap.sparsity.rearrange import place
 from sparselap.sparsity.slots import expand, realign
 from sparselap.sparsity.terms import Term
+
+_MATCHING = 2  # Measured on attention: an indexed slot takes the time of this many dense ones.
 
 
 def contract(jacobian: Jacobian, constant: Array | None, spec: Contraction) -> Jacobian:
@@ -32,6 +34,25 @@ def contract(jacobian: Jacobian, constant: Array | None, spec: Contraction) -> J
     spec = replace(spec, dtype=dtype)
     terms = (_contract(term, constants, spec, sizes, like.directions) for term in jacobian._terms)
     return summed(like, terms)
+
+
+def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jacobian, Jacobian]:
+    """The Jacobians of a dot's operands, in the form in which the dot costs least.
+
+    In q[i] · k[j], indexed terms need their slots matched for each pair, and dense ones are a dot.
+    """
+
+    def crossing(jacobian: Jacobian, own: Labels, other: Labels) -> list[int]:
+        masks = (term.mask for term in jacobian._terms if term.mask)
+        return [mask.width for mask in masks if any(own[axis] not in other for axis in mask.axes)]
+
+    def dense(jacobian: Jacobian) -> Jacobian:
+        return summed(jacobian, (t.aligned(None, jacobian.directions) for t in jacobian._terms))
+
+    a, b = crossing(left, spec.left, spec.right), crossing(right, spec.right, spec.left)
+    if a and b and left.directions.crowded(a + b, _MATCHING):
+        return (dense(left),) * 2 if left is right else (dense(left), dense(right))
+    return left, right
 
 
 def sum_over(jacobian: Jacobian, axes: Sequence[int], weights: Array | None = None) -> Jacobian:
@@ -61,7 +82,9 @@ def _contract(
     mask = term.mask.collapse(axes)
     moved = [axis for axis in axes if mask.index.shape[axis + 1] > 1]
     covering = cover([mask], moved) if moved else mask
-    dense = directions.too_wide(covering.width)
+    # Where the positions share directions, each slot of the result is looked up among theirs.
+    shared = covering.width < mask.width * math.prod(mask.index.shape[a + 1] for a in moved)
+    dense = directions.too_wide(covering.width, covering.outline[0].size if shared else 0)
     result = None if dense else Mask(to_output(covering.index), mask.count)
     if not moved:
         return Term(result, *_multiply(term, constants, spec, sizes, ()))

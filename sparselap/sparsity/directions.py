@@ -1,5 +1,6 @@
 """The directions that Jacobians are taken along, and the policy for when a term turns dense."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import ClassVar, Literal
@@ -10,6 +11,11 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 Threshold = Literal["auto"] | int | float
+
+# Up to this many slots, a select or an add for each beats a gather or a reduction: it fuses.
+FEW = 8
+# Measured on stencils: fetching a number through an index adds the time of this many numbers.
+_LOOKUP = 2
 
 
 def is_threshold(value: object) -> bool:
@@ -60,6 +66,7 @@ class Directions:
     count: int
     threshold: Threshold | None = "auto"
     window: Window | None = None
+    largest: int = 1  # The size of the largest array that has derivatives.
 
     @property
     def slots(self) -> int:
@@ -74,14 +81,31 @@ class Directions:
         """What stands for the sum over all directions, given `part`, that over a dense term."""
         return Window.averaged(part, self.windows) if self.window else part
 
-    def too_wide(self, width: int) -> bool:
-        """Whether an indexed term with `width` slots should be stored dense."""
+    def too_wide(self, width: int, lookups: int = 0) -> bool:
+        """Whether an indexed term with `width` slots should be stored dense.
+
+        `lookups` counts the entries of an index that the operation reads to fill one slot.
+        """
         if self.threshold is None:
             return False
         if width >= self.count:
             return True
         if isinstance(self.threshold, str):
-            return 2 * width > self.count  # Indexing is worth it while it halves the size.
+            return self._dense_costs_less(width, lookups)
         if isinstance(self.threshold, Integral):
             return width > self.threshold
         return width > self.threshold * self.count
+
+    def crowded(self, widths: Sequence[int], effort: int = 1) -> bool:
+        """Whether terms that follow different axes, and so stay apart, cost more together than
+        one dense term. Each of their slots takes `effort` times the work of a dense one."""
+        several = len(widths) > 1 and max(widths) > FEW
+        return self.threshold == "auto" and several and effort * sum(widths) >= self.count
+
+    def _dense_costs_less(self, width: int, lookups: int) -> bool:
+        """Both forms are priced at the function's largest array, since a dense term stays dense:
+        what a small operation saves by it, a large one further on would pay many times."""
+        if self.window and 2 * width > self.count:
+            return True  # Windows are there to save memory, and only dense terms have them.
+        moving = _LOOKUP * lookups if width > FEW else 0
+        return width * (self.largest + moving) > self.count * self.largest

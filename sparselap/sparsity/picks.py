@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.directions import FEW, Directions
 from sparselap.sparsity.masks import Matches
 from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
-from sparselap.sparsity.slots import FEW, expand, gather, keep, spread
+from sparselap.sparsity.slots import expand, gather, keep, spread
 
 _NTH = "nth"  # Counts the entries that hold one direction.
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from sparselap.sparsity.slots import FEW
+from sparselap.sparsity.directions import FEW
 
 Labels = tuple[Hashable, ...]
 SLOT = "slot"

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.directions import FEW, Directions
 from sparselap.sparsity.masks import Mask, Matches, shrink
 
-# Up to this many slots, a select or an add for each beats a gather or a reduction: it fuses.
-FEW = 8
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
 _MOST_PADDING = 4
 
@@ -87,7 +85,11 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
         return keep(take_rows(data, rows), (slots >= 0) | absent)
     if len(data) <= FEW:
         return _select_slots(data, slots, np.arange(len(data)))
-    return keep(_gather_slots(data, slots.clip(0)), slots >= 0)
+    taken = keep(_gather_slots(data, slots.clip(0)), slots >= 0)
+    # Under `vmap`, single numbers arrive with the batch axis last. XLA would transpose them again
+    # for each consumer.
+    single = slots[0].size > 1 and taken.size == slots.size
+    return lax.optimization_barrier(taken) if single else taken
 
 
 def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> Array:

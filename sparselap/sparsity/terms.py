@@ -73,7 +73,7 @@ class Term:
             if directions.threshold is not None:
                 return self
             index = np.arange(len(self.data), dtype=np.int32).reshape(-1, *(1,) * len(self.extent))
-            return replace(self, mask=Mask(index, directions.count))
+            return replace(self, mask=Mask(index, directions.count)).tidied(directions)
         if not self.mask.used.any():
             return None
         mask = self.mask.packed()

@@ -48,14 +48,13 @@ def _dot(site: Site, a: Jet, b: Jet) -> Jet:
     """J = Ja·b + a·Jb,  L = La·b + a·Lb + 2 Σ Ja·Jb."""
     spec = contraction_of(site.node)
     jacobians = [Jacobian(a.jacobian.directions, site.shape, site.node.outputs[0].dtype)]
-    parts = [times(2, site.inner(a.jacobian, b.jacobian, spec))]
+    left, right = sparsity.for_product(a.jacobian, b.jacobian, spec)
+    parts = [times(2, site.inner(left, right, spec))]
     if not b.vanishes:
-        jacobians.append(sparsity.contract(a.jacobian, b.value, with_constant(site, spec, b)))
+        jacobians.append(sparsity.contract(left, b.value, with_constant(site, spec, b)))
         parts.append(None if a.laplacian is None else site.node.bind(a.laplacian, b.value)[0])
     if not a.vanishes:
-        jacobians.append(
-            sparsity.contract(b.jacobian, a.value, with_constant(site, spec.swapped(), a))
-        )
+        jacobians.append(sparsity.contract(right, a.value, with_constant(site, spec.swapped(), a)))
         parts.append(None if b.laplacian is None else site.node.bind(a.value, b.laplacian)[0])
     return Jet(site.value, sparsity.add(*jacobians), total(*parts))
 
