@@ -105,8 +105,9 @@ def assert_exact_mask(fn, *args):
     """The numbers are right, and the mask holds the true non-zeros and nothing else."""
     expected = reference(fn, *args)
     assert_agrees(fn, *args, expected=expected, thresholds=(0, 1.0))
-    for mask, (_, jacobian, _) in zip(masks(fn, *args), expected, strict=True):
-        np.testing.assert_array_equal(mask, jacobian != 0)
+    for found in (masks(fn, *args), jax.tree.leaves(sparselap.jacobian_sparsity(fn, *args))):
+        for mask, (_, jacobian, _) in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(mask, jacobian != 0)
 
 
 def equations(jaxpr):

@@ -1,7 +1,9 @@
+import re
+
 import jax
 import pytest
 
-from benchmarks import methods, models, precision, scaling
+from benchmarks import methods, models, precision, scaling, thresholds
 from benchmarks.__main__ import main
 from benchmarks.measure import measure
 from examples import local_energy
@@ -40,6 +42,12 @@ def test_scaling_prints_each_size_and_plots(tmp_path, capsys, monkeypatch):
     out = capsys.readouterr().out
     assert "| node-mlp | 300 | sparselap |" in out and "1000" not in out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_sweep_lists_each_threshold_that_changes_the_program(capsys, monkeypatch):
+    monkeypatch.setitem(thresholds.WORKLOADS, "tiny", lambda: models.patch_mlp(4, 2, 3, width=2))
+    thresholds.main(["tiny", "--runs", "1"])
+    assert re.search(r"`tiny` .* 0: [\d.]+, 1: [\d.]+, 3: [\d.]+ \|", capsys.readouterr().out)
 
 
 def test_precision_samples_the_square_of_the_wave_function():

@@ -48,11 +48,12 @@ def test_no_private_jax():
     assert not [name for path in SOURCES for name in imports(path) if re.match(r"jax.*\._", name)]
 
 
-def test_importing_changes_no_setting():
+def test_importing_changes_no_setting_and_loads_no_display():
     script = """
-import logging, jax
+import logging, sys, jax
 before = dict(jax.config.values), list(logging.root.handlers)
 import sparselap
 assert before == (dict(jax.config.values), logging.root.handlers)
+assert not {"rich", "matplotlib"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0

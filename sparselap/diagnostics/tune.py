@@ -126,14 +126,14 @@ def _tuning(
     # The defaults adapt to other sizes and devices, so they win a tie. After that, memory decides.
     best = min(tied, key=lambda setting: (setting[:2] != start[:2], timed[setting].bytes))
     untuned = [trial.seconds for setting, trial in timed.items() if setting[:2] == start[:2]]
-    if best[:2] == start[:2]:
+    if len(tied) == len(timed) > 1:
+        verdict = "All differences in time are noise."
+    elif best[:2] == start[:2]:
         verdict = "No other options beat the defaults by more than noise."
     elif untuned:
         verdict = f"The best is {min(untuned) / timed[best].seconds:.2f}x as fast as the defaults."
     else:
         verdict = "The defaults do not fit into the memory limit."
-    if len(tied) == len(timed) > 1:
-        verdict += " All differences in time are noise."
 
     def row(setting: Setting) -> Candidate:
         trial = search.trials[setting]

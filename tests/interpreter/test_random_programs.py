@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from sparselap import sparsity
+from sparselap import jacobian_sparsity, sparsity
 from sparselap.interpreter.jet import is_jet
 from tests.interpreter.programs import STEPS, run
 from tests.oracle import WHOLE, assert_close, jets, mask_of, normal, reference
@@ -56,4 +56,6 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
     for got, want, mask in zip(jax.jit(ours)(*inputs), expected, found, strict=True):
         for a, b in zip(got, want, strict=True):
             assert_close(a if mask is not False else np.broadcast_to(a, b.shape), b)
+        assert (mask | (np.abs(want[1]) < 1e-12)).all()
+    for mask, want in zip(jax.tree.leaves(jacobian_sparsity(fn, *inputs)), expected, strict=True):
         assert (mask | (np.abs(want[1]) < 1e-12)).all()

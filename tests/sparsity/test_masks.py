@@ -37,7 +37,7 @@ def test_matches_count_repeats_and_ignore_unused_slots():
 
 
 @pytest.mark.parametrize(
-    ("threshold", "widest"), [(0, 0), (6, 6), (0.3, 30), ("auto", 50), (1.0, 99)]
+    ("threshold", "widest"), [(0, 0), (6, 6), (0.3, 30), ("auto", 99), (1.0, 99)]
 )
 def test_threshold(threshold, widest):
     directions = Directions(100, threshold)

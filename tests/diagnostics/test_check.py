@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sparselap
+from benchmarks import models
+from sparselap import Triple, check
+from tests.oracle import normal
+
+X = normal(4)
+
+
+def cube_with(slope=1.0, curvature=1.0):
+    @sparselap.custom_laplacian
+    def cube(a):
+        return a**3
+
+    @cube.deflaplacian
+    def _(a):
+        x, j = a.x, a.jacobian.dense_array
+        second = 3 * x**2 * a.laplacian + curvature * 6 * x * (j**2).sum(0)
+        return Triple(x**3, slope * 3 * x**2 * j, second)
+
+    return lambda x: {"fine": jnp.sin(x), "cubed": cube(jnp.tanh(x))}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("fault", "quantity"), [("slope", "Jacobian"), ("curvature", "Laplacian")])
+def test_a_rule_one_percent_off_is_named_with_its_error(fault, quantity, dtype):
+    assert check(cube_with(), X.astype(dtype)) is None
+    with pytest.raises(AssertionError) as raised:
+        check(cube_with(**{fault: 1.01}), X.astype(dtype))
+    message = str(raised.value)
+    assert f"{quantity} of output['cubed'] at [" in message and "fine" not in message
+    assert "relative" in message and "rule of `cube`" in message and "test_check.py" in message
+
+
+def test_tolerances_can_be_set():
+    check(cube_with(slope=1.01), X, rtol=0.02)
+    check(cube_with(slope=1.01), X, atol=1.0)
+    with pytest.raises(ValueError, match="rtol=-1"):
+        check(jnp.sin, X, rtol=-1)
+
+
+@pytest.mark.core
+def test_says_when_the_reference_is_not_finite():
+    with pytest.raises(AssertionError, match=r"reference is not finite.*Jacobian of output"):
+        check(jnp.linalg.norm, np.zeros(3))
+
+
+def test_nan_from_a_rule_fails():
+    with pytest.raises(AssertionError, match=r"Laplacian of output\['cubed'\].*nan"):
+        check(cube_with(curvature=np.nan), X)
+
+
+def test_rounding_in_a_wave_function_is_no_alarm():
+    fn, params, walkers = models.psiformer(6, 1, width=8, layers=1, dets=2)
+    args = jax.tree.map(lambda x: x.astype(np.float32), (params, walkers[0]))
+    assert check(fn, *args, argnums=1) is None
+
+
+@jax.custom_vjp
+def backward_only(x):
+    return jnp.sin(x)
+
+
+backward_only.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
+
+
+@pytest.mark.parametrize(
+    ("f", "args", "options"),
+    [
+        (lambda x: (jnp.exp(1j * x.prod()), x > 0), [X], {"chunk_size": 3}),
+        (lambda n, x: (x**n, "aux"), [3, X], {"argnums": 1, "has_aux": True}),
+        (lambda x: jnp.sin(x).prod(), [X], {"weights": normal(4, seed=1)}),
+        (lambda x: jnp.sin(x).prod(), [Triple(X, normal(2, 4), normal(4, seed=1))], {}),
+        (lambda x: backward_only(x**2), [X], {}),
+    ],
+)
+def test_the_reference_follows_the_options(f, args, options):
+    assert check(f, *args, **options) is None
+
+
+def test_shapes_alone_are_refused():
+    with pytest.raises(TypeError, match="needs values"):
+        check(jnp.sin, jax.ShapeDtypeStruct((3,), float))
