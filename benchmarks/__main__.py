@@ -13,13 +13,18 @@ from rich.progress import Progress, TimeElapsedColumn
 
 from benchmarks import tables
 from benchmarks.measure import measure
+from benchmarks.regression import commands
 from benchmarks.workloads import ALL_CASES, CASES, DEEPQMC_CASES
 
 _INSTALL = 'run `pip install ".[bench]"` in the checkout'
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog=f"Other commands, each with its own --help: {', '.join(commands.NAMES)}.",
+    )
     parser.add_argument(
         "workloads",
         nargs="*",
@@ -58,6 +63,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in commands.NAMES:
+        return commands.main(argv[0], argv[1:])
     options = parse(argv)
     peers, names = sorted(set(options.against)), options.workloads or list(CASES)
     results, log = [], Console(stderr=True, highlight=False)

@@ -1,0 +1,1 @@
+"""Tracking speed across JAX releases and commits. docs/versions.md gives the method."""

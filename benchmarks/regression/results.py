@@ -1,0 +1,83 @@
+"""The results file. Each format that was ever written has a sample in tests/regression/."""
+
+import json
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+FORMAT = 1
+
+
+class Failure(Exception):
+    """Something that the user is told in one message, without a traceback."""
+
+
+class Round(Struct):
+    """What one process measured. All times are in seconds."""
+
+    tracing: float
+    compiling: float
+    laplacian: list[float]
+    plain: list[float]
+    yardstick: list[float]  # Fixed work without JAX, which shows how fast the machine was.
+
+
+class Fingerprint(Struct):
+    """A few numbers, None where not finite, and how far rounding may move each."""
+
+    numbers: list[float | None]
+    tolerances: list[float]
+
+
+class Program(Struct):
+    temporary_bytes: int
+    flops: float
+    hlo_ops: dict[str, int]
+    fingerprints: dict[str, Fingerprint]  # Of the inputs, value, gradient and Laplacian.
+
+
+class Measurement(Struct):
+    program: Program | None = None
+    rounds: list[Round] = []
+    error: str | None = None  # Why there is no program and no round.
+
+
+class Release(Struct):
+    versions: dict[str, str] = {}
+    hardware: dict[str, str] = {}
+    flags: dict[str, str] = {}
+    workloads: dict[str, Measurement] = {}
+
+
+class Results(Struct):
+    format: int
+    started: str  # Within one run, the rounds of all releases are interleaved.
+    releases: dict[str, Release]
+
+
+def save(results: Results, path: Path) -> None:
+    """Replaces the file in one step, so that an interruption leaves the last one whole."""
+    partial = path.with_name(path.name + ".partial")
+    partial.write_bytes(msgspec.json.encode(results) + b"\n")
+    partial.replace(path)
+
+
+def load(path: Path) -> Results:
+    again = "Write it again with `python -m benchmarks versions --output FILE`."
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Failure(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        raise Failure(f"{path} is truncated, or is not JSON ({error}). {again}") from error
+    written = data.get("format") if isinstance(data, dict) else None
+    if isinstance(written, int) and written > FORMAT:
+        raise Failure(
+            f"{path} has format {written}, and this checkout reads up to {FORMAT}. "
+            "Update sparselap to open it."
+        )
+    try:
+        return msgspec.convert(data, Results)
+    except msgspec.ValidationError as error:
+        raise Failure(f"{path} holds no benchmark results ({error}). {again}") from error
