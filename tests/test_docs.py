@@ -14,7 +14,7 @@ def test_readme(capsys):
     assert "(24,)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["api", "custom-rules", "from-folx", "memory"])
+@pytest.mark.parametrize("page", ["api", "custom-rules", "from-folx", "memory", "tuning"])
 def test_examples_pass_their_own_assertions(page):
     assert any(item is sparselap for item in run_examples(f"docs/{page}.md").values())
 

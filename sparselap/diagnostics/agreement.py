@@ -10,14 +10,14 @@ from jax import Array
 
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import is_inexact
+from sparselap.interpreter.graph import Value, flatten, is_inexact
+from sparselap.interpreter.pushforwards import replaced
 from sparselap.triple import Triple, is_triple
 
 QUANTITIES = ("value", "Jacobian", "Laplacian")
 EPSILON = {"tensorfloat32": 2.0**-10, "bfloat16": 2.0**-7}
-# A nudge of the inputs by a few units in the last place moves a result about as far as rounding
-# does. The margin makes a false alarm unlikely even among millions of elements.
-_NUDGES, _ULPS, _MARGIN = 4, 4, 20
+# The margin makes a false alarm unlikely even among millions of elements.
+_NUDGES, _MARGIN = 3, 10
 
 # By the output's name and the quantity. A Jacobian of None is zero.
 Results = dict[tuple[str, str], Any]
@@ -57,22 +57,18 @@ def results(outputs: Any) -> Results:
 
 
 def epsilon(subject: Subject, jaxpr: Any) -> float:
-    """That of the narrowest format that the function's `jaxpr` or the options round to."""
-    equations = (eqn for outer in jaxpr.eqns for eqn in compat.equations(outer))
-    avals: list[Any] = [*jaxpr.out_avals, *(var.aval for eqn in equations for var in eqn.outvars)]
+    """That of the narrowest format that the options, or the function's `jaxpr`, round a value
+    with derivatives to."""
+    inputs = [Value(aval, tracked=i < len(subject.inputs)) for i, aval in enumerate(jaxpr.in_avals)]
+    tracked = (n.eqn for n in flatten(jaxpr, inputs).nodes if any(v.tracked for v in n.outputs))
+    avals: list[Any] = [value.aval for value in inputs if value.tracked]
+    avals += [var.aval for outer in tracked for e in compat.equations(outer) for var in e.outvars]
     sizes = [float(jnp.finfo(dtype).eps) for dtype in {a.dtype for a in avals if is_inexact(a)}]
     return max(EPSILON.get(subject.options["jacobian_precision"], 2.0**-52), *sizes, 0)
 
 
-def tolerances(wanted: Results, rtol: float, atol: float | None, eps: float) -> Results:
-    """Without an `atol`, a derivative may be off by the rounding of its output's largest one."""
-    found = {}
-    for (output, quantity), array in wanted.items():
-        near = QUANTITIES[:1] if quantity == "value" else QUANTITIES[1:]
-        largest = max(_magnitude(wanted[output, other]).max(initial=0) for other in near)
-        floor = 10 * eps * largest if atol is None else atol
-        found[output, quantity] = rtol * _scale(quantity, array) + floor
-    return found
+def tolerances(wanted: Results, rtol: float, atol: float = 0) -> Results:
+    return {key: rtol * _scale(key[1], array) + atol for key, array in wanted.items()}
 
 
 def differences(got: Results, wanted: Results, allowed: Results) -> Iterator[Difference]:
@@ -94,22 +90,29 @@ def with_rounding(
 ) -> Results:
     """`allowed`, widened by how far rounding moves each element at these inputs.
 
-    Near a singular determinant, any two methods differ by percents in float32.
+    Near a singular determinant, any two methods differ by percents in float32. A nudge of some
+    hundred last places rounds everything anew, and its second difference is that rounding alone.
     """
     random, moves = np.random.default_rng(0), dict.fromkeys(allowed, np.zeros(()))
 
-    def nudged(x: Array) -> Array:
-        if not jnp.issubdtype(x.dtype, jnp.inexact):
-            return x
-        return x * jnp.asarray(1 + _ULPS * eps * random.uniform(-1, 1, x.shape), x.dtype)
+    def nudge(x: Array) -> Array:
+        size = float(abs(x).max(initial=0)) or 1
+        return jnp.asarray(eps**0.6 * size * random.uniform(-1, 1, x.shape), x.dtype)
 
     for method in methods:
         centre = method(inputs)
         for _ in range(_NUDGES):
-            for key, array in method([nudged(x) for x in inputs]).items():
+            steps = {i: nudge(x) for i, x in enumerate(inputs) if is_inexact(jax.typeof(x))}
+            up, down = (
+                method(replaced(inputs, steps, [inputs[i] + sign * steps[i] for i in steps]))
+                for sign in (1, -1)
+            )
+            for key, array in centre.items():
                 with np.errstate(invalid="ignore"):
-                    moves[key] = np.maximum(moves[key], _magnitude(array - centre[key]))
-    return {key: allowed[key] + _MARGIN * moves[key] for key in allowed}
+                    moves[key] = np.maximum(moves[key], _magnitude(up[key] + down[key] - 2 * array))
+    # By chance, an element may not have moved at all.
+    typical = {key: np.median(move[move > 0]) if move.any() else 0 for key, move in moves.items()}
+    return {key: allowed[key] + _MARGIN * np.maximum(moves[key], typical[key]) for key in allowed}
 
 
 def _magnitude(array: np.ndarray) -> np.ndarray:

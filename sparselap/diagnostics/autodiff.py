@@ -16,7 +16,7 @@ from sparselap.triple import Triple, flatten_to_triples, is_triple
 
 
 def reference(subject: Subject) -> Callable[[Sequence[Array], Sequence[Array]], Any]:
-    """A compiled function like `subject.transformed`."""
+    """A compiled function for the outputs of `subject.transformed`."""
     refusals = []
     for push in (forward, by_rows):  # A `custom_vjp` has no forward mode.
         compiled = jax.jit(partial(_triples, subject, push))
@@ -28,7 +28,8 @@ def reference(subject: Subject) -> Callable[[Sequence[Array], Sequence[Array]], 
     raise arguments.error(
         NotImplementedError,
         f"plain autodiff cannot differentiate `{subject.name}` twice ({refusals[0]}), so there is "
-        "no reference. Write the body of each custom_laplacian function in differentiable JAX.",
+        "no reference. Check smaller parts: a `custom_vjp` apart from any `while_loop`, and a "
+        "custom_laplacian function only if JAX can differentiate its body.",
     ) from refusals[0]
 
 

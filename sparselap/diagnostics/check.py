@@ -31,14 +31,17 @@ def check(
     >>> check(lambda x: jnp.linalg.slogdet(jnp.outer(x, x) + jnp.eye(3))[1], jnp.arange(3.0))
 
     The reference differentiates the body of each `custom_laplacian` function, so this tests their
-    rules. Both sides run in the types of `args`, with matrix products at full precision.
+    rules. It trusts a `jax.custom_jvp` or `jax.custom_vjp` rule, as sparselap does:
+    `jax.test_util.check_grads` tests those. Both sides run in the types of `args`, with matrix
+    products at full precision.
 
     Args:
         f: The function.
         *args: Its positional arguments, for one walker.
         rtol: The relative tolerance. By default it is the square root of the machine epsilon of
-            `f`'s narrowest type, plus what rounding is measured to change at these arguments.
-        atol: The absolute tolerance. With either tolerance given, rounding is not measured.
+            the narrowest type that has derivatives.
+        atol: The absolute tolerance. By default it is what rounding is measured to change in each
+            element at these arguments.
         **options: Those of `forward_laplacian`.
 
     Raises:
@@ -59,13 +62,13 @@ def check(
     with jax.default_matmul_precision("highest"):
         jaxpr = subject.plain()
         equations = [eqn for outer in jaxpr.eqns for eqn in compat.equations(outer)]
-        got = (ours := method(jax.jit(subject.transformed)))(inputs)
+        got = (ours := method(jax.jit(lambda *xs: subject.transformed(*xs)[0])))(inputs)
         wanted = (reference := method(autodiff.reference(subject)))(inputs)
         _require_finite(got, wanted)
         eps = agreement.epsilon(subject, jaxpr)
-        allowed = agreement.tolerances(wanted, eps**0.5 if rtol is None else rtol, atol, eps)
+        allowed = agreement.tolerances(wanted, eps**0.5 if rtol is None else rtol, atol or 0)
         found = suspected = list(agreement.differences(got, wanted, allowed))
-        if found and rtol is None and atol is None:
+        if found and atol is None:
             allowed = agreement.with_rounding(allowed, inputs, eps, ours, reference)
             found = list(agreement.differences(got, wanted, allowed))
     if found:
@@ -75,13 +78,23 @@ def check(
         lines += [f"  {_describe(difference)}" for difference in found]
         lines += [f"Check the custom_laplacian rule of {rules}."] * bool(rules)
         raise arguments.error(AssertionError, "\n".join(lines))
-    worst = max(suspected, key=lambda difference: difference.relative, default=None)
-    if worst and worst.relative > _CONCLUSIVE:
+    says_little = f"The check of `{subject.name}` says little, since"
+    if rtol is None and eps**0.5 > _CONCLUSIVE:
         warnings.warn(
-            f"The check of `{subject.name}` says little, since rounding alone moves its results "
-            f"this far. {_describe(worst)} Check again in float64, or at other arguments.",
+            f"{says_little} a narrow type or `jacobian_precision` widens its tolerance to "
+            f"{eps**0.5:.0%}. Check again without that, or pass `rtol`.",
             stacklevel=2,
         )
+    elif doubts := [d for d in suspected if d.error > _CONCLUSIVE * _largest(wanted, d.output)]:
+        warnings.warn(
+            f"{says_little} rounding alone moves its results this far. {_describe(doubts[0])} "
+            "Check again in float64, or at other arguments.",
+            stacklevel=2,
+        )
+
+
+def _largest(results: Results, output: str) -> float:
+    return max(abs(results[output, quantity]).max(initial=0) for quantity in agreement.QUANTITIES)
 
 
 def _describe(d: Difference) -> str:

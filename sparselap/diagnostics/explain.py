@@ -11,7 +11,7 @@ from sparselap.diagnostics import flops
 from sparselap.diagnostics.places import Place
 from sparselap.diagnostics.reasons import explanation
 from sparselap.diagnostics.report import Report, Row
-from sparselap.diagnostics.steps import SCOPE, Recorder, Step
+from sparselap.diagnostics.steps import SCOPE, End, Recorder, Step
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter import compat
 from sparselap.sparsity import Threshold
@@ -70,6 +70,10 @@ def _row(steps: Sequence[Step], flops: int, threshold: Threshold) -> Row:
     ends = [(step.end, step.origin) for step in steps if step.end]
     if not ends:
         return row
-    # Of several on one line, the one that can be helped, and then the one that widens most.
-    end, origin = min(ends, key=lambda e: (e[0].cause == "dense", e[0].before - e[0].after))
+
+    def rank(end: End) -> tuple[bool, bool, int]:
+        """Of several on one line: one that can be helped, here, and then what widens most."""
+        return end.cause == "dense", bool(end.since), end.before - end.after
+
+    end, origin = min(ends, key=lambda pair: rank(pair[0]))
     return row._replace(**explanation(end, origin, threshold)._asdict())

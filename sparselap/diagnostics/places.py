@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from jax.extend import core, source_info_util
 
+from sparselap.custom_hessian.marker import marker_p
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.location import user_line
 
 # Their layers are called from the user's lines, which say more than the layer's own.
 _LIBRARIES = ("sparselap", "einops", "equinox", "flax", "haiku", "jaxtyping", "kfac_jax", "optax")
-_FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \((.*)\)")
+_FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \(([^()]*)\)")
 _PACKAGE = Path(__file__).parents[1]
 # Beyond a frame in one of these lies the code that called us, and not the traced function.
 _ENTRANCES = (str(_PACKAGE / "tracing.py"), str(_PACKAGE / "interpreter") + os.sep)
@@ -57,7 +58,8 @@ def _called(eqn: core.JaxprEqn) -> str:
     if eqn.primitive.name == "jit":
         return eqn.params["name"]
     if body := eqn.params.get("call_jaxpr"):  # A function with a derivative rule of its own.
-        return compat.opened(body)[0].debug_info.func_name
+        marks = (e.params["mark"].name for e in body.eqns if e.primitive is marker_p)
+        return next(marks, compat.opened(body)[0].debug_info.func_name)
     return eqn.primitive.name
 
 

@@ -13,6 +13,11 @@ _ADVICE: dict[str, tuple[Reason, str]] = {
         "truly dense",
         "No option changes that. If the model allows, do costly work before this point.",
     ),
+    "seed": (
+        "truly dense",
+        "The input is a Triple, whose Jacobian is dense. Compute it inside the function instead.",
+    ),
+    "off": ("over the threshold", 'This threshold turns sparsity off. Leave it at "auto".'),
     "index": (
         "run-time index",
         "If the index can be known while tracing, close over it as a NumPy array. Otherwise do "
@@ -24,8 +29,7 @@ _ADVICE: dict[str, tuple[Reason, str]] = {
     ),
     "primitive": (
         "no sparse rule",
-        "Write it with slices and arithmetic (`lax.associative_scan` for a cumulative "
-        "operation), or give it a `jax.custom_jvp` rule made of those.",
+        "Write it with slices and arithmetic, or do the work on each element before it.",
     ),
     "custom": (
         "no sparse rule",
@@ -49,7 +53,10 @@ class Explanation(NamedTuple):
 def explanation(end: End, origin: Origin, threshold: Threshold) -> Explanation:
     widths = f"{end.before} to {end.after}" if end.after != end.before else str(end.after)
     detail = f"width {widths} in {origin.operation}"
+    detail += f", probably because of {end.since}" if end.since else ""
     detail += f" (from {origin.caller})" if origin.caller else ""
+    if end.cause in ("seed", "off"):
+        detail = "the input is dense"
     if end.cause != "threshold":
         reason, remedy = _ADVICE[end.cause]
         return Explanation(reason, detail, remedy)

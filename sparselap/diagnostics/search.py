@@ -132,7 +132,8 @@ class Search:
 
         return candidate
 
-    def _one_walker(self, outputs: Any) -> Results:
+    def _one_walker(self, returned: Any) -> Results:
+        outputs, _ = returned
         return agreement.results(
             jax.tree.map(lambda y: y[-1], outputs) if self._batch_size else outputs
         )
@@ -140,7 +141,7 @@ class Search:
     def _difference(self, *pair: tuple[Trial, Results]) -> Difference | None:
         (_, wanted), (_, got) = pair
         inputs, constants = self._args
-        allowed = agreement.tolerances(wanted, self._epsilon**0.5, None, self._epsilon)
+        allowed = agreement.tolerances(wanted, self._epsilon**0.5)
         if not any(agreement.differences(got, wanted, allowed)):
             return None
 

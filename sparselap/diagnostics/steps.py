@@ -4,16 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import jax
 
 from sparselap import sparsity
 from sparselap.diagnostics.listening import Listening
-from sparselap.diagnostics.places import Origin, origin
+from sparselap.diagnostics.places import Origin, Place, origin
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Apply, Interpreter, Loss, Site
-from sparselap.sparsity import Jacobian
+from sparselap.sparsity import Directions, Jacobian
 
 SCOPE = re.compile(r"sparselap\.step(\d+)")
 
@@ -21,10 +21,11 @@ SCOPE = re.compile(r"sparselap\.step(\d+)")
 class End(NamedTuple):
     """A loss of sparsity, from `before` inputs for each element to `after`."""
 
-    cause: Loss | Literal["dense", "threshold", "loop"]
+    cause: Loss | Literal["dense", "threshold", "loop", "off", "seed"]
     before: int
     after: int
-    needed: int = 1  # The threshold that would have prevented it, if that is the cause.
+    needed: int = 0  # The threshold that would have prevented it, if that is the cause.
+    since: Place | None = None  # The earlier line that `cause` belongs to.
 
 
 @dataclass(eq=False)
@@ -36,7 +37,7 @@ class Step:
     bytes: int = 0
     end: End | None = None
     nested: list["Step"] = field(default_factory=list)
-    inflated: bool = False  # Its Jacobians are far wider than the true ones, for a known cause.
+    inflation: End | None = None  # What made its Jacobians far wider than the true ones.
 
 
 class Recorder:
@@ -47,7 +48,7 @@ class Recorder:
         self.count = 0
         self._seeded = seeded  # The input is a `Triple`, which is dense from the start.
         self._open: list[Step] = []
-        self._inflated: WeakSet[Jacobian] = WeakSet()
+        self._inflation: WeakKeyDictionary[Jacobian, End] = WeakKeyDictionary()
 
     def __call__(self, interpreter: Interpreter) -> Interpreter:
         self.count = interpreter.directions.count
@@ -55,8 +56,8 @@ class Recorder:
 
     def _observe(self, apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Jet | Any]:
         given = _jacobians(operands)
-        inflated = any(j in self._inflated for j in given) or any(s.inflated for s in self._open)
-        step = Step(origin(site.node), inflated=inflated)
+        earlier = *map(self._inflation.get, given), *(outer.inflation for outer in self._open)
+        step = Step(origin(site.node), inflation=next(filter(None, earlier), None))
         for outer in self._open:
             outer.nested.append(step)
         with jax.named_scope(f"sparselap.step{len(self.steps)}"):
@@ -67,22 +68,24 @@ class Recorder:
         made = _jacobians(results)
         step.width, step.bytes = _width(made), sum(map(sparsity.stored_bytes, made))
         before = _width(given)
-        if step is self.steps[0] and _any_dense(given):
-            given_dense = self._seeded or self.count == 1
-            step.end = End("dense", before, before) if given_dense else End("threshold", 1, 1)
+        if step is self.steps[0] and before == self.count > 1:
+            step.end = End("seed" if self._seeded else "off", before, before)
         elif site.loss and step.width > before:
             step.end = End(site.loss, before, step.width)
-            # If what is left to widen is the smaller factor, a later dense Jacobian is this
-            # step's doing: the norm of gathered neighbours is not truly dense.
-            step.inflated |= step.width**2 >= self.count * before
-        elif _any_dense(made) and not _any_dense(given) and not step.inflated:
-            step.end = self._why_dense(step, apply, site, operands)
-        if step.inflated or any(inner.inflated for inner in step.nested):
-            self._inflated.update(made)
+            # If what is left to widen is the smaller factor, a later dense Jacobian is likely
+            # this step's doing: the norm of gathered neighbours is not truly dense.
+            if step.width**2 >= self.count * before:
+                step.inflation = step.end._replace(since=step.origin.place)
+        elif before < step.width == self.count:
+            step.end = end = self._why_dense(step, apply, site, operands, _any_dense(made))
+            if end and end.cause == "dense" and step.inflation and any(j.shape for j in made):
+                step.end = step.inflation._replace(before=before, after=self.count)
+        if inflation := next(filter(None, (s.inflation for s in (step, *step.nested))), None):
+            self._inflation.update(dict.fromkeys(made, inflation))
         return results
 
     def _why_dense(
-        self, step: Step, apply: Apply, site: Site, operands: Sequence[Jet]
+        self, step: Step, apply: Apply, site: Site, operands: Sequence[Jet], stored_dense: bool
     ) -> End | None:
         """Applies the rule again without a threshold, to see how wide the result really is."""
         ended = [(inner, inner.end.cause) for inner in step.nested if inner.end]
@@ -91,18 +94,24 @@ class Recorder:
             return None
         for inner, _ in ended:  # They are this rule's own workings.
             inner.end = None
-        directions, widths = Listening(self.count, threshold=None), []
-        jets = [
-            replace(jet, jacobian=replace(jet.jacobian, directions=directions)) for jet in operands
-        ]
-        exact = Interpreter(site.interpreter.rules, directions, second_order=False)
-        again = replace(site, interpreter=exact)
-        jax.make_jaxpr(lambda: widths.append(_width(_jacobians(apply(again, jets)))))()
-        before, (after,) = _width(_jacobians(operands)), widths
-        if (needed := max(directions.widths, default=after)) < self.count:
+
+        def again(directions: Directions) -> list[Jacobian]:
+            jets = [
+                replace(x, jacobian=replace(x.jacobian, directions=directions)) for x in operands
+            ]
+            other = Interpreter(site.interpreter.rules, directions, second_order=False)
+            made: list[Jet | Any] = []
+            jax.make_jaxpr(lambda: made.extend(apply(replace(site, interpreter=other), jets)))()
+            return _jacobians(made)
+
+        exact = Listening(self.count, threshold=None)
+        before, after = _width(_jacobians(operands)), _width(again(exact))
+        needed = max(exact.widths, default=after)
+        if stored_dense and not _any_dense(again(Directions(self.count, needed))):
             return End("threshold", before, after, needed)
-        looping = site.node.name in ("scan", "while") and not ended
-        return End("loop" if looping else "dense", before, after)
+        if site.node.name in ("scan", "while") and not ended:
+            return End("loop", before, self.count)
+        return End("dense", before, self.count)
 
 
 def _jacobians(items: Sequence[Jet | Any]) -> list[Jacobian]:

@@ -79,9 +79,10 @@ class Subject:
         return None if weights is None else arguments.per_input(weights, call.inputs, "weights")
 
     def transformed(self, inputs: Sequence[Array], constants: Sequence[Array], **other: Any) -> Any:
-        """The outputs of `forward_laplacian`, with some `other` options, and without the aux."""
+        """The outputs of `forward_laplacian`, with some `other` options, and the aux's arrays."""
         result = forward_laplacian(self.f, **self.options | other)(*self.args(inputs, constants))
-        return result[0] if self.options["has_aux"] else result
+        outputs, aux = result if self.options["has_aux"] else (result, None)
+        return outputs, list(filter(_is_array, jax.tree.leaves(aux)))
 
     def plain(self) -> Any:
         """The jaxpr of the function itself."""

@@ -66,7 +66,9 @@ class Trial:
 
     def ties_with(self, fastest: "Trial") -> bool:
         gap = self.seconds - fastest.seconds
-        return gap <= max(_RESOLUTION * fastest.seconds, self.noise + fastest.noise)
+        # One that takes twice as long has only its first samples, which say little of noise.
+        noise = min(self.noise + fastest.noise, fastest.seconds)
+        return gap < max(_RESOLUTION * fastest.seconds, noise)
 
 
 def interleave(trials: Sequence[Trial], rounds: int, report: Callable[[str], None]) -> None:

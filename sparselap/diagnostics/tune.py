@@ -126,7 +126,9 @@ def _tuning(
     # The defaults adapt to other sizes and devices, so they win a tie. After that, memory decides.
     best = min(tied, key=lambda setting: (setting[:2] != start[:2], timed[setting].bytes))
     untuned = [trial.seconds for setting, trial in timed.items() if setting[:2] == start[:2]]
-    if len(tied) == len(timed) > 1:
+    if len(search.trials) == 1:
+        verdict = "No option that was left to vary changes the program."
+    elif len(tied) == len(timed) > 1:
         verdict = "All differences in time are noise."
     elif best[:2] == start[:2]:
         verdict = "No other options beat the defaults by more than noise."

@@ -37,6 +37,31 @@ def test_a_rule_one_percent_off_is_named_with_its_error(fault, quantity, dtype):
     assert "relative" in message and "rule of `cube`" in message and "test_check.py" in message
 
 
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda y, x: jnp.append(y, jnp.exp(15 * abs(x[0]) + 15)),
+        lambda y, x: y + 1e4 * x,
+        lambda y, x: y * jnp.ones(4, jnp.bfloat16).astype(y.dtype),
+    ],
+)
+def test_large_or_rounded_neighbours_hide_no_error(around):
+    with pytest.raises(AssertionError, match="Laplacian"):
+        check(lambda x: around(cube_with(curvature=1.01)(x)["cubed"], x), X.astype(np.float32))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scale", [0, 1e-3, 1])
+def test_derivatives_that_cancel_are_no_alarm(scale):
+    offset = normal(40, 4).astype(np.float32)
+    assert check(lambda x: jax.nn.softmax(x + offset).sum(1), scale * offset[0]) is None
+
+
+def test_a_wide_tolerance_gets_a_warning():
+    with pytest.warns(UserWarning, match="says little.*9%"):
+        check(cube_with(curvature=1.05), X, jacobian_precision="bfloat16")
+
+
 def test_tolerances_can_be_set():
     check(cube_with(slope=1.01), X, rtol=0.02)
     check(cube_with(slope=1.01), X, atol=1.0)

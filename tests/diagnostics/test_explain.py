@@ -108,7 +108,37 @@ def test_says_when_auto_chose_the_dense_form():
 
 def test_a_dense_result_of_a_run_time_index_is_not_called_truly_dense():
     fn, params, walkers = models.neighbour_net(32, 1)
-    assert [row.reason for row in ends(fn, params, walkers[0], argnums=1)] == ["run-time index"]
+    gather, norm = ends(fn, params, walkers[0], argnums=1)
+    assert gather.reason == norm.reason == "run-time index"
+    assert f"probably because of models.py:{gather.line}" in norm.detail
+
+
+def test_later_ends_are_reported_after_a_widening():
+    def model(x):
+        h = jnp.cumsum(x, 0)
+        return h[:, :2] * h[:, 2:4]
+
+    found = [row.reason for row in ends(model, X, sparsity_threshold=12)]
+    assert found == ["no sparse rule", "over the threshold"]
+
+
+@pytest.mark.parametrize("threshold", ["auto", 12, 1.0])
+def test_no_threshold_is_promised_to_help_a_scan_over_rows(threshold):
+    def model(x):
+        return lax.scan(lambda total, row: (total + jnp.sin(row), None), jnp.zeros(5), x)[0]
+
+    (row,) = ends(model, X, sparsity_threshold=threshold)
+    assert row.reason == "no sparse rule" and "vmap" in row.remedy
+
+
+def test_inputs_that_are_dense_from_the_start():
+    assert "turns sparsity off" in ends(jnp.sin, X, sparsity_threshold=0)[0].remedy
+    assert "Triple" in ends(jnp.sin, sparselap.Triple(X, np.stack([X, X]), X))[0].remedy
+    assert not ends(jnp.sin, 1.0)
+
+
+def test_a_custom_rule_goes_by_its_name():
+    assert "in cube" in ends(lambda x: cube(x), X)[0].detail
 
 
 def test_sees_into_jit_loops_and_branches():
@@ -158,8 +188,9 @@ def test_a_psiformer_fits_one_screen_and_is_never_run(monkeypatch):
     assert dots <= sum(row.flops for row in report.rows) <= 1.1 * dots
 
 
-def test_brackets_and_html_print_as_text(tmp_path):
-    path = tmp_path / "[red]<b>$_.py"
+def test_brackets_and_html_print_as_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    path = tmp_path / "[red]<b>:1 (x)$_.py"
     path.write_text("def f(x):\n    return x[[0, 1][1]] * x.sum()  # [/x] <i>\n")
     scope = {}
     exec(compile(path.read_text(), str(path), "exec"), scope)
@@ -167,7 +198,9 @@ def test_brackets_and_html_print_as_text(tmp_path):
     report, stream = explain(scope["f"], jnp.ones(3)), io.StringIO()
     rich.print(report, file=stream)
     for text in (str(report), stream.getvalue()):
-        assert all(part in text for part in ("[red]<b>$_.py:2", "[/bold]<script>", "[/x] <i>"))
+        assert all(
+            part in text for part in ("[red]<b>:1 (x)$_.py:2", "[/bold]<script>", "[/x] <i>")
+        )
     assert "&lt;script&gt;" in report._repr_html_() and "<b>" not in report._repr_html_()
     report.plot().savefig(io.BytesIO())
 

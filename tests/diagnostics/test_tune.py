@@ -83,6 +83,14 @@ def test_says_what_it_would_take_when_nothing_fits():
         tune(jnp.sin, X, memory_limit=8, chunk_size=18)
 
 
+def test_the_aux_counts_as_memory():
+    def f(x):
+        return x.sum(), ("label", jnp.resize(x, 10**6))
+
+    with pytest.raises(ValueError, match="smallest needs 8 MB"):
+        tune(f, X, has_aux=True, memory_limit=1e6, sparsity_threshold=0, chunk_size=18)
+
+
 def test_a_candidate_that_disagrees_is_left_out(clock):
     @sparselap.custom_laplacian
     def square(a):
