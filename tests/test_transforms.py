@@ -27,7 +27,11 @@ def test_exports():
         "LoopLaplacianOperator",
         "Triple",
         "batched_vmap",
+        "check",
         "custom_laplacian",
+        "explain",
+        "jacobian_sparsity",
+        "tune",
         *(t.__name__ for t in ALL),
     }
 

@@ -57,10 +57,11 @@ def origin(node: Node) -> Origin:
 def _called(eqn: core.JaxprEqn) -> str:
     if eqn.primitive.name == "jit":
         return eqn.params["name"]
-    if body := eqn.params.get("call_jaxpr"):  # A function with a derivative rule of its own.
-        marks = (e.params["mark"].name for e in body.eqns if e.primitive is marker_p)
-        return next(marks, compat.opened(body)[0].debug_info.func_name)
-    return eqn.primitive.name
+    body = eqn.params.get("call_jaxpr")  # That of a function with a derivative rule of its own.
+    for inner in body.eqns if body else [eqn]:
+        if inner.primitive is marker_p:
+            return inner.params["mark"].name
+    return compat.opened(body)[0].debug_info.func_name if body else eqn.primitive.name
 
 
 def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:

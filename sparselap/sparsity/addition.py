@@ -29,6 +29,11 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
     """A Jacobian of terms that may overlap."""
     directions = like.directions
     pending = _share_data(like._with(terms)._terms)
+    narrowest = min((term.mask.width for term in pending if term.mask), default=0)
+    for i, term in enumerate(pending):
+        broadcast = term.data.shape[1:] != like.shape
+        if term.mask and broadcast and directions.swamps(term.mask.width, narrowest):
+            pending[i] = term.aligned(None, directions)
     # Small terms meet first, so that a large one absorbs them in a single pass.
     pending.sort(key=lambda term: term.data.size if term.mask is None else 0)
     kept: list[Term] = []

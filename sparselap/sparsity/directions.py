@@ -102,6 +102,12 @@ class Directions:
         several = len(widths) > 1 and max(widths) > FEW
         return self.threshold == "auto" and several and effort * sum(widths) >= self.count
 
+    def swamps(self, width: int, beside: int) -> bool:
+        """Whether a broadcast term should be dense, beside one of width `beside`. An indexed one
+        would be expanded and merged, as the mean in a causal softmax would with the logits."""
+        wide = width > max(FEW, 2 * beside) and 2 * width > self.count
+        return self.threshold == "auto" and wide
+
     def _dense_costs_less(self, width: int, lookups: int) -> bool:
         """Both forms are priced at the function's largest array, since a dense term stays dense:
         what a small operation saves by it, a large one further on would pay many times."""

@@ -183,7 +183,10 @@ def test_a_psiformer_fits_one_screen_and_is_never_run(monkeypatch):
     report = explain(fn, *shapes, argnums=1)
     lines = str(report).splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
-    assert "truly dense: width 6 to 300 in softmax" in str(report)
+    first = next(row for row in report.rows if row.reason)
+    assert "softmax" in first.source and f":{first.line}  truly dense: width 6 to 300" in str(
+        report
+    )
     dots = dot_flops(partial(fn, params), walkers[0])
     assert dots <= sum(row.flops for row in report.rows) <= 1.1 * dots
 

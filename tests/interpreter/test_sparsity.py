@@ -43,6 +43,20 @@ EXACT = {
     )[:2, :],
     "split of two streams": lambda x: jnp.split(two_streams(x), 2, 1),
     "slices of two streams": lambda x: (two_streams(x)[1:, :3:2], two_streams(x)[:, 1]),
+    "gathers from two streams": lambda x: (
+        two_streams(x)[np.array([[0], [2], [4]]), np.array([1, 3])],
+        two_streams(x)[:, np.array([[0, 1], [2, 3]])],
+    ),
+    "gathers from pieces that are no slices": lambda x: [
+        jnp.concatenate([x, jnp.sin(x[::-1])], 1)[index]
+        for index in [
+            (np.array([0, 2]), np.array([1, 3])),
+            (np.array([0, 2]), np.array([[1], [3]])),
+            (slice(None), np.array([3, 1])),
+            (slice(None), np.array([1, 1])),
+            (slice(None), np.array([0, 1, 3])),
+        ]
+    ],
     "row of a stack": lambda x: jnp.stack([rows(x), rows(x) * x.sum()])[0],
     "transpose and reshape": lambda x: rows(x).T.reshape(2, 10)[:, ::3],
     "flip, roll, tile": lambda x: jnp.tile(jnp.roll(x[::-1], 1, 1), (2, 1)),

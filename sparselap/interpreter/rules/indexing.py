@@ -10,11 +10,13 @@ import numpy as np
 from jax import lax
 
 from sparselap import sparsity
+from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import nested_jvp
 from sparselap.interpreter.rules.layout import cut, output_ranges, padded, window_starts
 from sparselap.interpreter.rules.linear import linear_jets
+from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Directions, Jacobian
 
@@ -70,6 +72,27 @@ class Windows(NamedTuple):
                 along = (self.independent | self.spans).get(axis)
                 coordinates[axis] = np.clip(start, 0, last) + (0 if along is None else grid[along])
         return coordinates, inside
+
+
+def gathered_ranges(node: Node) -> list[dict[int, range]] | None:
+    """What `output_ranges` gives for a slice, if a gather is one. Older JAX traces `x[::2]` so."""
+    if node.name != "gather" or (known := static_value(node.inputs[1])) is None:
+        return None
+    operand, shape = node.inputs[0].shape, node.outputs[0].shape
+    windows = Windows(operand, shape, *node.params["dimension_numbers"])
+    coordinates, inside = windows.locate(known)
+    if 0 in shape or not inside.all():
+        return None
+    ranges, along = {}, {axis: [to] for axis, to in windows.whole.items() if shape[to] > 1}
+    for axis, at in coordinates.items():
+        along[axis] = [to for to in range(at.ndim) if np.ptp(at, to).any()]
+        read = at[tuple(slice(None if to in along[axis] else 1) for to in range(at.ndim))]
+        first, *rest = positions = np.ravel(read).tolist()
+        ranges[axis] = range(first, positions[-1] + 1, max(rest[0] - first, 1) if rest else 1)
+        if list(ranges[axis]) != positions:
+            return None
+    order = [to for axis in sorted(along) for to in along[axis]]
+    return [ranges] if order == [to for to, size in enumerate(shape) if size > 1] else None
 
 
 def _gather(site: Site, operand: Jet, indices: Jet) -> list[Jet | Any]:

@@ -18,6 +18,7 @@ from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.rules.dot import contraction_of, with_constant
+from sparselap.interpreter.rules.indexing import gathered_ranges
 from sparselap.interpreter.rules.layout import output_ranges
 from sparselap.interpreter.walk import Match, Site
 from sparselap.sparsity import Jacobian
@@ -25,9 +26,10 @@ from sparselap.sparsity import Jacobian
 
 def through_slice(node: Node) -> Match | None:
     """[a, b][:len(a)] = a, as when a model carries two streams in one array."""
-    if (ranges := output_ranges(node)) is None:
+    if not (node.inputs and (whole := node.inputs[0]).made_by("concatenate", "stack")):
         return None
-    whole = node.inputs[0]
+    if (ranges := output_ranges(node) or gathered_ranges(node)) is None:
+        return None
     for axis, size in enumerate(whole.shape):
         pieces = _pieces(whole, axis)
         if pieces != [whole] and any(len(r.get(axis, range(size))) < size for r in ranges):
