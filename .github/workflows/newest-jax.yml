@@ -1,0 +1,41 @@
+name: Newest JAX
+
+on:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  tests:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.x" # An older Python would hold JAX back.
+      - run: pip install --upgrade jax ".[test]"
+      - run: python -m pytest -n auto
+
+  speed:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install ".[bench]"
+      # Both run on one machine, in turns. The first is the release that the speed goals are set on.
+      - run: python -m benchmarks versions 0.12.1 latest --output versions.json
+      - run: python -m benchmarks report versions.json
+      - run: python -m benchmarks compare versions.json | tee "$GITHUB_STEP_SUMMARY"
+        shell: bash # With pipefail, so that a regression fails the job.
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: versions
+          path: versions.*
