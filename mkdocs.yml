@@ -19,6 +19,7 @@ nav:
   - Guide:
       - Transforms and options: api.md
       - Memory and precision: memory.md
+      - Finding and fixing slow code: tuning.md
       - Custom rules: custom-rules.md
       - A Monte Carlo calculation: vmc.md
   - In your code:
@@ -31,6 +32,7 @@ nav:
       - API: reference.md
       - Coverage: coverage.md
       - Performance: performance.md
+      - Speed across JAX releases: versions.md
   - Development:
       - Design: design.md
       - Testing: testing.md

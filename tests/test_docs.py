@@ -6,7 +6,7 @@ import pytest
 import sparselap
 from sparselap import tracing
 from tests.oracle import assert_exact_mask, normal
-from tests.snippets import run_examples
+from tests.snippets import ROOT, run_examples
 
 
 def test_readme(capsys):
@@ -14,9 +14,15 @@ def test_readme(capsys):
     assert "(24,)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["api", "custom-rules", "from-folx", "memory", "tuning"])
+@pytest.mark.parametrize("page", ["api", "custom-rules", "from-folx", "memory"])
 def test_examples_pass_their_own_assertions(page):
     assert any(item is sparselap for item in run_examples(f"docs/{page}.md").values())
+
+
+def test_the_tuning_page_shows_what_explain_says():
+    scope, page = run_examples("docs/tuning.md"), (ROOT / "docs/tuning.md").read_text("utf-8")
+    for row in (row for name in ("before", "after") for row in scope[name].rows if row.reason):
+        assert f"{row.reason}: {row.detail.partition(' in ')[0]}" in page and row.remedy in page
 
 
 def test_the_rule_in_the_design_is_right(monkeypatch):

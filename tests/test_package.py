@@ -46,6 +46,14 @@ def test_masks_need_only_numpy():
 
 def test_no_private_jax():
     assert not [name for path in SOURCES for name in imports(path) if re.match(r"jax.*\._", name)]
+    assert not [path for path in SOURCES if re.search(r"\b_src\b", path.read_text("utf-8"))]
+
+
+def test_only_compat_asks_what_this_jax_has():
+    asking = re.compile(r"(has|get)attr\((jax|jnp|lax|core)\b|__version")
+    assert [path.name for path in SOURCES if asking.search(path.read_text("utf-8"))] == [
+        "compat.py"
+    ]
 
 
 def test_importing_changes_no_setting_and_loads_no_display():

@@ -40,11 +40,13 @@ def between(old: Measurement, new: Measurement, interleaved: bool, tolerance: fl
         if sign := (ratio := change.ratios[name]).change(limit):
             text = f"{name} is {ratio.value:.2f}x"
             if name == "time":
-                too = change.ratios["plain"].change(limit) == sign
-                text += (
-                    ", and the plain function's moved too" if too else ", in the Laplacian alone"
-                )
+                text += f", and the plain function's {change.ratios['plain']}"
             (change.regressions if sign > 0 else change.improvements).append(text)
+    if (time := change.ratios["time"]).value > 1 + tolerance and time.low <= 1:
+        change.remarks.append(
+            f"time is {time.value:.2f}x, but within noise. To tell, measure both in one run of "
+            "`versions`, or with more --rounds"
+        )
     if _difference(a.fingerprints["inputs"], b.fingerprints["inputs"]):
         change.remarks.append("the parameters or walkers differ, so results are not compared")
     else:

@@ -18,7 +18,7 @@ from benchmarks.regression.results import Failure, Measurement, Release, Results
 from benchmarks.tables import short
 from benchmarks.workloads import ALL_CASES
 
-DEFAULT = ("psiformer-14", "lapnet-14", "tied-attention-84", "slater-jastrow-128", "pinn-50")
+DEFAULT = ("psiformer-14", "lapnet-14", "tied-attention-84")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cuda", nargs="?", const="12", choices=("12", "13"), help="install JAX's CUDA build")
     add("--output", type=Path, default=Path("versions.json"), help="default: versions.json")
     add("--rounds", type=int, default=5, help="fresh processes for each release (default: 5)")
-    add("--runs", type=int, default=7, help="timed runs in each round (default: 7)")
+    add("--runs", type=int, default=10, help="timed runs in each round (default: 10)")
     add("--memory-limit", type=float, default=8, metavar="GB", help="skip above it (default: 8)")
     add("--cache", type=Path, default=environments.ROOT / ".venvs", help="default: .venvs")
     add("--small", action="store_true", help="tiny built-in workloads, to check the set-up")

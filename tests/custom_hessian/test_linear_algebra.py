@@ -8,6 +8,8 @@ import pytest
 from jax.numpy import linalg
 
 from sparselap import forward_laplacian
+from sparselap.custom_hessian import slogdet
+from sparselap.interpreter.graph import Value, flatten
 from tests.cases import with_jvp
 from tests.oracle import (
     assert_agrees,
@@ -58,6 +60,14 @@ def test_local_determinants_need_only_the_inverse(function, matrix):
     x = normal(90, 3)
     assert largest_array(f, x, threshold=6) <= 2 * 3 * 90 * 90
     assert dot_flops(f, x) < 90**3
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 3), (6, 6), (4, 6, 6)])
+def test_this_jax_s_slogdet_is_recognised(shape, dtype):
+    jaxpr = jax.make_jaxpr(linalg.slogdet)(np.ones(shape, dtype))
+    assert any(map(slogdet.match, flatten(jaxpr, [Value(jaxpr.in_avals[0], tracked=True)]).nodes))
 
 
 @pytest.mark.core
