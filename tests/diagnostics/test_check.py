@@ -3,25 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import sparselap
 from benchmarks import models
 from sparselap import Triple, check
+from tests.diagnostics.rules import cube_rule
 from tests.oracle import normal
 
 X = normal(4)
 
 
-def cube_with(slope=1.0, curvature=1.0):
-    @sparselap.custom_laplacian
-    def cube(a):
-        return a**3
-
-    @cube.deflaplacian
-    def _(a):
-        x, j = a.x, a.jacobian.dense_array
-        second = 3 * x**2 * a.laplacian + curvature * 6 * x * (j**2).sum(0)
-        return Triple(x**3, slope * 3 * x**2 * j, second)
-
+def cube_with(**faults):
+    cube = cube_rule(**faults)
     return lambda x: {"fine": jnp.sin(x), "cubed": cube(jnp.tanh(x))}
 
 

@@ -12,21 +12,12 @@ from jax import lax
 import sparselap
 from benchmarks import models
 from sparselap import explain
+from tests.diagnostics.rules import cube_rule
 from tests.oracle import dot_flops, normal
 
 pytestmark = pytest.mark.core
 X, W = normal(12, 5), normal(5, 7)
-
-
-@sparselap.custom_laplacian
-def cube(a):
-    return a**3
-
-
-@cube.deflaplacian
-def _(a):
-    x, j = a.x, a.jacobian.dense_array
-    return sparselap.Triple(x**3, 3 * x**2 * j, 3 * x**2 * a.laplacian + 6 * x * (j**2).sum(0))
+cube = cube_rule()
 
 
 def after_rows(step):
