@@ -1,5 +1,6 @@
 """What changed in a workload between two releases."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -43,12 +44,14 @@ def between(old: Measurement, new: Measurement, interleaved: bool, tolerance: fl
                 text += f", and the plain function's {change.ratios['plain']}"
             (change.regressions if sign > 0 else change.improvements).append(text)
     if (time := change.ratios["time"]).value > 1 + tolerance and time.low <= 1:
-        change.remarks.append(
-            f"time is {time.value:.2f}x, but within noise. To tell, measure both in one run of "
-            "`versions`, or with more --rounds"
-        )
+        why = "one round gives no interval" if time.high == math.inf else "that is within noise"
+        how = "with more --rounds" if interleaved else "both in one run of `versions`"
+        change.remarks.append(f"time is {time.value:.2f}x, but {why}. To tell, measure {how}")
     if _difference(a.fingerprints["inputs"], b.fingerprints["inputs"]):
-        change.remarks.append("the parameters or walkers differ, so results are not compared")
+        change.remarks.append(
+            "WARNING: the parameters or walkers differ, so results are not compared, and the times "
+            "may be those of different problems"
+        )
     else:
         change.regressions += _changed_results(a, b)
     change.remarks += _moved_ops(a.hlo_ops, b.hlo_ops)
@@ -68,7 +71,7 @@ def _difference(old: Fingerprint, new: Fingerprint) -> str | None:
         old.numbers, new.numbers, old.tolerances, new.tolerances, strict=True
     ):
         if (a is None) != (b is None) or abs((a or 0) - (b or 0)) > max(allowed):
-            return " became ".join("not finite" if x is None else f"{x:.7g}" for x in (a, b))
+            return " became ".join("not finite" if x is None else str(x) for x in (a, b))
     return None
 
 

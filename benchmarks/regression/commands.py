@@ -21,4 +21,4 @@ def main(name: str, argv: list[str]) -> int:
     except ModuleNotFoundError as error:
         parser.exit(2, f'error: {error}. Run `pip install ".[bench]"` in the checkout.\n')
     except KeyboardInterrupt:
-        parser.exit(130, "Interrupted. Each workload that was finished is in the results file.\n")
+        parser.exit(130, "Interrupted. Any workload that is listed above has been saved.\n")

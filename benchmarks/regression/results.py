@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 FORMAT = 1
+FINGERPRINTS = ("inputs", "value", "gradient", "Laplacian")
 
 
 class Failure(Exception):
@@ -34,13 +35,21 @@ class Program(Struct):
     temporary_bytes: int
     flops: float
     hlo_ops: dict[str, int]
-    fingerprints: dict[str, Fingerprint]  # Of the inputs, value, gradient and Laplacian.
+    fingerprints: dict[str, Fingerprint]
 
 
 class Measurement(Struct):
     program: Program | None = None
     rounds: list[Round] = []
     error: str | None = None  # Why there is no program and no round.
+
+    def __post_init__(self) -> None:
+        if self.program and not (
+            self.rounds
+            and all(min(x, default=0) > 0 for r in self.rounds for x in (r.laplacian, r.plain))
+            and self.program.fingerprints.keys() == set(FINGERPRINTS)
+        ):
+            raise ValueError("a program lacks its times or its fingerprints")
 
 
 class Release(Struct):

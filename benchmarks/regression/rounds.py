@@ -88,7 +88,8 @@ def _worker(environment: Environment, name: str, plan: Plan) -> Iterator[Ask]:
     """`ask(request)` returns the answer, and `ask()` the next one that needs no request."""
     # -P keeps the current folder from hiding the chosen commit of sparselap.
     command = [str(environment.python), "-P", "-m", "benchmarks.regression.worker"]
-    variables = {"PYTHONPATH": os.pathsep.join(map(str, (environment.source, ROOT)))}
+    paths = str(environment.source), str(ROOT), os.environ.get("PYTHONPATH")
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if plan.cuda:
         variables["JAX_PLATFORMS"] = "cuda,cpu"  # Without a GPU, fail instead of using the CPU.
     with tempfile.TemporaryFile() as log:

@@ -14,7 +14,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ def answers(name: str, small: bool, memory_limit: float) -> Iterator[dict[str, A
                 "temporary_bytes": size,
                 "flops": program.cost_analysis().get("flops", 0),
                 "hlo_ops": hlo_ops(program.as_text()),
-                "fingerprints": fingerprints(program, params, walkers),
+                "fingerprints": fingerprints(program, params, walkers, epsilon(program.as_text())),
             }
         else:
             yield {name: timer() for name, timer in timers.items()}
@@ -66,9 +66,9 @@ def answers(name: str, small: bool, memory_limit: float) -> Iterator[dict[str, A
 def _environment() -> dict[str, dict[str, str]]:
     device = jax.devices()[0]
     flags = {name: value for name, value in os.environ.items() if name.startswith(("XLA_", "JAX_"))}
+    versions = {found.name: found.version for found in distributions() if found.name != "sparselap"}
     return {
-        "versions": {name: version(name) for name in ("jax", "jaxlib", "numpy")}
-        | {"python": platform.python_version()},
+        "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
         "hardware": {"device": device.device_kind},
         "flags": flags,
     }
@@ -112,15 +112,22 @@ def hlo_ops(text: str) -> dict[str, int]:
     return dict(sorted(counts.items()))
 
 
-def fingerprints(program: Callable[..., Any], params: Any, walkers: Any) -> dict[str, Any]:
+def epsilon(text: str) -> float:
+    """That of the narrowest type in a compiled program."""
+    # Other platforms round float32 products to TF32 by default.
+    single = 23 if jax.default_backend() == "cpu" else 10
+    digits = {"bf16": 7, "f16": 10, "f32": single, "c64": single}
+    return 2.0 ** -min((n for name, n in digits.items() if f" {name}[" in text), default=52)
+
+
+def fingerprints(
+    program: Callable[..., Any], params: Any, walkers: Any, eps: float
+) -> dict[str, Any]:
     """A weighted sum of each result for the first few walkers, and one of all inputs.
 
     Near a singular determinant, two correct programs differ by percents. So the tolerance includes
     how far a nudge of the walkers in their last digits moves each number.
     """
-    eps = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(walkers))
-    if jax.default_backend() != "cpu" and eps > 2.0**-52:
-        eps = max(eps, 2.0**-10)  # There, float32 products are rounded to TF32 by default.
     random = np.random.default_rng(0)
 
     def nudged(x: jax.Array) -> jax.Array:

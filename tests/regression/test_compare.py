@@ -149,6 +149,37 @@ def test_one_file_compares_each_release_with_the_one_before(capsys):
     assert capsys.readouterr().out.count("## ") == 1
 
 
+def written(path, **releases):
+    """Each release is one workload of the recording, so many times slower. With None it
+    failed, and with 0 no other workload ran either."""
+
+    def release(slower):
+        found = part("installed", NAME, slice(None), slower) if slower else Measurement(error="no")
+        other = part("installed", "mixed-mlp-100", slice(None))
+        return results.Release(workloads={NAME: found} | ({"other": other} if slower != 0 else {}))
+
+    results.save(results.Results(1, "", {x: release(n) for x, n in releases.items()}), path)
+    return str(path)
+
+
+def test_a_failure_in_between_hides_no_regression(tmp_path, capsys):
+    assert main(["compare", written(tmp_path / "f", a=1, b=None, c=3)]) == 1
+    assert "time is 3.00x" in capsys.readouterr().out.partition("## a -> c")[2]
+
+
+def test_releases_that_two_files_do_not_share(tmp_path, capsys):
+    old = written(tmp_path / "old", a=1, b=1)
+    assert main(["compare", old, written(tmp_path / "new", a=1, c=3)]) == 1
+    assert main(["compare", old, written(tmp_path / "new", a=1)]) == 0
+    assert "b is in one file only" in capsys.readouterr().out
+
+
+def test_nothing_to_compare_is_no_success(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", written(tmp_path / "f", a=0, b=3)])
+    assert "nothing could be compared" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -156,6 +187,7 @@ def test_one_file_compares_each_release_with_the_one_before(capsys):
         (lambda text: "", "truncated"),
         (lambda text: text.replace('"format":1', '"format":2'), "has format 2"),
         (lambda text: text.replace('"tracing"', '"t"'), "no benchmark results.*tracing"),
+        (lambda text: text.replace('"gradient"', '"g"'), "lacks its times or its fingerprints"),
         (lambda text: "[]", "no benchmark results"),
     ],
 )

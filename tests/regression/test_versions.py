@@ -59,7 +59,7 @@ def test_records_a_users_model_and_gives_each_failure_a_row(folder, monkeypatch,
 
 
 def test_rounds_interleave_and_an_interruption_keeps_what_was_measured(folder, monkeypatch):
-    asked = []
+    asked, prints = [], {x: {"numbers": [], "tolerances": []} for x in results.FINGERPRINTS}
 
     class Worker:
         def __init__(self, environment, name, plan):
@@ -75,7 +75,7 @@ def test_rounds_interleave_and_an_interruption_keeps_what_was_measured(folder, m
 
         def ask(self, request=""):
             if request == "describe":
-                return {"temporary_bytes": 1, "flops": 1, "hlo_ops": {}, "fingerprints": {}}
+                return {"temporary_bytes": 1, "flops": 1, "hlo_ops": {}, "fingerprints": prints}
             asked.extend([self] * (request == "run"))
             return {"laplacian": len(asked), "plain": 1} if request else next(self.answers)
 
@@ -139,6 +139,7 @@ def test_hlo_ops_are_counted_by_kind():
   %lu = (f32[2,2]{0,1}, s32[2]{0}) custom-call(%m), custom_call_target="lapack_sgetrf_ffi"
 """
     assert worker.hlo_ops(text) == {"add": 1, "custom-call:lapack_sgetrf_ffi": 1, "fusion:Loop": 1}
+    assert (worker.epsilon(text), worker.epsilon("%x = f64[] add()")) == (2**-23, 2**-52)
 
 
 def test_fingerprints_allow_for_rounding_and_for_nothing_more():
@@ -149,7 +150,7 @@ def test_fingerprints_allow_for_rounding_and_for_nothing_more():
             def program(_, xs):
                 return xs.sum(1), 1j * xs, scale / (xs[:, 1] - xs[:, 0])
 
-            return Fingerprint(**worker.fingerprints(program, None, walkers)["Laplacian"])
+            return Fingerprint(**worker.fingerprints(program, None, walkers, 2**-23)["Laplacian"])
 
         return changes._difference(fingerprint(1), fingerprint(jnp.array(factors)))
 
