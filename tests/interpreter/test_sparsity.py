@@ -37,6 +37,18 @@ def two_streams(x):
     return jnp.concatenate([jnp.concatenate([rows(x), rows(x) * x.sum()], 1)], 0)
 
 
+def test_a_run_time_slice_stays_a_slice_and_sparse_along_whole_axes():
+    def f(x):
+        row = jnp.argmax(x[:, 0]) - 7  # Negative, and so counted from the end or clamped.
+        taken = lax.dynamic_slice_in_dim(jnp.sin(x), row, 2)
+        updated = (lax.dynamic_update_slice_in_dim(a, taken**2, -row, 0) for a in (x, X))
+        return *updated, lax.dynamic_update_slice_in_dim(jnp.sin(x), X[:2], row, 0)
+
+    assert_agrees(f, X)
+    assert all(mask.sum(0).max() == len(X) for mask in masks(f, X))
+    assert not {"gather", "scatter"} & set(primitives(f, X, threshold=0))
+
+
 EXACT = {
     "slice after a wide concatenation": lambda x: jnp.concatenate(
         [rows(x), rows(x)[1:].sum(0)[None] / 9]
