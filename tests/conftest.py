@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of a test's time.
+if jax.__version_info__ < (0, 11):  # XLA's older code generator, since removed, is a third quicker.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 # `--hypothesis-profile long` tries fresh programs on every run.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

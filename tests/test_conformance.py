@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cases import CASES
-from tests.oracle import assert_agrees
+from tests.oracle import assert_agrees, reference
 
 
 @pytest.mark.core
@@ -12,12 +12,8 @@ def test_default_threshold(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_fixed_thresholds(name):
+def test_fixed_thresholds_and_windows(name):
     fn, args = CASES[name]
-    assert_agrees(fn, *args, thresholds=[0, 4], reverse="custom_vjp" in name)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_in_windows(name):
-    fn, args = CASES[name]
-    assert_agrees(fn, *args, thresholds=["auto"], reverse="custom_vjp" in name, chunk_size=2)
+    expected = reference(fn, *args, reverse="custom_vjp" in name)
+    assert_agrees(fn, *args, thresholds=[0, 4], expected=expected)
+    assert_agrees(fn, *args, thresholds=["auto"], expected=expected, chunk_size=2)
