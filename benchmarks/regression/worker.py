@@ -26,7 +26,7 @@ import sparselap
 from benchmarks.workloads import ALL_CASES
 
 _SHORTEST_SAMPLE = 0.02  # Seconds. A faster program is repeated, to outlast the timer's jitter.
-_WALKERS, _NUDGES, _ULPS, _MARGIN = 8, 3, 4, 20
+_WALKERS, _NUDGES, _MARGIN = 8, 3, 20
 _HLO_OP = re.compile(r"^\s*(?:ROOT )?\S+ = .*? ([a-z][\w-]*)\((.*)", re.MULTILINE)
 _HLO_KIND = re.compile(r'\bkind=k(\w+)|custom_call_target="([^"]+)"')
 
@@ -126,12 +126,18 @@ def fingerprints(
     """A weighted sum of each result for the first few walkers, and one of all inputs.
 
     Near a singular determinant, two correct programs differ by percents. So the tolerance includes
-    how far a nudge of the walkers in their last digits moves each number.
+    the rounding error of each number: the second difference over a small nudge of the walkers.
     """
     random = np.random.default_rng(0)
 
-    def nudged(x: jax.Array) -> jax.Array:
-        return x * jnp.asarray(1 + _ULPS * eps * random.uniform(-1, 1, x.shape), x.dtype)
+    def nudge(x: jax.Array) -> jax.Array:
+        size = float(abs(x).max(initial=0)) or 1
+        return jnp.asarray(eps**0.6 * size * random.uniform(-1, 1, x.shape), x.dtype)
+
+    def both_ways() -> np.ndarray:
+        step = jax.tree.map(nudge, walkers)
+        up, down = (summary(jax.tree.map(op, walkers, step)) for op in (jnp.add, jnp.subtract))
+        return up + down
 
     def summary(xs: Any) -> np.ndarray:
         results = program(params, xs)
@@ -145,8 +151,8 @@ def fingerprints(
 
     with np.errstate(invalid="ignore"):
         centre = summary(walkers)
-        others = np.array([summary(jax.tree.map(nudged, walkers))[:, 0] for _ in range(_NUDGES)])
-        tolerances = eps**0.5 * centre[:, 1] + _MARGIN * abs(others - centre[:, 0]).max(0)
+        rounding = np.max([abs(both_ways() - 2 * centre)[:, 0] for _ in range(_NUDGES)], 0)
+        tolerances = eps**0.5 * centre[:, 1] + _MARGIN * rounding
     found = zip(("value", "gradient", "Laplacian"), centre[:, 0], tolerances, strict=True)
     arrays = [x[None] for x in jax.tree.leaves((params, walkers)) if _is_number(x)]
     total, size = _sums(arrays)

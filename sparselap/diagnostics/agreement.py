@@ -19,7 +19,7 @@ EPSILON = {"tensorfloat32": 2.0**-10, "bfloat16": 2.0**-7}
 # The margin makes a false alarm unlikely even among millions of elements.
 _NUDGES, _MARGIN = 3, 10
 
-# By the output's name and the quantity. A Jacobian of None is zero.
+# By the output's name and the quantity.
 Results = dict[tuple[str, str], Any]
 Method = Callable[[Sequence[Array]], Results]
 
