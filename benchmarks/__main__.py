@@ -6,17 +6,24 @@ import importlib.util
 import logging
 import os
 import sys
+import time
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
 import jax
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from benchmarks import tables
-from benchmarks.measure import measure
+from benchmarks.measure import Result, measure, out_of_memory
+from benchmarks.methods import Derivatives, Setting
+from benchmarks.plans import CPU, GPU, PLANS, Job, Plan
 from benchmarks.regression import commands
 from benchmarks.workloads import ALL_CASES, CASES, DEEPQMC_CASES
 
 _INSTALL = 'run `pip install ".[bench]"` in the checkout'
+_FOR_OUTPUT = ("cpuinfo", "msgspec", "scipy")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -35,8 +42,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--against",
         nargs="+",
         choices=("folx", "loop"),
-        default=["folx", "loop"],
-        help="default: both",
+        help="default: both, and folx alone in the GPU plan",
     )
     parser.add_argument(
         "--runs", type=int, default=5, help="timed runs of each setting (default: 5)"
@@ -44,17 +50,52 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--memory-limit",
         type=float,
-        default=8,
         metavar="GB",
-        help="skip a setting that needs more temporary memory (default: 8)",
+        help="skip a setting that needs more temporary memory (default: 8); the GPU plan takes "
+        "chunks of walkers instead (default: 80%% of what JAX may use on the device)",
     )
     parser.add_argument("--small", action="store_true", help="tiny sizes, to check the set-up")
+    parser.add_argument("--plan", choices=PLANS, help="default: gpu if JAX runs on one")
+    parser.add_argument(
+        "--walkers",
+        type=int,
+        metavar="N",
+        help=f"default: each workload's own, and {GPU.walkers} in the GPU plan",
+    )
+    parser.add_argument(
+        "--folx-thresholds",
+        nargs="+",
+        type=int,
+        metavar="N",
+        help=f"folx gets the best of these (default: {list(CPU.thresholds)}, and "
+        f"{list(GPU.thresholds)} in the GPU plan)",
+    )
+    parser.add_argument(
+        "--deadline",
+        type=float,
+        metavar="MINUTES",
+        help=f"start no workload after it (default: inf, and {GPU.deadline} in the GPU plan)",
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="save the results for `report` and `compare`"
+    )
     options = parser.parse_args(argv)
     if unknown := [name for name in options.workloads if name not in ALL_CASES]:
         parser.error(f"no workload is called {unknown[0]}; choose from {', '.join(ALL_CASES)}")
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-    for package in set(options.against) - {"loop"}:
+    if options.walkers is not None and options.walkers < 1:
+        parser.error("--walkers must be at least 1")
+    if min(options.folx_thresholds or [0]) < 0:
+        parser.error("--folx-thresholds must not be negative")
+    if options.deadline is not None and not options.deadline > 0:
+        parser.error("--deadline must be a positive number of minutes, or inf")
+    if (file := options.output) and (
+        file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK))
+    ):
+        parser.error(f"--output: {file} cannot be written; name a file in a folder that exists")
+    options.plan = _plan(options)
+    for package in {*options.plan.peers, *(_FOR_OUTPUT if file else ())} - {"loop"}:
         if not importlib.util.find_spec(package):
             parser.error(f"{package} is not installed: {_INSTALL}")
     if DEEPQMC_CASES.keys() & options.workloads and not importlib.util.find_spec("deepqmc"):
@@ -62,45 +103,91 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return options
 
 
+def _plan(options: argparse.Namespace) -> Plan:
+    plan = PLANS[options.plan or ("gpu" if jax.default_backend() == "gpu" else "cpu")]
+    return plan._replace(
+        peers=sorted(set(options.against or plan.peers)),
+        thresholds=sorted(set(options.folx_thresholds or plan.thresholds)),
+        walkers=options.walkers or (None if options.small else plan.walkers),
+        deadline=options.deadline or plan.deadline,
+    )
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] in commands.NAMES:
         return commands.main(argv[0], argv[1:])
     options = parse(argv)
-    peers, names = sorted(set(options.against)), options.workloads or list(CASES)
+    jobs = options.plan.jobs(options.workloads)
+    results = _run(jobs, options)
+    _print(results, jobs[len(results) :], options)
+    return int(any(result.disagrees for result in results))
+
+
+def _run(jobs: list[Job], options: argparse.Namespace) -> list[Result]:
+    """The results of the jobs that start before the deadline."""
+    plan: Plan = options.plan
+    end, methods = time.monotonic() + 60 * plan.deadline, ["sparselap", *plan.peers]
+    limit = plan.memory_limit() if options.memory_limit is None else options.memory_limit * 1e9
+    exact: dict[str, dict[Setting, Derivatives]] = defaultdict(dict)
+    if options.output:
+        from benchmarks.recording import Recording  # Only it needs the packages of `_FOR_OUTPUT`.
+
+        recording = Recording(options.output, options.small)
     results, log = [], Console(stderr=True, highlight=False)
     with Progress(
         "{task.description}", TimeElapsedColumn(), console=log, transient=True
     ) as progress:
         task = progress.add_task("")
-        for number, name in enumerate(names, 1):
-            label = f"{number}/{len(names)} {name}"
+        for number, job in enumerate(jobs, 1):
+            if time.monotonic() > end:
+                break
+            label = f"{number}/{len(jobs)} {job}"
 
             def report(step: str, label: str = label) -> None:
                 progress.update(task, description=f"{label}: {step}")
 
-            make = ALL_CASES[name].small if options.small else ALL_CASES[name].full
-            result = measure(
-                name, make, ["sparselap", *peers], options.runs, options.memory_limit * 1e9, report
-            )
+            make, result = partial(plan.workload, job.name, options.small), Result(job, [], [])
+            try:
+                result = measure(
+                    job, make, methods, options.runs, limit, report, plan, exact[job.name]
+                )
+                if options.output:
+                    report("saving")
+                    recording.add(result, methods, make())
+            except Exception as error:
+                if not out_of_memory(error):
+                    raise
+                lost = "saved" if result.measurements else "timed"
+                result.notes.append(f"the device ran out of memory; not {lost}")
             results.append(result)
-            best = ((method, result.best(method)) for method in ("sparselap", *peers))
+            best = filter(None, map(result.rows()[0].best, methods))
             log.print(
-                f"{label}: "
-                + ", ".join(f"{method} {m.best * 1e3:.1f} ms" for method, m in best if m)
+                f"{label}: " + ", ".join(f"{m.setting.method} {m.best * 1e3:.1f} ms" for m in best)
             )
+    return results
 
-    out = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 120)
+
+def _print(results: list[Result], skipped: list[Job], options: argparse.Namespace) -> None:
+    plan: Plan = options.plan
+    peers, rows = plan.peers, [row for result in results for row in result.rows()]
+    width = None if sys.stdout.isatty() else 160 if plan.gpu else 120
+    out = Console(highlight=False, markup=False, width=width)
     versions = [f"{p} {importlib.metadata.version(p)}" for p in ("jax", *peers) if p != "loop"]
+    walkers = f"{plan.walkers} walkers; " if plan.walkers else ""
     out.print(
         f"{', '.join(versions)}; {jax.devices()[0].device_kind}, {os.cpu_count()} cores; "
-        f"minimum of {options.runs} runs; best setting in brackets"
+        f"{walkers}minimum of {options.runs} runs; best setting in brackets"
     )
-    out.print(tables.run_times(results, peers), tables.costs(results, peers))
-    notes = [f"{result.name}: {note}" for result in results for note in result.notes]
-    for line in notes + ([] if options.small else tables.goals(results) + tables.means(results)):
+    out.print(tables.run_times(rows, peers, plan.gpu), tables.costs(rows, peers))
+    lines = [f"{result.job}: {note}" for result in results for note in result.notes]
+    if not options.small:
+        lines += tables.goals(rows, plan.goals) + ([] if plan.gpu else tables.means(rows))
+    if skipped:
+        names = ", ".join(map(str, skipped))
+        lines.append(f"Skipped after the --deadline of {plan.deadline:g} minutes: {names}")
+    for line in lines:
         out.print(line)
-    return int(any(result.disagrees for result in results))
 
 
 if __name__ == "__main__":

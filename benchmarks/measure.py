@@ -3,16 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from benchmarks.floor import floor_seconds
-from benchmarks.methods import Setting, settings
+from benchmarks.methods import Derivatives, Setting
 from benchmarks.models import Workload
+from benchmarks.plans import CPU, Job, Plan
 
 # After two trial runs, a method keeps its best `vmap` setting, and its fastest few unless they are
 # hopelessly behind the first.
@@ -25,10 +26,10 @@ class Measurement:
     setting: Setting
     program: Callable[..., Any]
     temporary_bytes: int
+    tracing_seconds: float
     compile_seconds: float
     trial: float = math.inf  # The better of two runs that decide whether it is timed.
     seconds: list[float] = field(default_factory=list)
-    tracing_seconds: float | None = None
 
     @property
     def best(self) -> float:
@@ -42,7 +43,7 @@ class Measurement:
 
 @dataclass
 class Result:
-    name: str
+    job: Job
     measurements: list[Measurement]
     notes: list[str]
     floor_seconds: float = math.inf
@@ -56,35 +57,73 @@ class Result:
         ]
         return min(found, key=lambda m: m.best, default=None)
 
+    def rows(self) -> list["Result"]:
+        """One for each `jacobian_precision`, with the same peers in all."""
+        return [
+            replace(
+                self,
+                job=self.job._replace(jacobians=(jacobian,)),
+                measurements=[
+                    m
+                    for m in self.measurements
+                    if m.setting.method != "sparselap" or m.setting.jacobian == jacobian
+                ],
+            )
+            for jacobian in self.job.jacobians
+        ]
+
+
+@dataclass
+class _TooLarge(Exception):
+    reason: str
+    excess: float  # How many times too large.
+
 
 def measure(
-    name: str,
+    job: Job,
     make: Callable[[], Workload],
     methods: Sequence[str],
     runs: int,
     memory_limit: float,
     report: Callable[[str], None],
+    plan: Plan = CPU,
+    exact: dict[Setting, Derivatives] | None = None,
 ) -> Result:
-    workload, result = make(), Result(name, [], [])
-    for method in methods:
-        result.measurements += contenders(
-            settings(method), workload, memory_limit, result.notes, report
-        )
+    """`exact` keeps the float64 results for later jobs on the same workload."""
+    workload, result = make(), Result(job, [], [])
+    with matmul_precision(job.matmul):
+        for method in methods:
+            for jacobian in job.jacobians if method == "sparselap" else (None,):
+                candidates = plan.settings(method, jacobian)
+                result.measurements += contenders(
+                    candidates, workload, memory_limit, result.notes, report, plan.gpu
+                )
     for round_ in range(runs):
         report(f"round {round_ + 1} of {runs}")
         for measurement in result.measurements:
             measurement.seconds.append(measurement.run(workload))
-    result.floor_seconds = floor_seconds(workload)
     winners = list(filter(None, map(result.best, methods)))
-    for winner in winners:
-        report(f"tracing {winner.setting.method} from cold caches")
-        winner.tracing_seconds = time_tracing(winner.setting, workload)
+    if not plan.gpu:  # There all tracing was cold, and the floor's product would not fill it.
+        result.floor_seconds = floor_seconds(workload)
+        for winner in winners:
+            report(f"tracing {winner.setting.method} from cold caches")
+            winner.tracing_seconds = time_tracing(winner.setting, workload)
     report("comparing in float64")
-    for method, error in _disagreements(make, [winner.setting for winner in winners]):
+    # `jacobian_precision` would round float64 too.
+    settings = [winner.setting._replace(jacobian=None, chunk=None) for winner in winners]
+    for method, error in _disagreements(make, settings, {} if exact is None else exact):
         result.notes.append(f"{method} differs from sparselap by {error:.1e} in float64; not timed")
         result.measurements = [m for m in result.measurements if m.setting.method != method]
         result.disagrees = True
     return result
+
+
+def out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+
+
+def matmul_precision(name: str | None) -> AbstractContextManager[Any]:
+    return jax.default_matmul_precision(name) if name else nullcontext()
 
 
 def time_tracing(setting: Setting, workload: Workload) -> float:
@@ -100,47 +139,72 @@ def contenders(
     memory_limit: float,
     notes: list[str],
     report: Callable[[str], None],
+    gpu: bool = False,
 ) -> list[Measurement]:
-    method, trials = candidates[0].method, []
+    """With `gpu`, each is traced from cold caches, and takes chunks of walkers if it must."""
+    label, trials, queue = candidates[0].label, [], list(candidates)
     skipped: dict[str, list[Setting]] = {}
-    for setting in candidates:
-        report(f"compiling {method} ({setting})")
+    while queue:
+        setting = queue.pop(0)
+        report(f"compiling {label} ({setting})")
+        if gpu:
+            jax.clear_caches()
         try:
-            lowered = jax.jit(setting.batched(workload.fn)).lower(workload.params, workload.walkers)
-            start = time.perf_counter()
-            program: Any = lowered.compile()
+            trials.append(_trial(setting, workload, memory_limit))
+        except _TooLarge as error:
+            skipped.setdefault(error.reason, []).append(setting)
+            if gpu and (walkers := setting.chunk or len(workload.walkers)) > 1:
+                halvings = math.ceil(math.log2(max(error.excess, 2)))
+                queue.append(setting._replace(chunk=max(walkers >> halvings, 1)))
         except Exception as error:
-            if method == "sparselap":
+            if setting.method == "sparselap":
                 raise
             skipped.setdefault(f"raises {type(error).__name__}", []).append(setting)
-            continue
-        size = program.memory_analysis().temp_size_in_bytes
-        if size > memory_limit:
-            skipped.setdefault(f"needs {size / 1e9:.1f} GB", []).append(setting)
-            continue
-        trials.append(trial := Measurement(setting, program, size, time.perf_counter() - start))
-        trial.trial = min(trial.run(workload) for _ in range(2))
     for reason, which in skipped.items():
-        where = "every setting" if which == list(candidates) else "; ".join(map(str, which))
-        notes.append(f"{method} {reason} ({where})")
+        everywhere = which == list(candidates) and not gpu
+        notes.append(
+            f"{label} {reason} ({'every setting' if everywhere else '; '.join(map(str, which))})"
+        )
     ranked = sorted(trials, key=lambda m: m.trial)
     finalists = [m for m in ranked[:_FINALISTS] if m.trial <= _HOPELESS * ranked[0].trial]
     vmapped = [m for m in ranked if m.setting.batching == "vmap"][:1]
     return finalists + [m for m in vmapped if m not in finalists]
 
 
+def _trial(setting: Setting, workload: Workload, memory_limit: float) -> Measurement:
+    try:
+        start = time.perf_counter()
+        traced = jax.jit(setting.batched(workload.fn)).trace(workload.params, workload.walkers)
+        tracing, lowered = time.perf_counter() - start, traced.lower()
+        start = time.perf_counter()
+        program: Any = lowered.compile()
+        size = program.memory_analysis().temp_size_in_bytes
+        if size > memory_limit:
+            raise _TooLarge(f"needs {size / 1e9:.1f} GB", size / max(memory_limit, 1))
+        trial = Measurement(setting, program, size, tracing, time.perf_counter() - start)
+        trial.trial = min(trial.run(workload) for _ in range(2))
+    except Exception as error:
+        if out_of_memory(error):  # By how much is unknown, and each further guess compiles again.
+            raise _TooLarge("runs out of device memory", excess=4) from error
+        raise
+    return trial
+
+
 def _disagreements(
-    make: Callable[[], Workload], winners: Sequence[Setting]
+    make: Callable[[], Workload], winners: Sequence[Setting], exact: dict[Setting, Derivatives]
 ) -> Iterator[tuple[str, float]]:
     """Compare one walker with the first setting's. In float32, a nearly singular determinant
     makes any two methods differ by percents."""
+    # These programs run once, so a GPU need not search for their fastest kernels.
+    options = {"xla_gpu_autotune_level": 0} if jax.default_backend() == "gpu" else None
     with float64():
         fn, params, walkers = make()
-        results = [
-            jax.device_get(jax.jit(setting.batched(fn))(params, walkers[:1])) for setting in winners
-        ]
-    for setting, result in zip(winners[1:], results[1:], strict=True):
-        pairs = zip(results[0], result, strict=True)
+        for setting in winners:
+            if setting not in exact:
+                program = jax.jit(setting.batched(fn), compiler_options=options)
+                exact[setting] = jax.device_get(program(params, walkers[:1]))
+    for setting in winners[1:]:
+        pairs = zip(exact[winners[0]], exact[setting], strict=True)
         error = np.max([np.abs(a - b).max() / max(np.abs(b).max(), 1) for a, b in pairs])
         if not error < _TOLERANCE:
             yield setting.method, error

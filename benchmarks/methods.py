@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 import sparselap
+from sparselap.options import JacobianPrecision
 
 Function = Callable[[Array], Array]
 Derivatives = tuple[Array, Array, Array]
@@ -15,8 +16,8 @@ BATCHINGS = ("vmap", "map")
 FOLX_THRESHOLDS = (0, 4, 6, 8)
 
 
-def with_sparselap(f: Function, x: Array) -> Derivatives:
-    return sparselap.value_grad_and_laplacian(f)(x)
+def with_sparselap(f: Function, x: Array, jacobian: JacobianPrecision) -> Derivatives:
+    return sparselap.value_grad_and_laplacian(f, jacobian_precision=jacobian)(x)
 
 
 def with_folx(f: Function, x: Array, threshold: int) -> Derivatives:
@@ -34,26 +35,30 @@ def with_loop(f: Function, x: Array) -> Derivatives:
 class Setting(NamedTuple):
     method: str  # "sparselap", "folx" or "loop"
     batching: str
-    threshold: int | None = None  # folx's. sparselap runs on its defaults.
+    threshold: int | None = None  # folx's. sparselap runs on its default.
+    jacobian: JacobianPrecision = None  # sparselap's.
+    chunk: int | None = None  # The most walkers under one `vmap`.
 
     def __str__(self) -> str:
-        return self.batching if self.threshold is None else f"{self.threshold}, {self.batching}"
+        batching = f"chunks of {self.chunk}" if self.chunk else self.batching
+        return batching if self.threshold is None else f"{self.threshold}, {batching}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} + {self.jacobian}" if self.jacobian else self.method
 
     def batched(self, fn: Callable[[Any, Array], Array]) -> Callable[[Any, Array], Derivatives]:
         """`(params, walkers) -> derivatives`, as a fresh function that JAX has not traced yet."""
         methods: dict[str, Callable[..., Derivatives]] = {
-            "sparselap": with_sparselap,
+            "sparselap": partial(with_sparselap, jacobian=self.jacobian),
             "folx": partial(with_folx, threshold=self.threshold or 0),
             "loop": with_loop,
         }
 
         def run(params: Any, walkers: Array) -> Derivatives:
             one = partial(methods[self.method], lambda x: fn(params, x))
+            if self.chunk:
+                return sparselap.batched_vmap(one, self.chunk)(walkers)
             return jax.vmap(one)(walkers) if self.batching == "vmap" else jax.lax.map(one, walkers)
 
         return run
-
-
-def settings(method: str) -> list[Setting]:
-    thresholds = FOLX_THRESHOLDS if method == "folx" else (None,)
-    return [Setting(method, batching, t) for t in thresholds for batching in BATCHINGS]

@@ -1,20 +1,19 @@
 """Results as tables that read well in a terminal and paste into Markdown."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean
 
 from rich import box
 from rich.table import Table
 
 from benchmarks.measure import Measurement, Result
-from benchmarks.workloads import ALL_CASES
 
 
-def run_times(results: Sequence[Result], peers: Sequence[str]) -> Table:
+def run_times(results: Sequence[Result], peers: Sequence[str], gpu: bool) -> Table:
     """Milliseconds at each method's best setting, and the speed-ups over the first peer."""
-    table = _table(
-        "sparselap ms", *(f"{peer} ms" for peer in peers), f"vs {peers[0]}", "both vmap", "floor ms"
-    )
+    columns = ["sparselap ms", *(f"{peer} ms" for peer in peers), f"vs {peers[0]}"]
+    columns += [] if gpu else ["both vmap", "floor ms"]
+    table = _table(*columns)
     for result in results:
         times = [
             _cell(result.best(method), lambda m: f"{short(m.best * 1e3)} ({m.setting})")
@@ -22,13 +21,14 @@ def run_times(results: Sequence[Result], peers: Sequence[str]) -> Table:
         ]
         ratios = [_speed_up(result, peers[0], batching) for batching in (None, "vmap")]
         speed_ups = ("-" if r is None else f"{r:.2f}x" for r in ratios)
-        table.add_row(result.name, *times, *speed_ups, short(result.floor_seconds * 1e3))
+        cells = [*times, *speed_ups, short(result.floor_seconds * 1e3)]
+        table.add_row(_title(result), *cells[: len(columns)])
     return table
 
 
 # A cost's batching (None: the best), its value, and the goal for its mean ratio to folx's.
 _COSTS: dict[str, tuple[str | None, Callable[[Measurement], float], float | None]] = {
-    "tracing s": (None, lambda m: m.tracing_seconds or 0, 3),
+    "tracing s": (None, lambda m: m.tracing_seconds, 3),
     "compile s": (None, lambda m: m.compile_seconds, None),
     "MB": ("vmap", lambda m: m.temporary_bytes / 1e6, 2),
 }
@@ -40,7 +40,7 @@ def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
     table = _table(*(f"{method} {name}" for name in _COSTS for method in methods))
     for result in results:
         found = ((result.best(m, how), cost) for how, cost, _ in _COSTS.values() for m in methods)
-        table.add_row(result.name, *(short(cost(m)) if m else "-" for m, cost in found))
+        table.add_row(_title(result), *(short(cost(m)) if m else "-" for m, cost in found))
     return table
 
 
@@ -60,14 +60,19 @@ def means(results: Sequence[Result]) -> list[str]:
     return lines
 
 
-def goals(results: Sequence[Result]) -> list[str]:
+def goals(results: Sequence[Result], targets: Mapping[str, float]) -> list[str]:
+    """A goal is for equal precision, so rows with a `jacobian_precision` have none."""
     lines = []
     for result in results:
-        goal, ratio = ALL_CASES[result.name].goal, _speed_up(result, "folx")
-        if ratio:
+        goal, ratio = targets.get(result.job.name), _speed_up(result, "folx")
+        if goal and ratio and not any(result.job.jacobians):
             verdict = "met" if ratio >= goal else "MISSED"
-            lines.append(f"{result.name}: goal of {goal}x over folx {verdict} ({ratio:.2f}x)")
+            lines.append(f"{result.job}: goal of {goal}x over folx {verdict} ({ratio:.2f}x)")
     return lines
+
+
+def _title(result: Result) -> str:
+    return " + ".join([str(result.job), *filter(None, result.job.jacobians)])
 
 
 def _speed_up(result: Result, peer: str, batching: str | None = None) -> float | None:

@@ -1,12 +1,13 @@
-"""Print results of `versions` as a Markdown table, and plot them."""
+"""Print results files as one Markdown table, and plot them."""
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from benchmarks.regression import ratios, results
-from benchmarks.regression.results import Failure, Measurement, Results
+from benchmarks.regression import merged, ratios, results
+from benchmarks.regression.results import Failure, Key, Measurement, Results
 from benchmarks.tables import short
 
 
@@ -24,18 +25,26 @@ _QUANTITIES: dict[str, Callable[[Measurement], float]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("--plot", type=Path, metavar="IMAGE", help="default: FILE, as .png")
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    parser.add_argument(
+        "--plot", type=Path, metavar="IMAGE", help="default: the first FILE, as .png"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    found, image = results.load(options.file), options.plot or options.file.with_suffix(".png")
-    print(table(found))
+    runs = {file: results.load(file) for file in options.files}
+    first, image = runs[options.files[0]], options.plot or options.files[0].with_suffix(".png")
+    if len(runs) > 1 or any(Key.parse(name).walkers for name in _workloads(first)):
+        print(merged_table(runs))
+        draw, caption = partial(merged.plot, merged.entries(runs)), "Speed-ups"
+    else:
+        print(table(first))
+        draw, caption = partial(plot, first), "Each quantity by release"
     try:
-        plot(found, image)
+        draw(image)
     except (OSError, ValueError) as error:
         raise Failure(f"the plot cannot be written to {image}: {error}") from error
-    print(f"\n![Each quantity by release]({image})")
+    print(f"\n![{caption}]({image})")
     return 0
 
 
@@ -69,13 +78,34 @@ def table(found: Results) -> str:
                 rows.append([name, label, note, *[""] * len(_QUANTITIES)])
     time, *rest = _QUANTITIES
     notes = [f"[{n}] {reason}" for n, reason in enumerate(dict.fromkeys(reasons), 1)]
-    machines = dict.fromkeys(
-        ", ".join(f"{key} {value}" for key, value in release.hardware.items())
-        for release in found.releases.values()
-        if release.hardware
-    )
     body = markdown(["Workload", "Release", time, "Ratio", *rest], rows, left=2)
-    return "\n\n".join([body, *notes, *(f"Hardware: {machine}" for machine in machines)])
+    return "\n\n".join([body, *notes, *(f"Hardware: {machine}" for machine in _machines(found))])
+
+
+def merged_table(runs: Mapping[Path, Results]) -> str:
+    """A row for each workload, machine, batch, precision and method."""
+    rows, notes = [], []
+    for e in merged.entries(runs):
+        workload, walkers, matmul, method = e.key
+        method += f" ({e.setting})" if e.setting else ""
+        if e.measurement.program:
+            time, *rest = (short(quantity(e.measurement)) for quantity in _QUANTITIES.values())
+        else:
+            time, *rest = "failed", *[""] * (len(_QUANTITIES) - 1)
+            notes.append(f"{e.key}, on {e.hardware}: {e.measurement.error}")
+        ratio = f"{e.speed_up:.2f}x {e.baseline}" if e.speed_up else ""
+        rows.append([workload, e.hardware, e.release, walkers, matmul, method, time, ratio, *rest])
+    for number, (file, found) in enumerate(runs.items(), 1):
+        notes.append(f"[{number}] {file}: {'; '.join(_machines(found))}")
+    time, *rest = _QUANTITIES
+    header = ["Workload", "Hardware", "Release", "Walkers", "Matmul", "Method", time, "Speed-up"]
+    caution = "Times are for a whole batch. Compare them only at the same walkers and precision."
+    return "\n\n".join([markdown([*header, *rest], rows, left=6), caution, *notes])
+
+
+def _machines(found: Results) -> list[str]:
+    each = (release.hardware for release in found.releases.values() if release.hardware)
+    return list(dict.fromkeys(", ".join(map(" ".join, hardware.items())) for hardware in each))
 
 
 def plot(found: Results, path: Path) -> None:

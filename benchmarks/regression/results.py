@@ -1,7 +1,9 @@
 """The results file. Each format that was ever written has a sample in tests/regression/."""
 
 import json
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +14,23 @@ FINGERPRINTS = ("inputs", "value", "gradient", "Laplacian")
 
 class Failure(Exception):
     """Something that the user is told in one message, without a traceback."""
+
+
+class Key(NamedTuple):
+    """A workload's name in a release. `versions` writes the first field alone."""
+
+    workload: str
+    walkers: str = ""
+    matmul: str = ""
+    method: str = "sparselap"
+
+    def __str__(self) -> str:
+        return "{}, {} walkers, {}: {}".format(*self) if self.walkers else self.workload
+
+    @classmethod
+    def parse(cls, name: str) -> "Key":
+        match = re.fullmatch(r"(.+), (\d+) walkers, (\w+): (.+)", name)
+        return cls(*match.groups()) if match else cls(name)
 
 
 class Round(Struct):
@@ -73,7 +92,7 @@ def save(results: Results, path: Path) -> None:
 
 
 def load(path: Path) -> Results:
-    again = "Write it again with `python -m benchmarks versions --output FILE`."
+    again = "Write it again with `python -m benchmarks [versions] --output FILE`."
     try:
         data = json.loads(path.read_bytes())
     except OSError as error:

@@ -67,14 +67,14 @@ def measure(
                 report(f"{step}: run {run + 1} of {plan.runs}")
                 for label in alive(run):
                     with guarded(label):
-                        times = workers[label]("run") | {"yardstick": _yardstick()}
+                        times = workers[label]("run") | {"yardstick": yardstick()}
                         for key, seconds in times.items():
                             getattr(found[label].rounds[-1], key).append(seconds)
     for label, measurement in found.items():
         releases[label].workloads[name] = measurement
 
 
-def _yardstick() -> float:
+def yardstick() -> float:
     """The seconds of some arithmetic and memory traffic, on one thread."""
     array = np.ones(2**20, np.float32)
     start = time.perf_counter()

@@ -1,0 +1,79 @@
+"""What `python -m benchmarks` measures on each platform, and in which order."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.methods import BATCHINGS, FOLX_THRESHOLDS, Setting
+from benchmarks.models import Workload
+from benchmarks.workloads import ALL_CASES, CASES
+from sparselap.options import JacobianPrecision
+
+_HOST_BYTES = 8e9
+_DEVICE_SHARE = 0.8  # The rest is for arguments, results and the libraries' workspaces.
+
+
+class Job(NamedTuple):
+    """The programs that are timed in turns: one workload at one matmul precision."""
+
+    name: str
+    matmul: str | None = None  # None leaves JAX's setting alone.
+    jacobians: Sequence[JacobianPrecision] = (None,)
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.matmul}" if self.matmul else self.name
+
+
+class Plan(NamedTuple):
+    gpu: bool
+    goals: Mapping[str, float]  # The least speed-up over folx.
+    peers: Sequence[str]
+    thresholds: Sequence[int]
+    precisions: Mapping[str | None, Sequence[JacobianPrecision]]  # By matmul precision.
+    walkers: int | None = None  # None keeps each workload's own batch.
+    deadline: float = math.inf  # Minutes.
+
+    def jobs(self, names: Sequence[str]) -> list[Job]:
+        """Workloads with a goal go first, at every precision, so a deadline cuts the others."""
+        names = names or list(dict.fromkeys(n for n in (*self.goals, *CASES) if n in CASES))
+        jobs = [Job(name, *precision) for precision in self.precisions.items() for name in names]
+        return sorted(jobs, key=lambda job: job.name not in self.goals)
+
+    def settings(self, method: str, jacobian: JacobianPrecision = None) -> list[Setting]:
+        return [
+            Setting(method, batching, threshold, jacobian)
+            for threshold in (self.thresholds if method == "folx" else (None,))
+            for batching in (("vmap",) if self.gpu else BATCHINGS)
+        ]
+
+    def workload(self, name: str, small: bool) -> Workload:
+        fn, params, walkers = ALL_CASES[name].small() if small else ALL_CASES[name].full()
+        if self.walkers:  # Copies cost as much as new walkers, and suit any model.
+            walkers = walkers[jnp.arange(self.walkers) % len(walkers)]
+        return Workload(fn, params, walkers)
+
+    def memory_limit(self) -> float:
+        stats = (jax.devices()[0].memory_stats() if self.gpu else None) or {}
+        return _DEVICE_SHARE * stats["bytes_limit"] if "bytes_limit" in stats else _HOST_BYTES
+
+
+CPU = Plan(
+    gpu=False,
+    goals={name: case.goal for name, case in ALL_CASES.items()},
+    peers=("folx", "loop"),
+    thresholds=FOLX_THRESHOLDS,
+    precisions={None: (None,)},
+)
+GPU = Plan(
+    gpu=True,
+    goals={"psiformer-42": 1.5, "lapnet-42": 2.0, "ferminet-42": 2.0},
+    peers=("folx",),
+    thresholds=(8,),  # Each costs half a minute a job, and 8 keeps the most sparsity.
+    precisions={"default": (None, "bfloat16"), "highest": (None, "tensorfloat32")},
+    walkers=256,
+    deadline=8,  # The job that is under way then may take two minutes more.
+)
+PLANS = {"cpu": CPU, "gpu": GPU}

@@ -1,0 +1,63 @@
+"""Saving what `python -m benchmarks` measures, for `report` and `compare`."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+
+from benchmarks.floor import fastest
+from benchmarks.measure import Result, matmul_precision
+from benchmarks.methods import Setting
+from benchmarks.models import Workload
+from benchmarks.regression import results, rounds, versions, worker
+from benchmarks.regression.results import Key, Measurement, Program, Release, Results, Round
+
+
+class Recording:
+    """One release with one round, since it is all one process. Each method and precision is a
+    workload of its own, so `compare` pairs only like with like."""
+
+    def __init__(self, path: Path, small: bool) -> None:
+        found = worker._environment()
+        hardware = versions._hardware() | found["hardware"]
+        self.path, self.small = path, small
+        self.release = Release(found["versions"], hardware, found["flags"])
+        started = datetime.now(UTC).isoformat()
+        self.results = Results(results.FORMAT, started, {jax.__version__: self.release})
+
+    def add(self, result: Result, methods: list[str], workload: Workload) -> None:
+        fn, params, walkers = workload
+        with matmul_precision(result.job.matmul):
+            matmul = jax.config.jax_default_matmul_precision or "default"
+            plain = jax.jit(jax.vmap(fn, (None, 0)))
+            seconds = fastest(plain, params, walkers) if result.measurements else 0
+        name = f"{result.job.name}{' (small)' * self.small}"
+        for row in result.rows():
+            (jacobian,) = row.job.jacobians
+            for method in ["sparselap"] if jacobian else methods:
+                label = Setting(method, "vmap", jacobian=jacobian).label
+                key = str(Key(name, str(len(walkers)), matmul, label))
+                self.release.workloads[key] = _measurement(row, method, workload, seconds)
+                if best := row.best(method):
+                    self.release.flags[key] = str(best.setting)
+        results.save(self.results, self.path)
+
+
+def _measurement(result: Result, method: str, workload: Workload, plain: float) -> Measurement:
+    if not (best := result.best(method)):
+        own = [note for note in result.notes if note.startswith(method)]
+        return Measurement(error="; ".join(own or result.notes))
+    program: Any = best.program
+    text = program.as_text()
+    described = {
+        # Which batching wins may change between runs, and that is no change in memory.
+        "temporary_bytes": (result.best(method, "vmap") or best).temporary_bytes,
+        "flops": program.cost_analysis().get("flops", 0),
+        "hlo_ops": worker.hlo_ops(text),
+        "fingerprints": worker.fingerprints(program, *workload[1:], worker.epsilon(text)),
+    }
+    times = best.seconds, [plain], [rounds.yardstick()]
+    round_ = Round(best.tracing_seconds, best.compile_seconds, *times)
+    return Measurement(msgspec.convert(described, Program), [round_])
