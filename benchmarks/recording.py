@@ -20,8 +20,8 @@ class Recording:
     workload of its own, so `compare` pairs only like with like."""
 
     def __init__(self, path: Path, small: bool) -> None:
-        found = worker._environment()
-        hardware = versions._hardware() | found["hardware"]
+        found = worker.environment()
+        hardware = versions.hardware() | found["hardware"]
         self.path, self.small = path, small
         self.release = Release(found["versions"], hardware, found["flags"])
         started = datetime.now(UTC).isoformat()

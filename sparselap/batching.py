@@ -1,5 +1,6 @@
 """`vmap` in chunks."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from numbers import Integral
@@ -27,7 +28,8 @@ def batched_vmap(
 
     Args:
         f: The function to map.
-        max_batch_size: The most examples that are computed at once.
+        max_batch_size: The most examples that are computed at once. Devices that the examples are
+            sharded over share this number, and take at least one each.
         in_axes: As for `jax.vmap`.
         out_axes: As for `jax.vmap`.
     """
@@ -44,26 +46,45 @@ def batched_vmap(
 
         if count <= most:
             return jax.vmap(one, tuple(axes.values()), out_axes)(*(leaves[i] for i in axes))
-        chunks = -(-count // most)
-        size = -(-count // chunks)  # Chunks as even as they can be need the least padding.
+        # Each chunk takes a few examples from each device's own, so that none has to travel.
+        groups = math.lcm(*(_devices(leaves[i], axis, most) for i, axis in axes.items()))
+        own = count // groups
+        chunks = -(-own // max(most // groups, 1))
+        size = -(-own // chunks)  # Chunks as even as they can be need the least padding.
 
         def split(x: Array, axis: int) -> Array:
             x = jnp.moveaxis(jnp.asarray(x), axis, 0)
-            if missing := chunks * size - count:
-                x = jnp.concatenate([x, lax.broadcast(lax.stop_gradient(x[-1]), [missing])])
-            return x.reshape(chunks, size, *x.shape[1:])
+            x = x.reshape(groups, own, *x.shape[1:])
+            if missing := chunks * size - own:
+                x = jnp.concatenate([x, *[lax.stop_gradient(x[:, -1:])] * missing], 1)
+            return x.reshape(groups, chunks, size, *x.shape[2:]).swapaxes(0, 1)
 
         def join(y: Array, axis: int | None) -> Array:
             if axis is None:
                 return y[0]
-            return jnp.moveaxis(y.reshape(chunks * size, *y.shape[2:])[:count], 0, axis)
+            y = y.reshape(chunks, groups, size, *y.shape[2:]).swapaxes(0, 1)
+            return jnp.moveaxis(lax.collapse(lax.collapse(y, 1, 3)[:, :own], 0, 2), 0, axis)
 
-        chunk = jax.vmap(one, 0, jax.tree.map(lambda _: 0, out_axes))
-        ys = lax.map(lambda xs: chunk(*xs), [split(leaves[i], axis) for i, axis in axes.items()])
+        def chunk(xs: list[Array]) -> Any:
+            mapped = jax.vmap(one, 0, jax.tree.map(lambda _: 0, out_axes))
+            return mapped(*(lax.collapse(x, 0, 2) for x in xs))
+
+        ys = lax.map(chunk, [split(leaves[i], axis) for i, axis in axes.items()])
         results, out_structure = jax.tree.flatten(ys)
         return jax.tree.unflatten(out_structure, map(join, results, _per_leaf(out_axes, ys)))
 
     return batched
+
+
+def _devices(x: Array, axis: int, most: int) -> int:
+    """A multiple of the number of devices that `x` is split over along `axis`."""
+    aval = jax.typeof(x)
+    mesh, count = aval.sharding.mesh, aval.shape[axis]
+    if mesh.empty:  # The compiler may shard it all the same.
+        guess = math.gcd(count, jax.device_count())
+        return guess if guess <= most else 1
+    names = [*jax.tree.leaves(aval.sharding.spec[axis]), *mesh.auto_axes]
+    return math.gcd(count, math.prod(mesh.shape[name] for name in names))
 
 
 def _per_leaf(axes: Any, tree: Any) -> list[Any]:

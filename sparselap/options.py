@@ -1,5 +1,6 @@
 """The options that change how a Laplacian is computed, but not what it is."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,7 @@ class Options:
     threshold: Threshold = "auto"
     chunk_size: int | None = None
     jacobian_precision: JacobianPrecision = None
+    axis_name: Hashable | None = None
 
     def __post_init__(self) -> None:
         if not is_threshold(self.threshold):
@@ -26,6 +28,12 @@ class Options:
             )
         if self.chunk_size is not None:
             arguments.check_count(self.chunk_size, "chunk_size")
+        if not isinstance(self.axis_name, Hashable) or self.axis_name == ():
+            raise arguments.error(
+                ValueError,
+                f"axis_name={self.axis_name!r} is not valid. Pass a mesh axis's name, or a tuple "
+                "of names.",
+            )
         if self.jacobian_precision not in (None, *PRECISIONS):
             raise arguments.error(
                 ValueError,

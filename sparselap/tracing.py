@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from sparselap import arguments, custom_hessian, sparsity
-from sparselap.interpreter import rules, schedule
+from sparselap.interpreter import compat, rules, schedule
 from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.pushforwards import replaced
@@ -104,11 +104,17 @@ class Call:
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
         directions = Directions(count, options.threshold, largest=graph.largest())
-        interpreter = Interpreter(RULES, directions, options.jacobian_precision)
+        varying = frozenset().union(*map(compat.varying, jaxpr.in_avals))
+        interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             results = schedule.run(
-                adapt(interpreter), graph, walk, options.chunk_size, list(moving.values())
+                adapt(interpreter),
+                graph,
+                walk,
+                options.chunk_size,
+                options.axis_name,
+                list(moving.values()),
             )
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)

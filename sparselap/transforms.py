@@ -1,6 +1,6 @@
 """The transforms that users call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -26,6 +26,7 @@ def forward_laplacian(
     weights: PyTree[Real[ArrayLike, "..."]] | None = None,
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
 ) -> Callable[..., PyTree[Triple | Array]]:
     """Transform `f` to return a `Triple` of value, Jacobian and Laplacian for each output.
 
@@ -50,8 +51,10 @@ def forward_laplacian(
             which saves memory. By default, large ones are split on a CPU, where that is faster.
         jacobian_precision: `"tensorfloat32"` or `"bfloat16"` runs the products of a Jacobian with
             a constant matrix in that format, with sums in float32. Values are not affected.
+        axis_name: An axis of an enclosing `jax.shard_map` or `jax.pmap`. Its devices, which all get
+            the same arguments, split the dense Jacobians, and each returns the whole result.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
 
     def compute(call: Call) -> tuple[Any, Any]:
         seeds = None if weights is None else arguments.per_input(weights, call.inputs, "weights")
@@ -69,6 +72,7 @@ def laplacian(
     has_aux: bool = False,
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
 ) -> Callable[..., PyTree[Array]]:
     """Transform `f` to return the Laplacian of each output; zeros for one without derivatives.
 
@@ -77,7 +81,7 @@ def laplacian(
 
     The options are those of `forward_laplacian`, but several positional arguments need `argnums`.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
 
     def compute(call: Call) -> tuple[Any, Any]:
         outputs, aux = call.propagate(options)
@@ -94,6 +98,7 @@ def value_grad_and_laplacian(
     has_aux: bool = False,
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
 ) -> Callable[..., Any]:
     """Transform a scalar `f` to return `(value, gradient, laplacian)`.
 
@@ -104,7 +109,7 @@ def value_grad_and_laplacian(
     options are those of `laplacian`; with `has_aux` the result is `((value, gradient,
     laplacian), aux)`.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
 
     def compute(call: Call) -> tuple[Any, Any]:
         arguments.refuse_triples(call.inputs, "value_grad_and_laplacian")
@@ -133,6 +138,7 @@ def kinetic_energy(
     has_aux: bool = False,
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
 ) -> Callable[..., PyTree[Inexact[Array, "*states"]]]:
     """Transform `log_psi` to return the kinetic energy -½ Σᵢ (∂ᵢ² log ψ + (∂ᵢ log ψ)²) / mᵢ.
 
@@ -148,7 +154,7 @@ def kinetic_energy(
             particle of an `x` of shape `(n, 3)` is `masses[:, None]`.
     """
     arguments.check_masses(masses)
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
 
     def compute(call: Call) -> tuple[Any, Any]:
         weights = [mass**-0.5 for mass in arguments.per_input(masses, call.inputs, "masses")]

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of a test's time.
 if jax.__version_info__ < (0, 11):  # XLA's older code generator, since removed, is a third quicker.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")

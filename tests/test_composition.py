@@ -1,7 +1,5 @@
 """Other transforms around ours."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,26 +94,6 @@ def test_grad_through_a_custom_vjp_on_the_input():
     f, x = scalar("control/custom_vjp")
     expected = jax.grad(lambda x: jnp.trace(jax.jacrev(jax.grad(f))(x)))
     assert_close(jax.jit(jax.grad(laplacian(f)))(x), jax.jit(expected)(x))
-
-
-@pytest.mark.core
-@pytest.mark.parametrize(
-    "name",
-    [
-        "core/attention",
-        "control/fori_indexing",
-        "control/scan_closure_reverse",
-        "control/cond_different_patterns",
-    ],
-)
-def test_inside_shard_map(name):
-    f, x = scalar(name)
-    xs, spec = np.stack([x, -x]), jax.sharding.PartitionSpec("walkers")
-    mesh = jax.sharding.Mesh(jax.devices()[:1], ["walkers"])
-    sharded = jax.shard_map(
-        partial(jax.lax.map, laplacian(f)), mesh=mesh, in_specs=spec, out_specs=spec
-    )
-    assert_close(jax.jit(sharded)(xs), jax.jit(jax.vmap(plain_laplacian(f)))(xs))
 
 
 def test_strict_promotion_settings():

@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     log = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     columns = TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=log, transient=True, auto_refresh=False) as progress:
-        task, hardware = progress.add_task(""), _hardware()
+        task, machine = progress.add_task(""), hardware()
 
         def show(*step: str) -> None:
             progress.update(task, description=", ".join(step), refresh=True)
@@ -77,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
                 log.print(f"{spec} {failure}")
                 continue
             ready[label := _unused(made.label, found)] = made
-            found.releases[label] = Release({"sparselap": made.commit}, dict(hardware))
+            found.releases[label] = Release({"sparselap": made.commit}, dict(machine))
         for number, name in enumerate(names, 1):
             title = f"{number}/{len(names)} {name}"
             rounds.measure(name, ready, found.releases, plan, partial(show, title))
@@ -108,7 +108,7 @@ def _check(options: argparse.Namespace, names: list[str]) -> None:
         raise Failure(f"--output: {options.output} cannot be written. Name a file in a folder.")
 
 
-def _hardware() -> dict[str, str]:
+def hardware() -> dict[str, str]:
     cpu = cpuinfo.get_cpu_info()
     # A virtual machine may give all generations of a processor one name.
     model = f"family {cpu.get('family', '?')}, model {cpu.get('model', '?')}"

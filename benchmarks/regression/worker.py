@@ -32,7 +32,7 @@ _HLO_KIND = re.compile(r'\bkind=k(\w+)|custom_call_target="([^"]+)"')
 
 
 def answers(name: str, small: bool, memory_limit: float) -> Iterator[dict[str, Any]]:
-    yield _environment()
+    yield environment()
     fn, params, walkers = _load(name, small)
     params, walkers = jax.block_until_ready(jax.device_put((params, walkers)))
     laplacian = jax.jit(jax.vmap(sparselap.value_grad_and_laplacian(fn, argnums=1), (None, 0)))
@@ -63,7 +63,7 @@ def answers(name: str, small: bool, memory_limit: float) -> Iterator[dict[str, A
             yield {name: timer() for name, timer in timers.items()}
 
 
-def _environment() -> dict[str, dict[str, str]]:
+def environment() -> dict[str, dict[str, str]]:
     device = jax.devices()[0]
     flags = {name: value for name, value in os.environ.items() if name.startswith(("XLA_", "JAX_"))}
     versions = {found.name: found.version for found in distributions() if found.name != "sparselap"}

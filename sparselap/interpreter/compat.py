@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import jax.experimental
 from jax.extend import core
 
 
@@ -58,13 +59,25 @@ def on_mesh_of(avals: Sequence[Any]) -> AbstractContextManager[Any]:
     return use(meshes[0]) if meshes and use else nullcontext()
 
 
+def x64(enabled: bool) -> AbstractContextManager[Any]:
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # Moved in 0.8.
+    return home.enable_x64(enabled)
+
+
+def varying(aval: Any) -> frozenset[Any]:
+    """Inside `shard_map`, the mesh axes along which arrays of this type may differ."""
+    return aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", frozenset())
+
+
+def with_varying(aval: Any, axes: frozenset[Any]) -> Any:
+    if hasattr(aval, "mat"):
+        return aval.update(manual_axis_type=aval.mat.update(varying=axes))
+    return aval.update(vma=axes)
+
+
 def vary_like(array: Any, like: Any) -> Any:
-    """Inside `shard_map`, mark `array` as varying over the mesh axes that the type `like` does."""
-
-    def varying(aval: Any) -> frozenset[Any]:
-        return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # `vma` before 0.10.
-
-    if not (axes := tuple(varying(like) - varying(jax.typeof(array)))):
+    """Mark `array` as varying over the mesh axes that the type `like` does."""
+    if not (varying(like) and (axes := tuple(varying(like) - varying(jax.typeof(array))))):
         return array
     lax: Any = jax.lax
     return lax.pcast(array, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, axes)

@@ -76,6 +76,11 @@ class Node:
         """Whether it makes, reads or writes a mutable array."""
         return any(hasattr(value.aval, "inner_aval") for value in (*self.inputs, *self.outputs))
 
+    @property
+    def has_side_effect(self) -> bool:
+        """Unlike JAX, this does not count naming a mesh axis as one."""
+        return any(type(effect).__name__ != "NamedAxisEffect" for effect in self.eqn.effects)
+
     def bind(self, *args: Any) -> list[Any]:
         with self.eqn.ctx.manager:
             return compat.bind(self.eqn, args)

@@ -1,7 +1,7 @@
 """Whether a walk runs in windows, and in how large ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
+from sparselap.interpreter.devices import Devices
 from sparselap.interpreter.graph import Graph, Value
 from sparselap.interpreter.jet import Jet, is_jet
 from sparselap.interpreter.walk import Apply, Interpreter, Site
@@ -30,33 +31,38 @@ def run(
     graph: Graph,
     walk: Walk,
     chunk_size: int | None,
+    axis_name: Hashable | None,
     inputs: Sequence[Array],
 ) -> list[Jet | Any]:
     """`walk(interpreter)`, which interprets `graph` at `inputs`."""
-    # `vmap` over sharded walkers can batch a loop only if all the loop's arrays know their mesh.
-    on_mesh = compat.on_mesh_of([value.aval for value in graph.inputs])
-    if chunk_size is None and _may_loop(interpreter, graph):
+    count = interpreter.directions.count
+    devices = None if axis_name is None else Devices.along(axis_name, graph, inputs)
+    if chunk_size is None and not devices and _may_loop(interpreter, graph):
         walkers, values = _walkers(inputs), (v for node in graph.nodes for v in node.outputs)
         sizes = [walkers * _dense_bytes(interpreter, value) for value in values if value.tracked]
         if not any(map(is_symbolic_dim, sizes)) and _pays(max(sizes, default=0)):
-            with on_mesh:
-                return _as_suits_the_platform(interpreter, walk, walkers)
-    if chunk_size is None or chunk_size >= interpreter.directions.count:
+            return _as_suits_the_platform(interpreter, walk, walkers)
+    loops = chunk_size is not None and chunk_size < count
+    if not (loops or (devices and count)):
         return walk(interpreter)
-    _refuse_repeated_callbacks(graph)
-    with on_mesh:
-        return in_windows(interpreter, walk, int(chunk_size))
+    if loops:
+        _refuse_repeated_callbacks(graph)
+    # `vmap` over sharded walkers can batch a loop only if all the loop's arrays know their mesh.
+    with compat.on_mesh_of([value.aval for value in graph.inputs]):
+        return in_windows(interpreter, walk, int(chunk_size or count), devices)
 
 
 def _may_loop(interpreter: Interpreter, graph: Graph) -> bool:
     """Control flow would repeat its values and sparse terms in every window. And a user who sets
-    the threshold gets no loop that they did not ask for."""
+    the threshold gets no loop that they did not ask for. On an explicit mesh, JAX cannot batch
+    every loop."""
     count = interpreter.directions.count
     return (
         interpreter.directions.threshold == "auto"
         and not is_symbolic_dim(count)
         and count >= _FEWEST_WINDOWS * _FEWEST_DIRECTIONS
         and jax.default_backend() == "cpu"
+        and not any(value.aval.sharding.mesh.explicit_axes for value in graph.inputs)
         and not any(node.eqn.effects or node.name in CONTROL_FLOW for node in graph.nodes)
     )
 

@@ -5,12 +5,14 @@ primitives run in NumPy, which compiles nothing; all others run in JAX.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, Value
 
 
@@ -49,8 +51,18 @@ def _evaluate(node: Node) -> list[Any]:
         ufunc = _INTEGER_UFUNCS.get(node.name)
         if ufunc and operands[0].dtype.kind in "biu" and node.params.get("out_dtype") is None:
             return [ufunc(*operands)]
-    with jax.core.eval_context():
-        return node.bind(*operands)
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        with jax.core.eval_context():
+            return node.bind(*operands)
+    # Inside `shard_map`, nothing can run at once under `jax.set_mesh`. A new thread has no mesh.
+    wide = jax.config.read("jax_enable_x64")
+
+    def apart() -> list[Any]:
+        with compat.x64(wide):
+            return node.bind(*operands)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(apart).result()
 
 
 def _broadcast(array: np.ndarray, shape: tuple[int, ...], axes: tuple[int, ...]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The walk over a graph's nodes, and what a rule sees of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
@@ -58,6 +58,7 @@ class Interpreter:
     observe: Callable[..., list[Jet | Any]] = lambda apply, *args: apply(*args)
     effects: bool = True  # Otherwise someone else runs the prints of nested jaxprs.
     second_order: bool = True  # Otherwise only Jacobians are needed.
+    varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
 
     def run(
@@ -124,10 +125,21 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
         laplacian = result.laplacian if site.interpreter.second_order else None
         if laplacian is not None:
             laplacian = jnp.broadcast_to(laplacian.astype(output.dtype), output.shape)
+            laplacian = compat.vary_like(laplacian, output.aval)
         jacobian = sparsity.convert(result.jacobian, output.dtype)
         return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
 
-    results = rule(site, *operands)
+    try:
+        results = rule(site, *operands)
+    except Exception as error:
+        avals = (value.aval for value in (*site.node.inputs, *site.node.outputs))
+        if not any(any(aval.sharding.spec) for aval in avals if is_inexact(aval)):
+            raise
+        raise site.error(
+            f"the derivatives of `{site.node.name}` cannot follow an array that is sharded over "
+            f"an Explicit mesh axis ({str(error).strip().partition(chr(10))[0].rstrip('.')})",
+            "Shard only the walkers, with `jax.vmap` around the transform, or make the axis Auto.",
+        ) from error
     results = [results] if isinstance(results, Jet) else results
     return [finished(*pair) for pair in zip(results, site.node.outputs, strict=True)]
 

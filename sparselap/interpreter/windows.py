@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from sparselap import sparsity
+from sparselap.interpreter.devices import Devices, Share
 from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, flatten, replay
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site
@@ -29,10 +30,14 @@ Walk = Callable[[Interpreter], list[Jet | Any]]
 CONTROL_FLOW = ("cond", "remat2", "scan", "while")
 
 
-def in_windows(interpreter: Interpreter, walk: Walk, most: int) -> list[Jet | Any]:
+def in_windows(
+    interpreter: Interpreter, walk: Walk, most: int, devices: Devices | None = None
+) -> list[Jet | Any]:
     """`walk(interpreter)`, with at most `most` directions in any dense term."""
     directions, rules = interpreter.directions, interpreter.rules
-    count = -(-directions.count // most)
+    sharing = devices.count if devices else 1
+    steps = -(-directions.count // (most * sharing))
+    count = steps * sharing
     size = -(-directions.count // count)
     apart = {name: partial(_values_apart, rules.by_name[name], rules) for name in CONTROL_FLOW}
 
@@ -55,15 +60,26 @@ def in_windows(interpreter: Interpreter, walk: Walk, most: int) -> list[Jet | An
     jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0))
     graph = flatten(jaxpr, [Value(aval) for aval in jaxpr.in_avals])
     outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
-    env = _run(graph, np.arange(count, dtype=np.int32) * size, [j for _, j, _ in outputs if j])
+    read = [*(value for node in graph.nodes for value in node.inputs), *graph.outputs]
+    traced = list(dict.fromkeys(v for v in read if v.constant is not None and not v.static))
+    stacked = [j for _, j, _ in outputs if j]
+    constants = [value.constant for value in traced]
 
-    def result(value: Value, jacobian: Value | None, laplacian: Value | None) -> Jet | Any:
-        if jacobian is None:
-            return env[value]
-        stacked = env[jacobian, "stacked"].reshape(count * size, *value.shape)[: directions.count]
-        return Jet(env[value], sparsity.from_dense(directions, stacked), env[laplacian])
+    def share(position: Array | int, constants: Sequence[Array]) -> list[Share]:
+        starts = (np.arange(steps, dtype=np.int32) + position * steps) * size
+        env = _run(graph, dict(zip(traced, constants, strict=True)), starts, stacked)
+        return [
+            (env[y], j and env[j, "stacked"].reshape(steps * size, *y.shape), lap and env[lap])
+            for y, j, lap in outputs
+        ]
 
-    return [result(*output) for output in outputs]
+    def result(value: Any, rows: Array | None, laplacian: Array | None) -> Jet | Any:
+        if rows is None:
+            return value
+        return Jet(value, sparsity.from_dense(directions, rows[: directions.count]), laplacian)
+
+    shares = devices.combined(constants, share) if devices else share(0, constants)
+    return [result(*parts) for parts in shares]
 
 
 def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> list[Jet | Any]:
@@ -76,14 +92,22 @@ def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> lis
     ]
 
 
-def _run(graph: Graph, starts: np.ndarray, stacked: Sequence[Value]) -> dict[Any, Any]:
+def _run(
+    graph: Graph, env: dict[Any, Any], starts: Any, stacked: Sequence[Value]
+) -> dict[Any, Any]:
     """The graph's outputs; for those in `stacked`, all windows' under `(value, "stacked")`."""
     varying = downstream(graph.nodes, graph.inputs)
-    if node := next((node for node in graph.nodes if node in varying and node.eqn.effects), None):
+    if node := next(
+        (node for node in graph.nodes if node in varying and node.has_side_effect), None
+    ):
         raise NotImplementedError(
             f"{node.location}: `{node.name}` has a side effect on derivatives, of which "
-            "`chunk_size` computes only a window at a time. Remove the effect, or `chunk_size`."
+            "`chunk_size` and `axis_name` hold only a window. Remove the effect, or the option."
         )
+    if len(starts) == 1:
+        results = replay(graph.nodes, env | {graph.inputs[0]: starts[0]}, graph.outputs)
+        env = dict(zip(graph.outputs, results, strict=True))
+        return env | {(value, "stacked"): env[value] for value in stacked}
     direct, sums = set(graph.inputs), set[Value]()
     for node in graph.nodes:
         if not direct.isdisjoint(node.inputs):
@@ -101,7 +125,7 @@ def _run(graph: Graph, starts: np.ndarray, stacked: Sequence[Value]) -> dict[Any
 
     ahead = [node for node in graph.nodes if node not in varying]
     made = [value for node in ahead for value in node.outputs]
-    env: dict[Any, Any] = dict(zip(made, replay(ahead, {}, made), strict=True))
+    env = env | dict(zip(made, replay(ahead, env, made), strict=True))
 
     @partial(jax.checkpoint, prevent_cse=False)  # Or `grad` would store every window's Jacobians.
     def window(start: Array) -> list[Any]:

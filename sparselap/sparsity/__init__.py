@@ -10,6 +10,7 @@ from sparselap.sparsity.bundle import Bundle, bundle
 from sparselap.sparsity.concatenation import concatenate, storage
 from sparselap.sparsity.contraction import contract, for_product, sum_over
 from sparselap.sparsity.directions import Directions, Threshold, Window, is_threshold
+from sparselap.sparsity.hints import identity, stored
 from sparselap.sparsity.inner import inner
 from sparselap.sparsity.jacobian import (
     Jacobian,
@@ -56,6 +57,7 @@ __all__ = [
     "flip",
     "for_product",
     "from_dense",
+    "identity",
     "imaginary_part",
     "inner",
     "is_dense",
@@ -67,6 +69,7 @@ __all__ = [
     "seed",
     "select",
     "storage",
+    "stored",
     "stored_bytes",
     "sum_over",
     "take",

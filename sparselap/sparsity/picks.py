@@ -9,9 +9,10 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from sparselap.sparsity.directions import FEW, Directions
+from sparselap.sparsity.hints import stored
 from sparselap.sparsity.masks import Matches
 from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
 from sparselap.sparsity.slots import expand, gather, keep, spread
@@ -70,7 +71,7 @@ def multiply_in_window(
         labels: Labels = (SLOT, _NTH, *(x for x in data.labels if x not in (SLOT, _NTH)))
         found = Factor.of(window.cut(entries >= 0), (SLOT, _NTH)).arranged(labels)
         # Stored here: fused into a large product, the select keeps XLA from vectorising it.
-        data = Factor.of(lax.optimization_barrier(keep(data.arranged(labels), found)), labels)
+        data = Factor.of(stored(keep(data.arranged(labels), found)), labels)
     factors = [data, *(short(picked(f, own)) if at.keys() & f.labels else f for f in others)]
     inner = {x: n for x, n in sizes.items() if x not in at}
     inner |= {SLOT: window.size, _NTH: entries.shape[1]}

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap.sparsity.directions import FEW, Directions
+from sparselap.sparsity.hints import stored
 from sparselap.sparsity.masks import Mask, Matches, shrink
 
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
@@ -89,7 +90,7 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
     # Under `vmap`, single numbers arrive with the batch axis last. XLA would transpose them again
     # for each consumer.
     single = slots[0].size > 1 and taken.size == slots.size
-    return lax.optimization_barrier(taken) if single else taken
+    return stored(taken) if single else taken
 
 
 def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> Array:
@@ -138,7 +139,8 @@ def _gather_slots(data: Array, slots: np.ndarray) -> Array:
     if not shared and np.array_equal(np.moveaxis(slots, 0, -1).ravel(), np.arange(len(data))):
         # The elements take turns at the slots, as particles do at coordinates: a reshape.
         sizes = [slots.shape[axis] for axis in (*varying, 0)] + [data.shape[a] for a in others]
-        return data.reshape(sizes).transpose(np.argsort([*varying, 0, *others]))
+        # Squeezed first: on an explicit mesh, JAX 0.10 cannot split and squeeze in one step.
+        return data.squeeze(varying).reshape(sizes).transpose(np.argsort([*varying, 0, *others]))
     grid = np.indices(slots.shape, sparse=True)
     coordinates = {0: slots} | {a: np.remainder(grid[a], data.shape[a]) for a in varying}
     return gather(data, coordinates, {axis: axis for axis in others})

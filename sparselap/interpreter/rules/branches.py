@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from sparselap.interpreter import meshes
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.rules.ports import Packed, Port, pack, unpack, widened
 from sparselap.interpreter.walk import Rule, Site, plain
@@ -40,7 +41,7 @@ def _cond(site: Site, index: Jet, *operands: Jet) -> list[Jet | Any]:
             name: partial(packed, k) for k in possible for name in platforms[k] or ("default",)
         }
         return unpack(ports, lax.platform_dependent(**named))
-    return unpack(ports, lax.switch(index.value, [partial(packed, k) for k in possible]))
+    return unpack(ports, meshes.switch(index.value, [partial(packed, k) for k in possible]))
 
 
 def _checkpoint(site: Site, *operands: Jet) -> list[Jet | Any]:

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sparselap.interpreter import compat
+from sparselap.interpreter.devices import named_axes
 from sparselap.interpreter.graph import Graph, Node, Value, downstream, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, times
 from sparselap.interpreter.pushforwards import Pushforward, by_rows, forward, transposed
@@ -137,10 +139,23 @@ def _custom(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 def unknown(site: Site, *operands: Jet) -> list[Jet | Any]:
     """The rule for a primitive that has none of its own."""
+    _refuse_mixing_inputs(site)
     if (position := _returned_operand(site, operands)) is not None:
         jet = operands[position]
         return [Jet(site.value, jet.jacobian, jet.laplacian, jet.tracked)]
     return through_jvp(site, *operands)
+
+
+def _refuse_mixing_inputs(site: Site) -> None:
+    """A collective is well defined only if all devices differentiate one and the same input."""
+    shared = compat.varying(site.node.inputs[0].aval) - site.interpreter.varying
+    if axes := named_axes(site.node.eqn) - shared:
+        raise site.error(
+            f"`{site.node.name}` combines values along the axis {axes.pop()!r}, on which each "
+            "position may have its own input, so it is unclear what the Laplacian is taken of",
+            "Move it out of the function, pass its operand through `jax.lax.stop_gradient`, or "
+            "replicate the input along that axis in a `jax.shard_map` with `check_vma=True`.",
+        )
 
 
 def _returned_operand(site: Site, operands: Sequence[Jet]) -> int | None:

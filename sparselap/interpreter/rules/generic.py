@@ -70,11 +70,14 @@ def nested_jvp(
     )
     xs = tuple(operands[i].value for i in moving)
 
+    def typed(tangents: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(map(compat.vary_like, tangents, map(jax.typeof, xs)))
+
     def slope(at: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-        return pushforward(fn, tuple(at), tuple(tangents))
+        return pushforward(fn, tuple(at), typed(tangents))
 
     def curvature(u: Sequence[Array], v: Sequence[Array]) -> list[Array]:
-        return pushforward(lambda *at: slope(at, u), xs, tuple(v))
+        return pushforward(lambda *at: slope(at, u), xs, typed(v))
 
     slots = sparsity.bundle(
         [operands[i].jacobian for i in moving], [inputs[i] if inputs else () for i in moving]

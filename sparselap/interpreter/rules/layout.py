@@ -126,6 +126,7 @@ RULES: dict[str, Rule] = {
         "optimization_barrier",
         "reduce_precision",
         "sharding_constraint",
+        "stored",
     ),
     identity,
 )

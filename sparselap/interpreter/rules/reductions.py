@@ -20,7 +20,7 @@ def _sum(site: Site, x: Jet) -> Jet:
     short = len(axes) == 1 and axes[0] < len(shape) - 1 and 1 < shape[axes[0]] <= _MOST_SLICES
     if short and math.prod(site.shape) >= _SMALLEST_SLICE and x.laplacian is not None:
         # Stored here: fused into a later transpose or concatenation, the chain is not vectorised.
-        laplacian = lax.optimization_barrier(sparsity.unrolled_sum(x.laplacian, axes[0]))
+        laplacian = sparsity.stored(sparsity.unrolled_sum(x.laplacian, axes[0]))
         return Jet(site.value, jacobian, laplacian)
     return linear_jets(site, [x], jacobian)[0]
 

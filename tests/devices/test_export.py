@@ -1,0 +1,72 @@
+"""The programs that a GPU and a TPU would get. Lowering them needs neither."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import sparselap
+from benchmarks.workloads import CASES
+from tests.oracle import equations, normal
+
+PLATFORMS = ("cuda", "tpu")
+WAVE_FUNCTIONS = ("psiformer-42", "lapnet-42", "ferminet-42", "tied-attention-84")
+WAVE_FUNCTIONS += ("slater-jastrow-128",)
+
+
+def lowered(fn, params, walkers):
+    """The text for each platform, from one trace."""
+    batched = jax.jit(jax.vmap(fn, (None, 0)))
+    return [
+        jax.export.export(batched, platforms=[p])(params, walkers).mlir_module() for p in PLATFORMS
+    ]
+
+
+def largest_constant(text):
+    shapes = re.findall(r'stablehlo.constant dense<["\[].*> : tensor<((?:\d+x)*)', text)
+    return max((math.prod(map(int, shape.split("x")[:-1])) for shape in shapes), default=0)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("-14")])
+def test_workloads_at_full_size(name):
+    fn, params, walkers = CASES[name].full()
+    ours = lowered(sparselap.value_grad_and_laplacian(fn, argnums=1), params, walkers)
+    for text, plain in zip(ours, lowered(fn, params, walkers), strict=True):
+        assert "callback" not in text
+        # JAX's own factorisation has a loop on a TPU.
+        assert text.count("stablehlo.while") <= plain.count("stablehlo.while")
+        barriers = re.findall(r"optimization_barrier .*x(\w+)>", text)
+        assert set(barriers) <= {"i32"}  # Those on Jacobians were measured on a CPU alone.
+        if name in WAVE_FUNCTIONS:
+            assert "stablehlo.scatter" not in text
+            assert largest_constant(text) <= walkers[0].size ** 2
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("precision", ["default", "high", "highest"])
+def test_dots_have_the_users_precision_and_determinants_the_highest(precision):
+    def fn(w, r):
+        with jax.named_scope("dots"):
+            h = jnp.tanh(r @ w)
+            h = jnp.sin(h @ h.T) @ h
+        return jnp.linalg.slogdet(jax.nn.softmax(h))[1]
+
+    params, walkers = normal(3, 5), normal(2, 5, 3)
+    with jax.default_matmul_precision(precision):
+        transformed = sparselap.laplacian(fn, argnums=1)
+        jaxpr = jax.make_jaxpr(transformed)(params, walkers[0])
+        texts = lowered(transformed, params, walkers)
+    own, highest = jax.lax.Precision(precision), jax.lax.Precision.HIGHEST
+    found = {True: set(), False: set()}
+    for eqn in equations(jaxpr):
+        if eqn.primitive.name == "dot_general":
+            found["dots" in str(eqn.source_info.name_stack)].add(eqn.params["precision"])
+    assert found == {True: {(own, own)}, False: {(highest, highest)}}
+    for text in texts:
+        assert set(re.findall(r"precision = \[(\w+),", text)) | {"DEFAULT"} == {
+            "DEFAULT",
+            own.name,
+            "HIGHEST",
+        }
