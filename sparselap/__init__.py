@@ -10,6 +10,7 @@ from sparselap.diagnostics.dependencies import jacobian_sparsity
 from sparselap.diagnostics.explain import explain
 from sparselap.diagnostics.tune import tune
 from sparselap.operators import ForwardLaplacianOperator, LoopLaplacianOperator
+from sparselap.pde import hessian_diagonal, second_order, stochastic_laplacian
 from sparselap.transforms import (
     forward_laplacian,
     kinetic_energy,
@@ -27,9 +28,12 @@ __all__ = [
     "custom_laplacian",
     "explain",
     "forward_laplacian",
+    "hessian_diagonal",
     "jacobian_sparsity",
     "kinetic_energy",
     "laplacian",
+    "second_order",
+    "stochastic_laplacian",
     "tune",
     "value_grad_and_laplacian",
 ]

@@ -109,27 +109,26 @@ def triple_input(triple: Triple, name: str, first: Triple) -> Triple:
 
 
 def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
-    """One array of `values` (weights or masses) for each leaf of `inputs`, checked against it.
-
-    `values` may stop short of the leaves: one scalar serves a whole subtree.
-    """
+    """One array of `values` (weights or masses) for each leaf of `inputs`, checked against it."""
     refuse_triples(inputs, f"`{name}`")
+    pairs = zip(per_leaf(values, inputs, name), jax.tree.leaves(inputs), strict=True)
+    return [_fitted(leaf, x.shape, name).astype(x.dtype) for leaf, x in pairs]
+
+
+def per_leaf(values: Any, inputs: Any, name: str) -> list[Any]:
+    """`values` may stop short of the leaves of `inputs`: one scalar serves a whole subtree."""
     structure: Any = jax.tree.structure(inputs)
     try:
-        leaves = structure.flatten_up_to(values)
+        return structure.flatten_up_to(values)
     except (TypeError, ValueError):
         try:
-            leaves = jax.tree.leaves(jax.tree.broadcast(values, inputs))
+            return jax.tree.leaves(jax.tree.broadcast(values, inputs))
         except (TypeError, ValueError):
             raise error(
                 ValueError,
                 f"`{name}` has the structure {jax.tree.structure(values)}, but the differentiated "
                 f"input has {structure}. Pass one scalar, or a pytree like the input.",
             ) from None
-    return [
-        _fitted(leaf, x.shape, name).astype(x.dtype)
-        for leaf, x in zip(leaves, jax.tree.leaves(inputs), strict=True)
-    ]
 
 
 def refuse_triples(inputs: Any, what: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import jax
@@ -10,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap import arguments, custom_hessian, sparsity
+from sparselap import arguments, custom_hessian, from_folx
 from sparselap.interpreter import compat, rules, schedule
 from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.options import Options
+from sparselap.seeds import Seed
 from sparselap.sparsity import Directions
 from sparselap.triple import flatten_to_triples, is_triple
 
@@ -33,6 +33,7 @@ class Call:
 
     fn: Callable[[Any], tuple[Any, Any]]  # inputs -> (outputs, aux)
     inputs: Any  # One argument, or a tuple of them, as `jax.grad` would return its gradient.
+    positional: tuple[Any, ...]  # The same, always as a tuple.
 
     @classmethod
     def of(
@@ -70,12 +71,13 @@ class Call:
                 )
             return (result[0], result[1]) if has_aux else (result, None)
 
-        return cls(fn, checked(chosen[0]) if single else tuple(map(checked, chosen)))
+        values = tuple(map(checked, chosen))
+        return cls(fn, values[0] if single else values, values)
 
     def propagate(
         self,
         options: Options,
-        weights: Sequence[Array] | None = None,
+        seed: Seed = Seed(),
         adapt: Callable[[Interpreter], Interpreter] = lambda interpreter: interpreter,
     ) -> tuple[Any, Any]:
         """The outputs, with a `Jet` for each leaf that has derivatives, and the plain aux."""
@@ -97,13 +99,14 @@ class Call:
         graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
         split = out_structure.num_leaves
         seeded = [leaves[i] for i in moving]
-        count = len(seeded[0].jacobian.dense_array) if triples else sum(x.size for x in seeded)
 
         def walk(interpreter: Interpreter) -> list[Jet | Any]:
-            jets = _seed(seeded, interpreter.directions, weights)
+            jets = seed.jets(seeded, interpreter.directions)
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
-        directions = Directions(count, options.threshold, largest=graph.largest())
+        directions = Directions(
+            seed.count(seeded), options.threshold, largest=graph.largest(), metric=seed.metric
+        )
         varying = frozenset().union(*map(compat.varying, jaxpr.in_avals))
         interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)
         # The user's code has been traced under their settings. Our rules rely on the defaults.
@@ -125,17 +128,21 @@ class Call:
         return out_structure.unflatten(results[:split]), aux
 
 
-def _seed(
-    leaves: Sequence[Any], directions: Directions, weights: Sequence[Array] | None
-) -> list[Jet]:
-    """A jet for each of `leaves`, which are all arrays or all triples."""
-    if any(map(is_triple, leaves)):
-        cut = directions.window.cut if directions.window else jnp.asarray
-        return [
-            Jet(x, sparsity.from_dense(directions, cut(j.dense_array)), lap) for x, j, lap in leaves
-        ]
-    firsts = list(accumulate((leaf.size for leaf in leaves), initial=0))
-    return [
-        Jet(x, sparsity.seed(directions, x, firsts[i], weights[i] if weights else None))
-        for i, x in enumerate(leaves)
-    ]
+def transform(
+    name: str,
+    compute: Callable[[Call], tuple[Any, Any]],
+    f: Callable[..., Any],
+    argnums: arguments.Argnums,
+    has_aux: bool,
+) -> Callable[..., Any]:
+    """The function that users call: `compute` gives its result and its aux."""
+    arguments.check_function(f)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        if "weights" in kwargs:
+            from_folx.check_weights_keyword(f)
+        result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
+        return (result, aux) if has_aux else result
+
+    transformed.__name__ = transformed.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"
+    return transformed

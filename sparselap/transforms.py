@@ -1,19 +1,19 @@
 """The transforms that users call."""
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
 
-from sparselap import arguments, from_folx, sparsity
-from sparselap.interpreter.jet import Jet, is_jet, value_of
+from sparselap import arguments, sparsity
+from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
 from sparselap.kinetic import kinetic
 from sparselap.options import JacobianPrecision, Options
+from sparselap.seeds import Seed, like_inputs
 from sparselap.sparsity import Threshold
-from sparselap.tracing import Call
+from sparselap.tracing import Call, transform
 from sparselap.triple import Triple, flatten_to_triples
 
 
@@ -58,10 +58,10 @@ def forward_laplacian(
 
     def compute(call: Call) -> tuple[Any, Any]:
         seeds = None if weights is None else arguments.per_input(weights, call.inputs, "weights")
-        outputs, aux = call.propagate(options, seeds)
+        outputs, aux = call.propagate(options, Seed(seeds))
         return jax.tree.map(_triple, outputs, is_leaf=is_jet), aux
 
-    return _transform("forward_laplacian", compute, f, argnums, has_aux)
+    return transform("forward_laplacian", compute, f, argnums, has_aux)
 
 
 def laplacian(
@@ -85,9 +85,9 @@ def laplacian(
 
     def compute(call: Call) -> tuple[Any, Any]:
         outputs, aux = call.propagate(options)
-        return jax.tree.map(_laplacian, outputs, is_leaf=is_jet), aux
+        return jax.tree.map(laplacian_of, outputs, is_leaf=is_jet), aux
 
-    return _transform("laplacian", compute, f, argnums, has_aux)
+    return transform("laplacian", compute, f, argnums, has_aux)
 
 
 def value_grad_and_laplacian(
@@ -116,17 +116,14 @@ def value_grad_and_laplacian(
         out, aux = call.propagate(options)
         _check_scalar(out)
         leaves, structure = flatten_to_triples(call.inputs)
-        *firsts, count = accumulate((x.size for x in leaves), initial=0)
+        count = sum(x.size for x in leaves)
         flat = (
             sparsity.densify(out.jacobian) if isinstance(out, Jet) else jnp.zeros(count, out.dtype)
         )
-        parts = []
-        for x, first in zip(leaves, firsts, strict=True):
-            part = flat[first : first + x.size].reshape(x.shape)
-            parts.append(part if jnp.iscomplexobj(part) else part.astype(x.dtype))
-        return (value_of(out), structure.unflatten(parts), _laplacian(out)), aux
+        parts = like_inputs(flat, leaves)
+        return (value_of(out), structure.unflatten(parts), laplacian_of(out)), aux
 
-    return _transform("value_grad_and_laplacian", compute, f, argnums, has_aux)
+    return transform("value_grad_and_laplacian", compute, f, argnums, has_aux)
 
 
 def kinetic_energy(
@@ -158,39 +155,16 @@ def kinetic_energy(
 
     def compute(call: Call) -> tuple[Any, Any]:
         weights = [mass**-0.5 for mass in arguments.per_input(masses, call.inputs, "masses")]
-        outputs, aux = call.propagate(options, weights)
+        outputs, aux = call.propagate(options, Seed(weights))
         return kinetic(outputs), aux
 
-    return _transform("kinetic_energy", compute, log_psi, argnums, has_aux)
-
-
-def _transform(
-    name: str,
-    compute: Callable[[Call], tuple[Any, Any]],
-    f: Callable[..., Any],
-    argnums: arguments.Argnums,
-    has_aux: bool,
-) -> Callable[..., Any]:
-    arguments.check_function(f)
-
-    def transformed(*args: Any, **kwargs: Any) -> Any:
-        if "weights" in kwargs:
-            from_folx.check_weights_keyword(f)
-        result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
-        return (result, aux) if has_aux else result
-
-    transformed.__name__ = transformed.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"
-    return transformed
+    return transform("kinetic_energy", compute, log_psi, argnums, has_aux)
 
 
 def _triple(out: Jet | Array) -> Triple | Array:
     if not isinstance(out, Jet):
         return out
     return Triple(out.value, sparsity.densify(out.jacobian), out.full_laplacian())
-
-
-def _laplacian(out: Jet | Array) -> Array:
-    return out.full_laplacian() if isinstance(out, Jet) else jnp.zeros_like(out)
 
 
 def _check_scalar(out: Any) -> None:

@@ -1,5 +1,6 @@
 import doctest
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -32,7 +33,7 @@ def test_the_rule_in_the_design_is_right(monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(set(sparselap.__all__) - {"Triple"}))
 def test_docstring(name):
-    scope = {"jnp": jnp, **vars(sparselap)}
+    scope = {"jax": jax, "jnp": jnp, **vars(sparselap)}
     test = doctest.DocTestParser().get_doctest(
         getattr(sparselap, name).__doc__, scope, name, None, 0
     )

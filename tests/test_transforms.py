@@ -32,6 +32,9 @@ def test_exports():
         "explain",
         "jacobian_sparsity",
         "tune",
+        "hessian_diagonal",
+        "second_order",
+        "stochastic_laplacian",
         *(t.__name__ for t in ALL),
     }
 

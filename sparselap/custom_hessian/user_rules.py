@@ -1,6 +1,7 @@
 """Applying a rule that a user gave with `custom_laplacian`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.custom_hessian.marker import Mark, marker_p
-from sparselap.interpreter.graph import Node, Value, flatten
+from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.rules.derivatives import body
 from sparselap.interpreter.walk import Match, Site, plain
 
@@ -32,11 +34,8 @@ def match(node: Node) -> Match | None:
 
 def _enter(site: Site, *operands: Jet) -> list[Jet | Any]:
     """Walk the primal down to its marker. The rule stands in for the body, effects included."""
-    inputs = [
-        value.inner(jet.tracked) for value, jet in zip(site.node.inputs, operands, strict=True)
-    ]
-    graph = flatten(site.params["call_jaxpr"], inputs, site.node, effects=False)
-    return site.interpreter.run(graph, [plain(jet) for jet in operands])
+    quiet = replace(site, interpreter=replace(site.interpreter, effects=False))
+    return quiet.call(site.params["call_jaxpr"], [plain(jet) for jet in operands], site.node.inputs)
 
 
 def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
@@ -55,18 +54,23 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
     axes = [[sum(level[i] for level in levels[:n]) for n in apart] for i in moving]
     slots = sparsity.bundle([args[i].jacobian for i in moving], axes)
     site.loss = "custom"
-    parts: list[Parts] = [(jet.value,) for jet in args]
-    for i, array in zip(moving, slots.arrays, strict=True):
-        # The rule adds one window's curvature, so it gets that window's share of the Laplacian.
-        parts[i] = (args[i].value, array, args[i].full_laplacian() / slots.windows)
+    # The rule adds one window's curvature, so it gets that window's share of the Laplacian.
+    shares = [args[i].full_laplacian() / slots.windows for i in moving]
+
+    def parts(arrays: Sequence[Array], laplacians: Sequence[Array]) -> list[Parts]:
+        triples = zip((args[i].value for i in moving), arrays, laplacians, strict=True)
+        return replaced(((jet.value,) for jet in args), moving, triples)
 
     rule: Callable[..., Any] = partial(_checked, site, len(slots.arrays[0]))
     for n, level in reversed(list(enumerate(levels))):
-        in_axes = [
-            (0, 1, 0)[: len(p)] if mapped else None for p, mapped in zip(parts, level, strict=True)
-        ]
+        in_axes = [((0, 1, 0) if i in moving else 0) if m else None for i, m in enumerate(level)]
         rule = jax.vmap(rule, in_axes, (0, 1, 0), axis_size=site.shape[n])
-    values, jacobians, laplacians = rule(*parts)
+    values, jacobians, laplacians = rule(*parts(slots.arrays, shares))
+    if slots.weighted:
+        u, v, size = slots.polarised()
+        plus = rule(*parts(u, [share / size.astype(share.dtype) for share in shares]))[2]
+        minus = rule(*parts(v, list(map(jnp.zeros_like, shares))))[2]
+        laplacians = jax.tree.map(lambda p, m: size * (p - m), plus, minus)
     if site.interpreter.directions.window:
         values = site.values  # The rule's may leave a loop together with one window's Jacobians.
     return [

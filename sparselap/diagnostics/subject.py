@@ -13,6 +13,7 @@ from sparselap import arguments
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter
 from sparselap.options import Options
+from sparselap.seeds import Seed
 from sparselap.tracing import Call
 from sparselap.transforms import forward_laplacian
 from sparselap.triple import flatten_to_triples, is_triple
@@ -103,7 +104,7 @@ class Subject:
 
         def run(inputs: list[Array], constants: list[Array]) -> Any:
             call = self.call(inputs, constants)
-            return read(call.propagate(options, self.weights(call), adapt)[0])
+            return read(call.propagate(options, Seed(self.weights(call)), adapt)[0])
 
         return jax.make_jaxpr(run)(self.inputs, self.constants)
 

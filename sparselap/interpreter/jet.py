@@ -54,6 +54,10 @@ def value_of(item: Jet | Any) -> Any:
     return item.value if isinstance(item, Jet) else item
 
 
+def laplacian_of(item: Jet | Array) -> Array:
+    return item.full_laplacian() if isinstance(item, Jet) else jnp.zeros_like(item)
+
+
 def total(*parts: Array | None) -> Array | None:
     """A sum in which None is zero."""
     present = [part for part in parts if part is not None]

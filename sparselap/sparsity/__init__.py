@@ -9,7 +9,7 @@ from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, un
 from sparselap.sparsity.bundle import Bundle, bundle
 from sparselap.sparsity.concatenation import concatenate, storage
 from sparselap.sparsity.contraction import contract, for_product, sum_over
-from sparselap.sparsity.directions import Directions, Threshold, Window, is_threshold
+from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
 from sparselap.sparsity.hints import identity, stored
 from sparselap.sparsity.inner import inner
 from sparselap.sparsity.jacobian import (
@@ -40,6 +40,7 @@ __all__ = [
     "Directions",
     "Jacobian",
     "Layout",
+    "Metric",
     "Threshold",
     "Window",
     "add",

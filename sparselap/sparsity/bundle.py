@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian, pack
@@ -24,6 +25,7 @@ class Bundle:
     """
 
     arrays: tuple[Array, ...]
+    weighted: tuple[Array, ...] | None  # With the metric applied, unless that changes nothing.
     _directions: Directions
     _mask: Mask | None
 
@@ -35,6 +37,20 @@ class Bundle:
     def extrapolated(self, part: Array) -> Array:
         """What stands for the sum over all directions, given `part`, that over the slots."""
         return part if self._mask else self._directions.extrapolated(part)
+
+    def polarised(self) -> tuple[list[Array], list[Array], Array]:
+        """u, v and s with Σ a[d, e] B(J[d], J[e]) = s Σ (B(u, u) - B(v, v)), for a symmetric B.
+
+        This serves a function that sums over slots itself. s brings a J to the size of J, or the
+        difference would cancel.
+        """
+        assert self.weighted and self._directions.metric
+        size = lax.stop_gradient(jnp.abs(self._directions.metric.a).max())
+        size = jnp.where(size > 0, size, 1)
+        pairs = [
+            (j, w / size.astype(w.dtype)) for j, w in zip(self.arrays, self.weighted, strict=True)
+        ]
+        return [(j + w) / 2 for j, w in pairs], [(j - w) / 2 for j, w in pairs], size
 
     def jacobian(self, tangents: Array, independent: Axes) -> Jacobian:
         """The Jacobian of an output, from its tangent in each slot."""
@@ -54,10 +70,12 @@ def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle
     elif all(term.mask for term, _ in terms):
         mask = cover([_along(term.mask, axes) for term, axes in terms if term.mask])
         mask = None if directions.too_wide(mask.width) else mask
-    placed = (
-        pack(j, _placed(mask, axes, j)) for j, axes in zip(jacobians, independent, strict=True)
-    )
-    return Bundle(tuple(placed), directions, mask)
+    masks = [_placed(mask, axes, j) for j, axes in zip(jacobians, independent, strict=True)]
+    arrays = tuple(map(pack, jacobians, masks))
+    weighted = None
+    if directions.metric and terms:
+        weighted = tuple(term.weighted(directions).data for term in map(Term, masks, arrays))
+    return Bundle(arrays, weighted, directions, mask)
 
 
 def _along(mask: Mask, axes: Axes) -> Mask:

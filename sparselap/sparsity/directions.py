@@ -54,6 +54,26 @@ class Window:
         return checkpoint_name(factor * wide, cls.AVERAGED).astype(array.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """Makes the sum over directions Σ a[d, e] Ja[d] Jb[e]. `a` is a diagonal, or a symmetric
+    matrix, which needs dense terms and one window."""
+
+    a: Array
+
+    def applied(
+        self, data: Array, index: Array | np.ndarray | None, window: Window | None
+    ) -> Array:
+        """a J, for `data` in the slots of `index` (None: dense)."""
+        a = self.a.astype(jnp.finfo(data.dtype).dtype)
+        if a.ndim == 2:
+            assert index is None and window is None
+            return jnp.tensordot(a, data, 1, precision=lax.Precision.HIGHEST)
+        if index is not None:
+            return data * jnp.take(a, index, mode="clip")
+        return data * (window.cut(a) if window else a).reshape(-1, *(1,) * (data.ndim - 1))
+
+
 @dataclass(frozen=True)
 class Directions:
     """`count` directions. It is the input's size only when the seed is the identity.
@@ -67,6 +87,7 @@ class Directions:
     threshold: Threshold | None = "auto"
     window: Window | None = None
     largest: int = 1  # The size of the largest array that has derivatives.
+    metric: Metric | None = None  # None is the identity.
 
     @property
     def slots(self) -> int:

@@ -34,13 +34,14 @@ def inner(left: Bundle, right: Bundle, form: Form) -> list[Array]: ...
 def inner(left: Any, right: Any, form: Any = None) -> Any:
     """Σ_d form(left[d], right[d]), for a bilinear `form`; nothing is conjugated.
 
+    With a metric, it is Σ_de a[d, e] form(left[d], right[e]).
+
     Jacobians take a contraction, by default the elementwise product. The result broadcasts to the
     output's shape, and is None if it is known to be zero. Bundles take any bilinear function.
     """
     if isinstance(left, Bundle):
-        return [
-            left.extrapolated(slots.sum(0)) for slots in jax.vmap(form)(left.arrays, right.arrays)
-        ]
+        parts = jax.vmap(form)(left.arrays, right.weighted or right.arrays)
+        return [left.extrapolated(slots.sum(0)) for slots in parts]
     labels = tuple(range(len(left.shape)))
     spec = form or Contraction(labels, labels, labels)
     sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
@@ -70,10 +71,11 @@ def _pair(
         growth = math.prod(a.extent) / math.prod(a.data.shape[1:])
         late = a.scale is not None and growth >= _WORTH_NORMALISING
         a = _normalised(a) if late else Term(a.mask, a.product())
-        return _sum(a, spec.left, a, spec.right, spec, sizes)
+        return _sum(a.weighted(directions), spec.left, a, spec.right, spec, sizes)
     a, b = a.folded(), b.folded()
     if (not b.mask, len(b.data), b.scale is None) < (not a.mask, len(a.data), a.scale is None):
         a, b, spec = b, a, spec.swapped()  # The narrower term, or the one with a scale, is first.
+    a = a.weighted(directions)
     if b.mask:
         return _both_indexed(a, b, spec, sizes)
     if a.mask:
@@ -155,7 +157,7 @@ def _normalised(term: Term) -> Term:
     assert term.scale is not None
     size = lax.stop_gradient(jnp.abs(term.data).max(0, keepdims=True))
     size = jnp.where(size > 0, size, 1).astype(term.data.dtype)
-    return Term(None, term.data / size, term.scale * size)
+    return Term(term.mask, term.data / size, term.scale * size)
 
 
 def _sum(a: Term, left: Labels, b: Term, right: Labels, spec: Contraction, sizes: Sizes) -> Array:

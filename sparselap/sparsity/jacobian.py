@@ -12,7 +12,7 @@ from jax import Array
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.masks import Mask, cover, fold, repeats
-from sparselap.sparsity.slots import expand
+from sparselap.sparsity.slots import expand, keep
 from sparselap.sparsity.terms import Term
 
 Shape = tuple[int, ...]
@@ -48,15 +48,15 @@ class Jacobian:
         return replace(self, shape=shape, _terms=tuple(filter(None, tidied)))
 
 
-def seed(directions: Directions, like: Array, first: int, weight: Array | None) -> Jacobian:
-    """diag(weight) for an input whose elements are the directions from `first` on."""
+def seed(directions: Directions, like: Array, index: np.ndarray, weight: Array | None) -> Jacobian:
+    """diag(weight) for an input whose elements are the directions `index`; `count` means none."""
     ones = (1,) * (like.ndim + 1)
-    index = first + np.arange(like.size, dtype=np.int32).reshape(1, *like.shape)
     if weight is None:
         data = jnp.ones_like(like, like.dtype, ones)
     else:
         data = weight.reshape((1, *weight.shape) if weight.ndim else ones)
-    term = Term(Mask(index, directions.count), data)
+    mask = Mask(index.astype(np.int32).reshape(1, *like.shape), directions.count)
+    term = Term(mask, keep(data, mask.used))
     return Jacobian(directions, like.shape, like.dtype)._with([term])
 
 

@@ -56,6 +56,13 @@ class Term:
             return replace(self, data=self.data * factor)
         return replace(self, scale=self.scale * factor)
 
+    def weighted(self, directions: Directions) -> "Term":
+        """With the metric applied."""
+        if directions.metric is None:
+            return self
+        index = self.mask.outline if self.mask else None
+        return replace(self, data=directions.metric.applied(self.data, index, directions.window))
+
     def aligned(self, mask: Mask | None, directions: Directions) -> "Term":
         """The same term in the slots of `mask` (None: dense), which covers it."""
         if self.mask is mask:

@@ -1,0 +1,113 @@
+"""Reading the coefficients of a second-order operator, in each form that users may give them."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap import arguments
+from sparselap.seeds import Seed
+from sparselap.sparsity import Metric
+
+
+def seed_of(inputs: Any, a: Any, b: Any, sigma: Any) -> Seed:
+    """For Σ aᵢⱼ ∂ᵢ∂ⱼ + Σ bᵢ ∂ᵢ, where `sigma` stands for a = σ σᵀ."""
+    count = sum(x.size for x in jax.tree.leaves(inputs))
+    drift = None if b is None else jnp.asarray(_per_scalar(b, inputs, "b", "a scalar"))
+    if sigma is not None:
+        return Seed(columns=_columns(sigma, inputs, count), drift=drift)
+    if _is_array(a, inputs) and (matrix := _real(a, "a")).shape == (count, count) != (1, 1):
+        return Seed(drift=drift, metric=Metric(jnp.asarray((matrix + matrix.T) / 2)))
+    forms = f"a scalar, a matrix ({count}, {count})"
+    diagonal = _per_scalar(0 if a is None else a, inputs, "a", forms)
+    if isinstance(diagonal, np.ndarray):
+        kept = diagonal != 0
+    else:  # Some leaves may be known all the same, as the time's is in (0, diffusivity).
+        known = jax.tree.map(lambda x: np.ones(x.shape) if _is_traced(x) else x, a)
+        kept = np.asarray(_per_scalar(known, inputs, "a", forms)) != 0
+    return Seed(kept=kept, drift=drift, metric=Metric(jnp.asarray(diagonal[kept.nonzero()])))
+
+
+def factor(c: Any, output: Array) -> Array:
+    """`c`, checked against one output."""
+    array = _number(c, "c")
+    if array.shape not in ((), output.shape):
+        _refuse("c", array.shape, f"a scalar, or the output's shape {output.shape}")
+    return jnp.asarray(c if isinstance(c, int | float | complex) else array)
+
+
+def _per_scalar(value: Any, inputs: Any, name: str, forms: str) -> Any:
+    """One number for each of the D input scalars. It is a NumPy array unless some are traced."""
+    leaves = jax.tree.leaves(inputs)
+    count = sum(x.size for x in leaves)
+    shapes = [(count,), *(x.shape for x in leaves if len(leaves) == 1 and x.shape != (count,))]
+    wanted = f"{forms}, or one entry for each input, in the shape {' or '.join(map(str, shapes))}"
+    if _is_array(value, inputs):
+        array = _real(value, name)
+        if array.size == count and array.shape in ((count,), (1, 1)):
+            return array.ravel()
+        if array.ndim and len(leaves) > 1:
+            _refuse(name, array.shape, f"{wanted} or as a pytree like the input")
+        parts = [array] * len(leaves)
+    else:
+        parts = [_real(part, name) for part in arguments.per_leaf(value, inputs, name)]
+    for part, x in zip(parts, leaves, strict=True):
+        sizes = zip(part.shape, x.shape, strict=False)
+        if part.ndim not in (0, x.ndim) or any(n not in (1, size) for n, size in sizes):
+            _refuse(name, part.shape, wanted if len(leaves) == 1 else f"its input's {x.shape}")
+    xp: Any = jnp if any(map(_is_traced, parts)) else np
+    flat = [xp.broadcast_to(part, x.shape).ravel() for part, x in zip(parts, leaves, strict=True)]
+    return xp.concatenate(flat)
+
+
+def _columns(sigma: Any, inputs: Any, count: int) -> Array:
+    array, leaves = _real(sigma, "sigma"), jax.tree.leaves(inputs)
+    heads = [(count,), *(x.shape for x in leaves if len(leaves) == 1 and x.ndim)]
+    if array.shape[:-1] not in heads:
+        _refuse("sigma", array.shape, f"({count}, r) for r sources of noise, or `a=sigma**2`")
+    return jnp.asarray(array).reshape(count, array.shape[-1])
+
+
+def _is_array(value: Any, inputs: Any) -> bool:
+    """A list is an array only for an input that is one. Otherwise it follows the input's pytree."""
+    if isinstance(value, Sequence):
+        return isinstance(inputs, Array)
+    return value is not None and jax.tree_util.all_leaves([value])
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _number(value: Any, name: str) -> Any:
+    try:
+        array = (jnp if any(map(_is_traced, jax.tree.leaves(value))) else np).asarray(value)
+    except (TypeError, ValueError):
+        array = None
+    if array is None or not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise arguments.error(
+            TypeError,
+            f"`{name}` is {value!r}, which is no array of numbers. Pass an array, or a function of "
+            "the input that returns one.",
+        )
+    return array
+
+
+def _real(value: Any, name: str) -> Any:
+    array = _number(value, name)
+    if jnp.iscomplexobj(array):
+        raise arguments.error(
+            TypeError,
+            f"`{name}` is complex, but it must be real. The operator is linear in `a` and `b`, so "
+            "apply it once with their real parts and once with their imaginary parts.",
+        )
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def _refuse(name: str, shape: tuple[int, ...], wanted: str) -> NoReturn:
+    raise arguments.error(
+        ValueError, f"`{name}` has shape {shape}, which does not fit. Pass {wanted}."
+    )

@@ -1,0 +1,216 @@
+"""Other second-order operators. Each is the Laplacian's pass with another seed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree, Real
+
+from sparselap import arguments, coefficients
+from sparselap.interpreter.jet import is_jet, laplacian_of, value_of
+from sparselap.options import JacobianPrecision, Options
+from sparselap.seeds import Seed, like_inputs
+from sparselap.sparsity import Metric, Threshold
+from sparselap.tracing import Call, transform
+
+Coefficient = PyTree[Real[ArrayLike, "..."]] | Callable[..., Any] | None
+_DISTRIBUTIONS = ("rademacher", "coordinates")
+
+
+def second_order(
+    f: Callable[..., PyTree[ArrayLike]],
+    a: Coefficient = None,
+    b: Coefficient = None,
+    c: Inexact[ArrayLike, "*out"] | Callable[..., Any] | None = None,
+    sigma: Real[ArrayLike, "inputs noises"] | Callable[..., Any] | None = None,
+    *,
+    sparsity_threshold: Threshold = "auto",
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
+) -> Callable[..., PyTree[Array]]:
+    """Transform `f` to return Σᵢⱼ aᵢⱼ ∂ᵢ∂ⱼ f + Σᵢ bᵢ ∂ᵢ f + c f for each output.
+
+    >>> wave = second_order(lambda x: x[0] ** 2 * x[1] ** 3, a=jnp.array([1.0, -1.0]))
+    >>> print(wave(jnp.array([1.0, 2.0])))
+    4.0
+
+    A coefficient that is left out is zero. Each may be a function of the differentiated arguments,
+    which the operator evaluates and does not differentiate. The options are those of `laplacian`.
+
+    Args:
+        f: Any JAX function, of `D` differentiated scalars.
+        a: A scalar, a diagonal (of the shape `(D,)`, or like the input), or any matrix `(D, D)`.
+            Zeros of a diagonal that are known while tracing cost nothing. A matrix makes all
+            Jacobians dense, and excludes `chunk_size` and `axis_name`.
+        b: Of the shape `(D,)`, or like the input.
+        c: A scalar, or of the output's shape.
+        sigma: `(D, r)`, in place of `a = sigma @ sigma.T`. It costs `r` directions, not `D`.
+    """
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    if a is not None and sigma is not None:
+        raise arguments.error(
+            ValueError,
+            "second_order got both `a` and `sigma`, but `sigma` stands for a = sigma @ sigma.T. "
+            "Pass one of them, or add the results of two operators.",
+        )
+    if all(coefficient is None for coefficient in (a, b, c, sigma)):
+        raise arguments.error(
+            ValueError,
+            "second_order got no coefficient, and one that is left out is zero. Pass `a=1` for "
+            "the Laplacian.",
+        )
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        arguments.refuse_triples(call.inputs, "second_order")
+
+        def at_input(coefficient: Any) -> Any:
+            return coefficient(*call.positional) if callable(coefficient) else coefficient
+
+        seed = coefficients.seed_of(call.inputs, at_input(a), at_input(b), at_input(sigma))
+        full = seed.metric is not None and seed.metric.a.ndim == 2
+        outputs, aux = call.propagate(_dense(options) if full else options, seed)
+        rate = at_input(c)
+
+        def result(y: Any) -> Array:
+            if rate is None:
+                return laplacian_of(y)
+            return laplacian_of(y) + coefficients.factor(rate, value_of(y)) * value_of(y)
+
+        return jax.tree.map(result, outputs, is_leaf=is_jet), aux
+
+    return transform("second_order", compute, f, argnums, has_aux)
+
+
+def hessian_diagonal(
+    f: Callable[..., PyTree[ArrayLike]],
+    sparsity_threshold: Threshold = "auto",
+    *,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
+) -> Callable[..., PyTree[Inexact[Array, "..."]]]:
+    """Transform `f` to return ∂ᵢ² f for each input scalar.
+
+    >>> print(hessian_diagonal(lambda x: (x**3).sum())(jnp.array([1.0, 2.0])))
+    [ 6. 12.]
+
+    The result is laid out as `jax.jacrev`'s: like the input for a scalar `f`, and otherwise with
+    the output's axes first. It takes a backward pass for each output element, so `f` may hold no
+    `lax.while_loop`. The options are those of `laplacian`.
+    """
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        arguments.refuse_triples(call.inputs, "hessian_diagonal")
+        leaves, structure = jax.tree.flatten(call.inputs)
+        rest: dict[str, Any] = {}
+
+        def operator(a: Array) -> tuple[list[list[Array]], list[Array]]:
+            outputs, aux = call.propagate(options, Seed(metric=Metric(a)))
+            ys, rest["outputs"] = jax.tree.flatten(outputs, is_jet)
+            extras, rest["structure"] = jax.tree.flatten(aux)
+            rest["extras"] = [None if isinstance(x, Array) else x for x in extras]
+            arrays = [x for x in extras if isinstance(x, Array)]
+            return [_real_parts(laplacian_of(y), a.dtype) for y in ys], arrays
+
+        ones = jnp.ones_like(jnp.concatenate([x.ravel() for x in leaves]))
+        try:
+            rows, arrays = jax.jacrev(operator, has_aux=True)(ones)
+        except ValueError as error:
+            if "while_loop" not in str(error):
+                raise
+            raise arguments.error(
+                NotImplementedError,
+                "hessian_diagonal needs reverse mode, which JAX lacks for a `while_loop` or a "
+                "`fori_loop` with traced bounds. Use `lax.scan`, or take `jax.jacfwd` of "
+                "`second_order` with respect to a diagonal `a`.",
+            ) from error
+        joined = (lax.complex(*parts) if len(parts) == 2 else parts[0] for parts in rows)
+        diagonals = [jax.tree.unflatten(structure, like_inputs(y, leaves)) for y in joined]
+        aux = [arrays.pop(0) if x is None else x for x in rest["extras"]]
+        return rest["outputs"].unflatten(diagonals), rest["structure"].unflatten(aux)
+
+    return transform("hessian_diagonal", compute, f, argnums, has_aux)
+
+
+def stochastic_laplacian(
+    f: Callable[..., PyTree[ArrayLike]],
+    samples: int,
+    key: PRNGKeyArray,
+    distribution: Literal["rademacher", "coordinates"] = "rademacher",
+    *,
+    sparsity_threshold: Threshold = "auto",
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
+) -> Callable[..., PyTree[Array]]:
+    """Transform `f` to return an unbiased estimate of each output's Laplacian.
+
+    >>> estimate = stochastic_laplacian(lambda x: (x**2).sum(), samples=2, key=jax.random.key(0))
+    >>> print(f"{estimate(jnp.ones(1000)):.0f}")
+    2000
+
+    The options are those of `laplacian`.
+
+    Args:
+        f: Any JAX function, of `D` differentiated scalars.
+        samples: How many random directions it takes. Time and memory grow as `samples * D`.
+        key: The same key gives the same directions, also for all points of a `vmap`.
+        distribution: Random signs, or coordinates drawn without replacement, which are exact from
+            `samples = D` on.
+    """
+    arguments.check_count(samples, "samples")
+    if distribution not in _DISTRIBUTIONS:
+        raise arguments.error(
+            ValueError,
+            f"distribution={distribution!r} is not valid. Pass "
+            f"{' or '.join(map(repr, _DISTRIBUTIONS))}.",
+        )
+    try:
+        jax.eval_shape(jax.random.bits, key)
+    except (TypeError, ValueError):
+        raise arguments.error(
+            TypeError, f"key={key!r} is not one random key. Pass `jax.random.key(seed)`."
+        ) from None
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        arguments.refuse_triples(call.inputs, "stochastic_laplacian")
+        leaves = jax.tree.leaves(call.inputs)
+        count, dtype = sum(x.size for x in leaves), jnp.result_type(float, *leaves)
+        if distribution == "rademacher":
+            rows, weight = jax.random.rademacher(key, (samples, count), dtype), 1 / samples
+        else:
+            drawn = jax.random.permutation(key, count)[:samples]
+            rows, weight = jax.nn.one_hot(drawn, count, dtype=dtype), count / max(len(drawn), 1)
+        outputs, aux = call.propagate(options, Seed(columns=weight**0.5 * rows.T))
+        return jax.tree.map(laplacian_of, outputs, is_leaf=is_jet), aux
+
+    return transform("stochastic_laplacian", compute, f, argnums, has_aux)
+
+
+def _dense(options: Options) -> Options:
+    for name in ("chunk_size", "axis_name"):
+        if getattr(options, name) is not None:
+            raise arguments.error(
+                ValueError,
+                f"a matrix `a` couples all directions, so `{name}` cannot split them. Drop "
+                f"`{name}`, or pass a diagonal `a`, or a factor as `sigma`.",
+            )
+    return replace(options, threshold=0)
+
+
+def _real_parts(y: Array, dtype: Any) -> list[Array]:
+    if jnp.iscomplexobj(y):
+        return [y.real, y.imag]
+    return [y if jnp.issubdtype(y.dtype, jnp.floating) else y.astype(dtype)]

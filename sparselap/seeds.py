@@ -1,0 +1,66 @@
+"""The derivatives that the inputs start with. They decide which operator a pass computes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap import sparsity
+from sparselap.interpreter.jet import Jet
+from sparselap.sparsity import Directions, Metric
+from sparselap.triple import is_triple
+
+
+@dataclass(frozen=True)
+class Seed:
+    """By default J = I and L = 0, which gives the Laplacian. `Triple`s bring their own J and L."""
+
+    weights: Sequence[Array] | None = None  # J = diag(weights), with an array for each leaf.
+    columns: Array | None = None  # Or J = columnsᵀ, of the shape (D, directions).
+    kept: np.ndarray | None = None  # Which of the D inputs have a direction.
+    drift: Array | None = None  # L, of the shape (D,).
+    metric: Metric | None = None
+
+    def count(self, leaves: Sequence[Any]) -> int:
+        """The number of directions."""
+        if any(map(is_triple, leaves)):
+            return len(leaves[0].jacobian.dense_array)
+        if self.columns is not None:
+            return self.columns.shape[1]
+        return sum(x.size for x in leaves) if self.kept is None else int(self.kept.sum())
+
+    def jets(self, leaves: Sequence[Any], directions: Directions) -> list[Jet]:
+        """A jet for each of `leaves`, which are all arrays or all triples."""
+
+        def dense(array: Array) -> sparsity.Jacobian:
+            cut = directions.window.cut if directions.window else jnp.asarray
+            return sparsity.from_dense(directions, cut(array))
+
+        if any(map(is_triple, leaves)):
+            return [Jet(x, dense(j.dense_array), laplacian) for x, j, laplacian in leaves]
+        if self.columns is not None:
+            jacobians = list(map(dense, like_inputs(self.columns.T, leaves)))
+        else:
+            *firsts, size = accumulate((x.size for x in leaves), initial=0)
+            kept = np.ones(size, bool) if self.kept is None else self.kept
+            index = np.where(kept, kept.cumsum() - 1, directions.count)
+            weights = self.weights or [None] * len(leaves)
+            jacobians = [
+                sparsity.seed(directions, x, index[first : first + x.size], weight)
+                for x, first, weight in zip(leaves, firsts, weights, strict=True)
+            ]
+        drifts = [None] * len(leaves) if self.drift is None else like_inputs(self.drift, leaves)
+        return list(map(Jet, leaves, jacobians, drifts))
+
+
+def like_inputs(flat: Array, leaves: Sequence[Array]) -> list[Array]:
+    """Split the last axis, of length D, into the shapes and the real types of `leaves`."""
+    parts = []
+    for x, end in zip(leaves, accumulate(x.size for x in leaves), strict=True):
+        part = flat[..., end - x.size : end].reshape((*flat.shape[:-1], *x.shape))
+        parts.append(part if jnp.iscomplexobj(part) else part.astype(x.dtype))
+    return parts
