@@ -62,7 +62,21 @@ def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> 
     return tuple(i % count for i in chosen)
 
 
+def refuse_foreign(tree: Any, name: str) -> None:
+    """Another library's tensor would at best be copied through the host, without a word."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        ours = isinstance(leaf, np.ndarray | Array) or hasattr(leaf, "__jax_array__")
+        if hasattr(type(leaf), "__dlpack__") and not ours:
+            kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
+            raise error(
+                TypeError,
+                f"{name}{jax.tree_util.keystr(path)} is a {kind}, another library's array. Bring "
+                "it into JAX with `jax.numpy.from_dlpack(tensor)`.",
+            )
+
+
 def real_input(leaf: Any, name: str) -> Array:
+    refuse_foreign(leaf, name)
     try:
         array = jnp.asarray(leaf)
     except (TypeError, ValueError):

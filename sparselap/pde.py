@@ -16,7 +16,7 @@ from sparselap.seeds import Seed, like_inputs
 from sparselap.sparsity import Metric, Threshold
 from sparselap.tracing import Call, transform
 
-Coefficient = PyTree[Real[ArrayLike, "..."]] | Callable[..., Any] | None
+Coefficient = Any  # A pytree of real arrays, a function that returns one, or None.
 _DISTRIBUTIONS = ("rademacher", "coordinates")
 
 

@@ -48,7 +48,7 @@ class Seed:
             *firsts, size = accumulate((x.size for x in leaves), initial=0)
             kept = np.ones(size, bool) if self.kept is None else self.kept
             index = np.where(kept, kept.cumsum() - 1, directions.count)
-            weights = self.weights or [None] * len(leaves)
+            weights: Sequence[Array | None] = self.weights or [None] * len(leaves)
             jacobians = [
                 sparsity.seed(directions, x, index[first : first + x.size], weight)
                 for x, first, weight in zip(leaves, firsts, weights, strict=True)

@@ -17,7 +17,7 @@ from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.options import Options
 from sparselap.seeds import Seed
-from sparselap.sparsity import Directions
+from sparselap.sparsity import Directions, Ledger
 from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
@@ -62,7 +62,12 @@ class Call:
             return jax.tree.map_with_path(check, args[i], is_leaf=is_triple)
 
         def fn(inputs: Any) -> tuple[Any, Any]:
-            result = f(*replaced(args, chosen, [inputs] if single else inputs), **kwargs)
+            try:
+                result = f(*replaced(args, chosen, [inputs] if single else inputs), **kwargs)
+            except (TypeError, ValueError, IndexError, AttributeError):
+                for label, argument in (*enumerate(args), *kwargs.items()):  # A likely cause.
+                    arguments.refuse_foreign(argument, f"argument {label}")
+                raise
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise arguments.error(
                     TypeError,
@@ -105,7 +110,11 @@ class Call:
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
         directions = Directions(
-            seed.count(seeded), options.threshold, largest=graph.largest(), metric=seed.metric
+            seed.count(seeded),
+            options.threshold,
+            largest=graph.largest(),
+            metric=seed.metric,
+            ledger=Ledger(),
         )
         varying = frozenset().union(*map(compat.varying, jaxpr.in_avals))
         interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)

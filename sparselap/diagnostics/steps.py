@@ -96,9 +96,8 @@ class Recorder:
             inner.end = None
 
         def again(directions: Directions) -> list[Jacobian]:
-            jets = [
-                replace(x, jacobian=replace(x.jacobian, directions=directions)) for x in operands
-            ]
+            directions = replace(directions, ledger=site.interpreter.directions.ledger)
+            jets = [replace(x, jacobian=sparsity.under(x.jacobian, directions)) for x in operands]
             other = Interpreter(site.interpreter.rules, directions, second_order=False)
             made: list[Jet | Any] = []
             jax.make_jaxpr(lambda: made.extend(apply(replace(site, interpreter=other), jets)))()

@@ -1,38 +1,48 @@
 """Sparse Jacobians and the seven operations on them. Knows nothing of jaxprs.
 
 The operations: rearrange (`broadcast`, `reshape`, `transpose`, `cut`, `flip`, `take`,
-`concatenate`), `scale`, `select`, `add`, `contract` (and `sum_over`), `inner` and `densify`.
+`concatenate`), `scale`, `select`, `add`, `contract` (and `sum_over`, `sum_into`, `scatter`),
+`inner` and `densify`.
 """
 
-from sparselap.sparsity.addition import add
+from sparselap.sparsity.aliases import Ledger
 from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, unstack
-from sparselap.sparsity.bundle import Bundle, bundle
-from sparselap.sparsity.concatenation import concatenate, storage
-from sparselap.sparsity.contraction import contract, for_product, sum_over
+from sparselap.sparsity.bundle import Bundle
+from sparselap.sparsity.concatenation import storage
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
 from sparselap.sparsity.hints import identity, stored
-from sparselap.sparsity.inner import inner
-from sparselap.sparsity.jacobian import (
-    Jacobian,
+from sparselap.sparsity.hubs import (
+    add,
+    broadcast,
+    bundle,
+    concatenate,
+    conjugate,
+    contract,
+    convert,
+    cut,
     dense_bytes,
     densify,
     dependencies,
-    from_dense,
+    flip,
+    for_product,
+    imaginary_part,
+    inner,
     is_local,
-    seed,
+    real_part,
+    reshape,
+    scale,
+    scatter,
+    select,
     stored_bytes,
+    sum_over,
+    take,
+    transpose,
+    under,
     width,
 )
-from sparselap.sparsity.pointwise import (
-    conjugate,
-    convert,
-    imaginary_part,
-    real_part,
-    scale,
-    select,
-)
+from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
 from sparselap.sparsity.products import Contraction, unrolled_sum
-from sparselap.sparsity.rearrange import broadcast, cut, flip, reshape, take, transpose
+from sparselap.sparsity.segments import sum_into
 
 __all__ = [
     "Bundle",
@@ -40,6 +50,7 @@ __all__ = [
     "Directions",
     "Jacobian",
     "Layout",
+    "Ledger",
     "Metric",
     "Threshold",
     "Window",
@@ -67,14 +78,17 @@ __all__ = [
     "real_part",
     "reshape",
     "scale",
+    "scatter",
     "seed",
     "select",
     "storage",
     "stored",
     "stored_bytes",
+    "sum_into",
     "sum_over",
     "take",
     "transpose",
+    "under",
     "unrolled_sum",
     "unstack",
     "width",

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import combinations
 
 import jax.numpy as jnp
 import numpy as np
 
 from sparselap.sparsity.directions import Directions
-from sparselap.sparsity.jacobian import Jacobian
+from sparselap.sparsity.jacobian import Jacobian, together
 from sparselap.sparsity.masks import Matches, cover
 from sparselap.sparsity.slots import keep, take_slots
 from sparselap.sparsity.terms import Term
@@ -22,7 +23,11 @@ def add(*jacobians: Jacobian) -> Jacobian:
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     if len(present) <= 1:
         return (present or jacobians)[0]
-    return summed(present[0], (term for jacobian in present for term in jacobian._terms))
+    return summed(together(present), (term for jacobian in present for term in jacobian._terms))
+
+
+def made_dense(jacobian: Jacobian) -> Jacobian:
+    return summed(jacobian, (term.aligned(None, jacobian.directions) for term in jacobian._terms))
 
 
 def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
@@ -34,6 +39,9 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
         broadcast = term.data.shape[1:] != like.shape
         if term.mask and broadcast and directions.swamps(term.mask.width, narrowest):
             pending[i] = term.aligned(None, directions)
+    if any(term.has_aliases for term in pending):  # What they share shows only at run time.
+        indexed = [term for term in pending if term.mask]
+        pending = [term for term in pending if not term.mask] + [_merge(directions, *indexed)]
     # Small terms meet first, so that a large one absorbs them in a single pass.
     pending.sort(key=lambda term: term.data.size if term.mask is None else 0)
     kept: list[Term] = []
@@ -43,7 +51,7 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
             (other for other in kept if _worth_merging(other, term, directions)), None
         ):
             kept.remove(partner)
-            pending.insert(0, _merge(partner, term, directions))
+            pending.insert(0, _merge(directions, partner, term))
         else:
             kept.append(term)
         if not pending and len(kept) > _MOST_TERMS:
@@ -51,9 +59,9 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
                 combinations(kept, 2), key=lambda pair: _growth(pair[0], pair[1], directions)
             )
             kept = [other for other in kept if other not in pair]
-            pending.append(_merge(*pair, directions))
+            pending.append(_merge(directions, *pair))
     if directions.crowded([term.mask.width for term in kept if term.mask and term.mask.axes]):
-        return summed(like, (term.aligned(None, directions) for term in kept))
+        return made_dense(replace(like, _terms=tuple(kept)))
     for i, j in combinations(range(len(kept)), 2):
         kept[i], kept[j] = _separate(kept[i], kept[j])
     return like._with(kept)
@@ -98,13 +106,17 @@ def _worth_merging(a: Term, b: Term, directions: Directions) -> bool:
     return nested and cover([a.mask, b.mask]).width <= max(a.mask.width, b.mask.width)
 
 
-def _merge(a: Term, b: Term, directions: Directions) -> Term:
-    mask = None
-    if a.mask and b.mask:
-        mask = a.mask if a.mask.same(b.mask) else cover([a.mask, b.mask])
-        lookups = 0 if mask is a.mask else mask.outline[0].size
-        mask = None if directions.too_wide(mask.width, lookups) else mask
-    return Term(mask, jnp.add(*(t.folded().aligned(mask, directions).product() for t in (a, b))))
+def _merge(directions: Directions, first: Term, *rest: Term) -> Term:
+    if not rest:
+        return first
+    mask, masks = None, [term.mask for term in (first, *rest) if term.mask]
+    if len(masks) > len(rest):
+        if all(masks[0].same(other) for other in masks):
+            return Term(masks[0], sum(map(Term.product, rest), first.product())).settled(directions)
+        mask = cover(masks)
+        mask = None if directions.too_wide(mask.width, mask.outline[0].size) else mask
+    head, *tail = (term.folded().aligned(mask, directions).product() for term in (first, *rest))
+    return Term(mask, sum(tail, head))
 
 
 def _separate(a: Term, b: Term) -> tuple[Term, Term]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sparselap.sparsity.hubs import parts, whole
 from sparselap.sparsity.jacobian import Jacobian, from_dense, pack
 from sparselap.sparsity.masks import Mask, Matches, cover
 from sparselap.sparsity.slots import spread
@@ -23,14 +24,17 @@ class Layout:
 
     @classmethod
     def of(cls, jacobian: Jacobian) -> "Layout":
-        return cls(jacobian._with([])).widened(jacobian)
+        return cls(Jacobian(jacobian.directions, jacobian.shape, jacobian.dtype)._with([])).widened(
+            jacobian
+        )
 
     def widened(self, jacobian: Jacobian) -> "Layout":
         """A layout that holds `jacobian` too; this very one if it already does."""
         if self._dense or jacobian.is_zero:
             return self
-        masks = [term.mask for term in jacobian._terms if term.mask]
-        if len(masks) < len(jacobian._terms):
+        jacobian = whole(jacobian)
+        masks = [term.mask for term in jacobian._terms if term.mask and not term.has_aliases]
+        if len(masks) < len(jacobian._terms):  # An alias may mean another direction in each step.
             return self.dense()
         if self._mask and all(_covers(self._mask, mask) for mask in masks):
             return self
@@ -43,7 +47,7 @@ class Layout:
         return Layout(self._zero, _dense=True)
 
     def pack(self, jacobian: Jacobian) -> Array | None:
-        return pack(jacobian, self._mask) if self._mask or self._dense else None
+        return pack(whole(jacobian), self._mask) if self._mask or self._dense else None
 
     def unpack(self, array: Array | None) -> Jacobian:
         return self._zero._with([] if array is None else [Term(self._mask, array)])
@@ -60,7 +64,7 @@ def _covers(mask: Mask, other: Mask) -> bool:
 
 
 def is_dense(jacobian: Jacobian) -> bool:
-    return any(term.mask is None for term in jacobian._terms)
+    return any(term.mask is None for part in parts(jacobian) for term in part._terms)
 
 
 def changes_along_rows(jacobian: Jacobian) -> bool:
@@ -71,6 +75,7 @@ def changes_along_rows(jacobian: Jacobian) -> bool:
 
 def unstack(jacobian: Jacobian) -> tuple[list[Array], Callable[..., Jacobian]]:
     """Arrays to scan over, and the function from one row of each to that row's Jacobian."""
+    jacobian = whole(jacobian)
     row = replace(jacobian, shape=jacobian.shape[1:], _terms=())
     if jacobian.is_zero:
         return [], lambda: row
@@ -84,7 +89,10 @@ def unstack(jacobian: Jacobian) -> tuple[list[Array], Callable[..., Jacobian]]:
         return [pack(jacobian, common).swapaxes(0, 1)], lambda data: row._with([Term(mask, data)])
     # The index travels with the data, so only one row at a time is ever dense.
     index = np.broadcast_to(own.outline, (own.width, jacobian.shape[0], *own.outline.shape[2:]))
-    arrays = [pack(jacobian, own).swapaxes(0, 1), jnp.asarray(index.swapaxes(0, 1))]
+    arrays = [
+        pack(jacobian, own).swapaxes(0, 1),
+        jnp.asarray(row.directions.resolved(index.swapaxes(0, 1))),
+    ]
     return arrays, lambda data, index: from_dense(
         row.directions, spread(data, index, row.directions)
     )

@@ -1,19 +1,21 @@
 """Jacobians in common slots, as plain arrays, for a function that has no sparse rule."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from sparselap.sparsity.directions import Directions
-from sparselap.sparsity.jacobian import Jacobian, pack
+from sparselap.sparsity.jacobian import Jacobian, pack, together
 from sparselap.sparsity.masks import Mask, cover
 from sparselap.sparsity.rearrange import place
 from sparselap.sparsity.terms import Term
 
 Axes = Sequence[int]
+Arrays = tuple[Array, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class Bundle:
         """What stands for the sum over all directions, given `part`, that over the slots."""
         return part if self._mask else self._directions.extrapolated(part)
 
+    def inner(self, form: Callable[[Arrays, Arrays], list[Array]]) -> list[Array]:
+        """The sum over directions of any bilinear function of the tangents."""
+        parts = jax.vmap(form)(self.arrays, self.weighted or self.arrays)
+        return [self.extrapolated(slots.sum(0)) for slots in parts]
+
     def polarised(self) -> tuple[list[Array], list[Array], Array]:
         """u, v and s with Σ a[d, e] B(J[d], J[e]) = s Σ (B(u, u) - B(v, v)), for a symmetric B.
 
@@ -60,7 +67,7 @@ class Bundle:
 
 def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle:
     """Align Jacobians. `independent[i]` lists the independent axes of the i-th."""
-    directions = jacobians[0].directions
+    directions = together(jacobians).directions
     terms = [
         (term, axes) for j, axes in zip(jacobians, independent, strict=True) for term in j._terms
     ]
@@ -71,7 +78,9 @@ def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle
         mask = cover([_along(term.mask, axes) for term, axes in terms if term.mask])
         mask = None if directions.too_wide(mask.width) else mask
     masks = [_placed(mask, axes, j) for j, axes in zip(jacobians, independent, strict=True)]
-    arrays = tuple(map(pack, jacobians, masks))
+    arrays = tuple(
+        pack(replace(j, directions=directions), m) for j, m in zip(jacobians, masks, strict=True)
+    )
     weighted = None
     if directions.metric and terms:
         weighted = tuple(term.weighted(directions).data for term in map(Term, masks, arrays))

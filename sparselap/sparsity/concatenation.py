@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
 from sparselap.sparsity.addition import summed
-from sparselap.sparsity.jacobian import Jacobian
+from sparselap.sparsity.jacobian import Jacobian, together
 from sparselap.sparsity.masks import Mask, shrink
 from sparselap.sparsity.rearrange import Part, stretch
 from sparselap.sparsity.slots import take_rows
@@ -17,7 +18,7 @@ from sparselap.sparsity.terms import Term
 def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
     shape = list(pieces[0].shape)
     shape[axis] = sum(piece.shape[axis] for piece in pieces)
-    like = pieces[0]._with([], tuple(shape))
+    like = replace(together(pieces), shape=tuple(shape), _terms=())
     pieces = [piece for piece in pieces if piece.shape[axis]]
     if len(pieces) == 1:
         return pieces[0]
@@ -30,7 +31,8 @@ def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
             seen[kind] += 1
             groups[kind, seen[kind]][position] = term.folded()
     lengths = [piece.shape[axis] for piece in pieces]
-    return summed(like, (_join(group, lengths, axis) for group in groups.values()))
+    joined = (_join(group, lengths, axis) for group in groups.values())
+    return summed(like, (term.settled(like.directions) for term in joined))
 
 
 def storage(jacobian: Jacobian, axis: int) -> Hashable:

@@ -1,14 +1,14 @@
 """Dots of a Jacobian with a constant, and sums over its elements."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap.sparsity.addition import summed
+from sparselap.sparsity.addition import made_dense, summed
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Mask, cover, fold, repeats
@@ -46,20 +46,10 @@ def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jac
         masks = (term.mask for term in jacobian._terms if term.mask)
         return [mask.width for mask in masks if any(own[axis] not in other for axis in mask.axes)]
 
-    def dense(jacobian: Jacobian) -> Jacobian:
-        return summed(jacobian, (t.aligned(None, jacobian.directions) for t in jacobian._terms))
-
     a, b = crossing(left, spec.left, spec.right), crossing(right, spec.right, spec.left)
     if a and b and left.directions.crowded(a + b, _MATCHING):
-        return (dense(left),) * 2 if left is right else (dense(left), dense(right))
+        return (made_dense(left),) * 2 if left is right else (made_dense(left), made_dense(right))
     return left, right
-
-
-def sum_over(jacobian: Jacobian, axes: Sequence[int], weights: Array | None = None) -> Jacobian:
-    """Σ weights · Jacobian over `axes`; `weights` has the Jacobian's shape."""
-    labels = tuple(range(len(jacobian.shape)))
-    out = tuple(axis for axis in labels if axis not in axes)
-    return contract(jacobian, weights, Contraction(labels, labels, out))
 
 
 def _contract(
@@ -87,7 +77,10 @@ def _contract(
     dense = directions.too_wide(covering.width, covering.outline[0].size if shared else 0)
     result = None if dense else Mask(to_output(covering.index), mask.count)
     if not moved:
-        return Term(result, *_multiply(term, constants, spec, sizes, ()))
+        total = Term(
+            Mask(to_output(mask.index), mask.count), *_multiply(term, constants, spec, sizes, ())
+        )
+        return total if mask is term.mask else total.settled(directions)
 
     outline = mask.outline
     lengths = [mask.index.shape[a] if a - 1 in moved else n for a, n in enumerate(outline.shape)]
@@ -98,11 +91,13 @@ def _contract(
         # Give all positions the same slots and take a plain dot: that array is the smaller one.
         aligned = term.folded().aligned(None if dense else covering, directions)
         return Term(result, *_multiply(aligned, constants, spec, sizes, ()))
-    if dense and directions.window:
+    if dense and directions.window and not mask.has_aliases:
         varying = tuple(spec.left[axis] for axis in sorted(term.mask.axes))
         return Term(None, *_multiply(term, constants, spec, sizes, varying, directions))
     data, scale = _multiply(term, constants, spec, sizes, tuple(spec.left[axis] for axis in moved))
-    return Term(result, realign(data, to_output(source), result, mask.count), scale)
+    if not mask.has_aliases:
+        return Term(result, realign(data, to_output(source), result, mask.count), scale)
+    return Term(Mask(to_output(source), mask.count), data, scale).aligned(result, directions)
 
 
 def _multiply(

@@ -1,14 +1,16 @@
 """The directions that Jacobians are taken along, and the policy for when a term turns dense."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+
+from sparselap.sparsity.aliases import Aliases, Ledger, looked_up, united
 
 Threshold = Literal["auto"] | int | float
 
@@ -88,6 +90,8 @@ class Directions:
     window: Window | None = None
     largest: int = 1  # The size of the largest array that has derivatives.
     metric: Metric | None = None  # None is the identity.
+    ledger: Ledger | None = field(default=None, compare=False)  # None rules aliases out.
+    aliases: tuple[Aliases, ...] = field(default=(), compare=False)  # Those that a Jacobian uses.
 
     @property
     def slots(self) -> int:
@@ -97,6 +101,23 @@ class Directions:
     @property
     def windows(self) -> int:
         return self.window.count if self.window else 1
+
+    def knowing(self, *others: "Directions") -> "Directions":
+        """With the aliases of `others` too."""
+        if not any(other.aliases for other in others):
+            return self
+        return replace(self, aliases=united(x.aliases for x in (self, *others)))
+
+    def resolved(self, index: np.ndarray) -> Any:
+        """`index` without aliases. It is a JAX array if it had some."""
+        return looked_up(index, self.aliases) if (index < 0).any() else index
+
+    def dense_slots(self, index: Any) -> Any:
+        """Where a dense term holds each direction of `index`; -1 if it does not."""
+        index = self.resolved(index) if isinstance(index, np.ndarray) else index
+        slots = index - self.window.start if self.window else index
+        inside = (index < self.count) & (slots >= 0) & (slots < self.slots)
+        return (np if isinstance(slots, np.ndarray) else jnp).where(inside, slots, -1)
 
     def extrapolated(self, part: Array) -> Array:
         """What stands for the sum over all directions, given `part`, that over a dense term."""

@@ -1,49 +1,41 @@
-"""The sum over directions. Every second derivative in the library goes through `inner`."""
+"""The sum over directions, which every second derivative of a sparse rule goes through."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from itertools import combinations_with_replacement, product
-from typing import Any, overload
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.bundle import Bundle
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Matches, shrink
 from sparselap.sparsity.picks import multiply_in_window
 from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
 from sparselap.sparsity.rearrange import Part, place
-from sparselap.sparsity.slots import common_slots, keep, take_rows, take_slots
+from sparselap.sparsity.slots import (
+    collect,
+    common_slots,
+    gather_slots,
+    keep,
+    take_rows,
+    take_slots,
+)
 from sparselap.sparsity.terms import Term
 
 # A scale that would make `data` this many times larger is applied after the sum.
 _WORTH_NORMALISING = 2
 
 Sizes = dict[Hashable, int]
-Form = Callable[[tuple[Array, ...], tuple[Array, ...]], list[Array]]
 
 
-@overload
-def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> Array | None: ...
-@overload
-def inner(left: Bundle, right: Bundle, form: Form) -> list[Array]: ...
-def inner(left: Any, right: Any, form: Any = None) -> Any:
-    """Σ_d form(left[d], right[d]), for a bilinear `form`; nothing is conjugated.
+def inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
+    """Σ_d spec(left[d], right[d]), or with a metric Σ_de a[d, e] spec(left[d], right[e]).
 
-    With a metric, it is Σ_de a[d, e] form(left[d], right[e]).
-
-    Jacobians take a contraction, by default the elementwise product. The result broadcasts to the
-    output's shape, and is None if it is known to be zero. Bundles take any bilinear function.
+    Nothing is conjugated. The result broadcasts to the output's shape, and is None if it is known
+    to be zero.
     """
-    if isinstance(left, Bundle):
-        parts = jax.vmap(form)(left.arrays, right.weighted or right.arrays)
-        return [left.extrapolated(slots.sum(0)) for slots in parts]
-    labels = tuple(range(len(left.shape)))
-    spec = form or Contraction(labels, labels, labels)
     sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
     if left is right and spec.left == spec.right:
         # Symmetric, and distinct indexed terms have nothing in common.
@@ -54,10 +46,11 @@ def inner(left: Any, right: Any, form: Any = None) -> Any:
         ]
     else:
         pairs = [(a, b, 1) for a, b in product(left._terms, right._terms)]
+    directions = left.directions.knowing(right.directions)
     whole: list[Array] = []
     dense: list[Array] = []
     for a, b, times in pairs:
-        if (part := _pair(a, b, spec, sizes, left.directions)) is not None:
+        if (part := _pair(a, b, spec, sizes, directions)) is not None:
             (whole if a.mask and b.mask else dense).append(part if times == 1 else times * part)
     if dense:
         whole.append(left.directions.extrapolated(sum(dense[1:], dense[0])))
@@ -76,6 +69,8 @@ def _pair(
     if (not b.mask, len(b.data), b.scale is None) < (not a.mask, len(a.data), a.scale is None):
         a, b, spec = b, a, spec.swapped()  # The narrower term, or the one with a scale, is first.
     a = a.weighted(directions)
+    if b.mask and (a.has_aliases or b.has_aliases):
+        return _matched_at_run_time(a, b, spec, sizes, directions)
     if b.mask:
         return _both_indexed(a, b, spec, sizes)
     if a.mask:
@@ -104,16 +99,21 @@ def _indexed_and_dense(
 ) -> Array:
     """Pick from `b` the directions that `a` holds, unless making `a` dense is smaller."""
     assert a.mask
-    if directions.window:
+    if directions.window and not a.has_aliases:
         dense = [Factor.of(x, (SLOT, *spec.right)) for x in (b.data, b.scale) if x is not None]
         own = Factor.of(a.data, (SLOT, *spec.left))
         return multiply_in_window(a.mask.outline, own, dense, spec, sizes, directions)
-    joint, count = _Joint(spec), a.mask.count
+    joint = _Joint(spec)
     wanted, data = joint.left(a.mask.outline), joint.right(b.data)
     picked = len(wanted) * math.prod(np.broadcast_shapes(wanted.shape[1:], data.shape[1:]))
-    if picked > data.size + count * math.prod(a.extent):
+    if picked > data.size + len(data) * math.prod(a.extent):
         return _sum(a.aligned(None, directions), spec.left, b, spec.right, spec, sizes)
-    data = take_slots(data, np.where(wanted < count, wanted, -1))
+    slots = directions.dense_slots(wanted)
+    data = (
+        keep(gather_slots(data, slots.clip(0)), slots >= 0)
+        if a.has_aliases
+        else take_slots(data, slots)
+    )
     scale = None if b.scale is None else joint.right(b.scale)
     return _sum(a, spec.left, Term(None, data, scale).folded(), joint.labels, spec, sizes)
 
@@ -150,6 +150,17 @@ def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | 
     else:
         data = keep(data, match)
     return _sum(a, spec.left, Term(None, data), joint.labels, spec, sizes)
+
+
+def _matched_at_run_time(
+    a: Term, b: Term, spec: Contraction, sizes: Sizes, directions: Directions
+) -> Array:
+    """Bring both into the first slot of `a` that means each direction."""
+    assert a.mask and b.mask
+    joint, index = _Joint(spec), a.mask.index
+    own = collect(a.data, index, index, directions) if a.has_aliases else a.data
+    data = collect(joint.right(b.data), joint.right(b.mask.outline), joint.left(index), directions)
+    return _sum(Term(None, own), spec.left, Term(None, data), joint.labels, spec, sizes)
 
 
 def _normalised(term: Term) -> Term:

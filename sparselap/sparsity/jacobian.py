@@ -1,9 +1,9 @@
 """A Jacobian as a short, lazy sum of terms; the ways into that form, and the way out."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,34 +18,59 @@ from sparselap.sparsity.terms import Term
 Shape = tuple[int, ...]
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["_terms"],
-    meta_fields=["directions", "shape", "dtype"],
-)
+class Hubs(NamedTuple):
+    """The positions `rows` along `axis`, which are kept apart since they are far wider."""
+
+    axis: int
+    rows: np.ndarray
+    jacobian: "Jacobian"  # Of those positions alone.
+
+
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False)
 class Jacobian:
     """The derivatives of an array of `shape` along all `directions`; zero if it has no terms.
 
-    No two indexed terms hold the same direction for the same element.
+    No two indexed terms hold the same direction for the same element, and no two slots that mean
+    the same direction are both non-zero. Only `hubs.py` knows `_hubs`, where the terms are zero.
     """
 
     directions: Directions
     shape: Shape
     dtype: np.dtype
     _terms: tuple[Term, ...] = ()
+    _hubs: Hubs | None = None
 
     @property
     def is_zero(self) -> bool:
-        return not self._terms
+        return not (self._terms or self._hubs)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        hubs = self._hubs and (self._hubs.axis, tuple(self._hubs.rows.tolist()))
+        arrays = self._terms, self.directions.aliases, self._hubs and self._hubs.jacobian
+        return arrays, (replace(self.directions, aliases=()), self.shape, self.dtype, hubs)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Any) -> "Jacobian":
+        (directions, shape, dtype, hubs), (terms, aliases, wide) = static, arrays
+        hubs = hubs and Hubs(hubs[0], np.array(hubs[1]), wide)
+        return cls(replace(directions, aliases=aliases), shape, dtype, terms, hubs)
 
     def _with(self, terms: Iterable[Term], shape: Shape | None = None) -> "Jacobian":
         """A Jacobian of `terms` that are known not to overlap."""
-        shape = self.shape if shape is None else tuple(shape)
-        if 0 in shape or not self.directions.count:
-            return replace(self, shape=shape, _terms=())
-        tidied = (term.tidied(self.directions) for term in terms)
-        return replace(self, shape=shape, _terms=tuple(filter(None, tidied)))
+        assert self._hubs is None
+        shape, directions = self.shape if shape is None else tuple(shape), self.directions
+        terms = () if 0 in shape or not directions.count else terms
+        kept = tuple(filter(None, (term.tidied(directions) for term in terms)))
+        if directions.aliases and not any(term.has_aliases for term in kept):
+            directions = replace(directions, aliases=())
+        return Jacobian(directions, shape, self.dtype, kept)
+
+
+def together(jacobians: Sequence[Jacobian]) -> Jacobian:
+    """The first of `jacobians`, able to take the terms of all."""
+    first, *rest = jacobians
+    return replace(first, directions=first.directions.knowing(*(j.directions for j in rest)))
 
 
 def seed(directions: Directions, like: Array, index: np.ndarray, weight: Array | None) -> Jacobian:
@@ -63,11 +88,6 @@ def seed(directions: Directions, like: Array, index: np.ndarray, weight: Array |
 def from_dense(directions: Directions, array: Array) -> Jacobian:
     """From an array `(directions.slots, *shape)`."""
     return Jacobian(directions, array.shape[1:], array.dtype)._with([Term(None, array)])
-
-
-def densify(jacobian: Jacobian) -> Array:
-    """The plain array `(directions, *shape)`."""
-    return pack(jacobian, None)
 
 
 def pack(jacobian: Jacobian, mask: Mask | None) -> Array:
@@ -88,7 +108,7 @@ def dense_bytes(jacobian: Jacobian) -> int:
 
 def stored_bytes(jacobian: Jacobian) -> int:
     """The size of all terms' `data` and scales."""
-    return jacobian.dtype.itemsize * sum(part.size for part in jax.tree.leaves(jacobian))
+    return jacobian.dtype.itemsize * sum(part.size for part in jax.tree.leaves(jacobian._terms))
 
 
 def width(jacobian: Jacobian) -> int:
@@ -102,7 +122,7 @@ def dependencies(jacobian: Jacobian) -> np.ndarray:
     count, size = jacobian.directions.count, math.prod(jacobian.shape)
     found = np.zeros((count + 1, size), bool)
     for term in jacobian._terms:
-        if term.mask is None:
+        if term.mask is None or term.has_aliases:
             found[:] = True
         else:
             index = np.broadcast_to(term.mask.index, (term.mask.width, *jacobian.shape))
@@ -115,7 +135,7 @@ def is_local(jacobian: Jacobian, axis: int, across: int) -> bool:
 
     For a matrix, `is_local(jacobian, 0, 1)` says that each direction moves one row at most.
     """
-    masks = [term.mask for term in jacobian._terms if term.mask]
+    masks = [term.mask for term in jacobian._terms if term.mask and not term.has_aliases]
     if len(masks) < len(jacobian._terms):
         return False
     if not masks:

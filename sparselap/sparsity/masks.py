@@ -1,7 +1,8 @@
 """Which directions each element depends on. NumPy only, so all of it happens at trace time.
 
 An *index* is an integer array `(slots, *shape)` that has size 1 along the axes on which it is
-constant. The entry `count`, one past the last direction, marks an unused slot.
+constant. The entry `count`, one past the last direction, marks an unused slot. A negative entry
+is an alias, for a direction that is known only at run time.
 """
 
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,10 @@ class Mask:
     @cached_property
     def used(self) -> np.ndarray:
         return self.index < self.count
+
+    @cached_property
+    def has_aliases(self) -> bool:
+        return bool((self.index < 0).any())
 
     @cached_property
     def outline(self) -> np.ndarray:
@@ -122,7 +127,8 @@ class Matches:
 
     def __init__(self, source: np.ndarray, wanted: np.ndarray, count: int) -> None:
         # One sorted list of (element, direction) keys keeps this linear in both widths.
-        offset = np.arange(source[0].size).reshape(source.shape[1:]) * (count + 1)
+        span = count + 1 - int(min(source.min(initial=0), wanted.min(initial=0)))
+        offset = np.arange(source[0].size).reshape(source.shape[1:]) * span
         keys = np.moveaxis(source + offset, 0, -1).ravel()
         order = np.argsort(keys, kind="stable")
         keys, queries = keys[order], wanted + offset

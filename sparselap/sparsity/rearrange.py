@@ -13,7 +13,6 @@ from jax import lax
 
 from sparselap.sparsity.jacobian import Jacobian, Shape
 from sparselap.sparsity.masks import Mask, shrink
-from sparselap.sparsity.slots import gather
 from sparselap.sparsity.terms import Term
 
 Part = Any  # A NumPy index or a JAX array, with a slot axis first.
@@ -51,11 +50,6 @@ def broadcast(jacobian: Jacobian, shape: Shape, axes: Sequence[int] | None = Non
     if tuple(axes) == tuple(range(len(shape))):
         return jacobian if shape == jacobian.shape else jacobian._with(jacobian._terms, shape)
     return _rearrange(jacobian, shape, lambda part: place(part, axes, len(shape)))
-
-
-def transpose(jacobian: Jacobian, permutation: Sequence[int]) -> Jacobian:
-    shape = tuple(jacobian.shape[axis] for axis in permutation)
-    return broadcast(jacobian, shape, np.argsort(permutation).tolist())
 
 
 def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
@@ -105,29 +99,3 @@ def flip(jacobian: Jacobian, axes: Sequence[int]) -> Jacobian:
         return (np if isinstance(part, np.ndarray) else jnp).flip(part, [a + 1 for a in axes])
 
     return _rearrange(jacobian, jacobian.shape, move)
-
-
-def take(
-    jacobian: Jacobian, shape: Shape, coordinates: Mapping[int, np.ndarray], kept: Mapping[int, int]
-) -> Jacobian:
-    """Read the elements at `coordinates`, and send each other axis to `kept[axis]`, in order.
-
-    The coordinates are in range, and have the output's rank with size 1 on the kept axes.
-    Rows 2 and 0 of a 3 x 4 matrix are `take(jacobian, (2, 4), {0: [[2], [0]]}, {1: 1})`.
-    """
-
-    def move(part: Part) -> Part:
-        read = {a + 1: shrink(c[None]) for a, c in coordinates.items() if part.shape[a + 1] > 1}
-        if not read:
-            squeezed = part.reshape(len(part), *(part.shape[axis + 1] for axis in kept))
-            return place(squeezed, list(kept.values()), len(shape))
-        origin = np.zeros((1,) * (len(shape) + 1), np.int32)
-        read = {axis + 1: origin for axis in coordinates} | read
-        whole = {0: 0} | {axis + 1: to + 1 for axis, to in kept.items()}
-        if not isinstance(part, np.ndarray):
-            return gather(part, read, whole)
-        for axis, to in whole.items():
-            read[axis] = np.moveaxis(np.arange(part.shape[axis]) + origin, -1, to)
-        return part[tuple(read[axis] for axis in range(part.ndim))]
-
-    return _rearrange(jacobian, shape, move)

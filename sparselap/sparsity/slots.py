@@ -1,6 +1,7 @@
 """Moving the numbers in an array `(slots, *shape)` to where an index wants them."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from sparselap.sparsity.masks import Mask, Matches, shrink
 
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
 _MOST_PADDING = 4
+# Up to this width, comparing all pairs of slots beats sorting them.
+_MOST_COMPARED = 64
 
 
 def expand(array: Array, shape: tuple[int, ...]) -> Array:
@@ -29,27 +32,41 @@ def keep(array: Array, where: Array | np.ndarray) -> Array:
 
 
 def gather(
-    array: Array,
-    coordinates: Mapping[int, np.ndarray],
+    array: Array | np.ndarray,
+    coordinates: Mapping[int, Any],
     kept: Mapping[int, int],
     narrow: Callable[[np.ndarray], Array] = lax.optimization_barrier,
 ) -> Array:
     """Index some axes of `array`, and send each other one to the output axis `kept[axis]`.
 
     The coordinates are in range, and have the output's rank with size 1 on the kept axes.
-    `narrow` may pick some of their rows at run time. Its default only stops XLA from folding a
-    gather of constants, which JAX 0.7 gets wrong.
+    `narrow` may pick some rows of static ones at run time. Its default only stops XLA from folding
+    a gather of constants, which JAX 0.7 gets wrong.
     """
     offsets = tuple(sorted(kept.values()))
     axes = tuple(sorted(coordinates))
-    starts = np.stack(np.broadcast_arrays(*(coordinates[axis] for axis in axes)), -1)
+    static = all(isinstance(at, np.ndarray) for at in coordinates.values())
+    xp: Any = np if static else jnp
+    parts = xp.broadcast_arrays(*(coordinates[axis].astype(np.int32) for axis in axes))
+    starts = xp.concatenate([part[..., None] for part in parts], -1).squeeze(offsets)
+    if not static and jax.typeof(starts).sharding.mesh.explicit_axes:
+        # Over an Explicit axis, `vmap` cannot batch the indices alone. XLA drops this select.
+        array = jnp.where(starts.any(), array, array)
     return lax.gather(
         array,
-        narrow(starts.squeeze(offsets).astype(np.int32)),
+        narrow(starts) if static else starts,
         lax.GatherDimensionNumbers(offsets, axes, axes),
         [1 if axis in coordinates else size for axis, size in enumerate(array.shape)],
         mode="promise_in_bounds",
     )
+
+
+def scatter_add(
+    data: Array, shape: tuple[int, ...], coordinates: Mapping[int, Any], kept: Mapping[int, int]
+) -> Array:
+    """The transpose of `gather` from an array of `shape`."""
+    zeros = jnp.zeros_like(data, shape=shape)
+    return jax.linear_transpose(lambda out: gather(out, coordinates, kept), zeros)(data)[0]
 
 
 def common_slots(slots: np.ndarray) -> np.ndarray | None:
@@ -86,7 +103,7 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
         return keep(take_rows(data, rows), (slots >= 0) | absent)
     if len(data) <= FEW:
         return _select_slots(data, slots, np.arange(len(data)))
-    taken = keep(_gather_slots(data, slots.clip(0)), slots >= 0)
+    taken = keep(gather_slots(data, slots.clip(0)), slots >= 0)
     # Under `vmap`, single numbers arrive with the batch axis last. XLA would transpose them again
     # for each consumer.
     single = slots[0].size > 1 and taken.size == slots.size
@@ -113,16 +130,37 @@ def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> A
 
 
 def spread(data: Array, index: Array | np.ndarray, directions: Directions) -> Array:
-    """The dense form of `data`. This alone also takes an index that is known only at run time."""
-    count, start = directions.slots, directions.window.start if directions.window else None
-    if len(data) <= FEW:
-        wanted = lax.broadcasted_iota(np.int32, (count,) + (1,) * (data.ndim - 1), 0)
-        return _select_slots(data, wanted if start is None else wanted + start, index)
-    if start is not None:
-        index = jnp.where(index < start, count, index - start)
-    positions = np.indices(data.shape, sparse=True)[1:]
-    zeros = jnp.zeros_like(data, shape=(count, *data.shape[1:]))
-    return zeros.at[index, *positions].add(data, mode="drop")
+    """The dense form of `data`. The index may be traced, or hold aliases or repeats."""
+    if len(data) > FEW:
+        return _scatter_slots(data, directions.dense_slots(index), directions.slots)
+    wanted = lax.broadcasted_iota(np.int32, (directions.slots,) + (1,) * (data.ndim - 1), 0)
+    index = directions.resolved(index) if isinstance(index, np.ndarray) else index
+    return _select_slots(
+        data, wanted + directions.window.start if directions.window else wanted, index
+    )
+
+
+def collect(data: Array, source: np.ndarray, target: np.ndarray, directions: Directions) -> Array:
+    """`realign` for indices with aliases. A direction lands in the first slot that means it."""
+    slots = _first_slots(directions.resolved(target), directions.resolved(source))
+    if len(data) > FEW:
+        return _scatter_slots(data, slots, len(target))
+    return _select_slots(data, np.arange(len(target)).reshape(-1, *(1,) * (data.ndim - 1)), slots)
+
+
+def _first_slots(held: Array, wanted: Array) -> Array:
+    """For each slot of `wanted`, the first slot of `held` with the same direction, or -1."""
+    width = len(held)
+    order = lax.broadcasted_iota(np.int32, held.shape, 0)
+    if min(width, len(wanted)) <= _MOST_COMPARED:
+        first = jnp.where(held[:, None] == wanted, order[:, None], width).min(0)
+        return jnp.where(first < width, first, -1)
+    held, order = lax.sort((jnp.asarray(held), order), 0, num_keys=1)
+    below = jnp.zeros_like(wanted, shape=np.broadcast_shapes(wanted.shape, held[:1].shape))
+    for bit in reversed(range((width - 1).bit_length())):  # A binary search.
+        probe = jnp.minimum(below + 2**bit, width - 1)
+        below = jnp.where(gather_slots(held, probe - 1) < wanted, probe, below)
+    return jnp.where(gather_slots(held, below) == wanted, gather_slots(order, below), -1)
 
 
 def _select_slots(data: Array, wanted: Array | np.ndarray, held: Array | np.ndarray) -> Array:
@@ -132,11 +170,17 @@ def _select_slots(data: Array, wanted: Array | np.ndarray, held: Array | np.ndar
     return expand(total, (len(wanted), *total.shape[1:]))
 
 
-def _gather_slots(data: Array, slots: np.ndarray) -> Array:
+def gather_slots(data: Array, slots: Any) -> Array:
+    """`take_slots` for slots that are all present, and may be traced."""
     varying = [axis for axis in range(1, data.ndim) if slots.shape[axis] > 1]
     others = [axis for axis in range(1, data.ndim) if axis not in varying]
     shared = [axis for axis in varying if data.shape[axis] > 1]
-    if not shared and np.array_equal(np.moveaxis(slots, 0, -1).ravel(), np.arange(len(data))):
+    static = isinstance(slots, np.ndarray)
+    if (
+        static
+        and not shared
+        and np.array_equal(np.moveaxis(slots, 0, -1).ravel(), np.arange(len(data)))
+    ):
         # The elements take turns at the slots, as particles do at coordinates: a reshape.
         sizes = [slots.shape[axis] for axis in (*varying, 0)] + [data.shape[a] for a in others]
         # Squeezed first: on an explicit mesh, JAX 0.10 cannot split and squeeze in one step.
@@ -146,8 +190,8 @@ def _gather_slots(data: Array, slots: np.ndarray) -> Array:
     return gather(data, coordinates, {axis: axis for axis in others})
 
 
-def _scatter_slots(data: Array, slots: np.ndarray, width: int) -> Array:
+def _scatter_slots(data: Array, slots: Array | np.ndarray, width: int) -> Array:
     shape = np.broadcast_shapes(data.shape, slots.shape)
     data = expand(keep(data, slots >= 0), shape)
     zeros = jnp.zeros_like(data, shape=(width, *shape[1:]))
-    return jax.linear_transpose(lambda out: _gather_slots(out, slots.clip(0)), zeros)(data)[0]
+    return jax.linear_transpose(lambda out: gather_slots(out, slots.clip(0)), zeros)(data)[0]

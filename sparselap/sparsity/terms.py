@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from sparselap.sparsity.directions import Directions
-from sparselap.sparsity.masks import Mask
+from sparselap.sparsity.masks import Mask, cover
 from sparselap.sparsity.picks import in_window
-from sparselap.sparsity.slots import realign
+from sparselap.sparsity.slots import collect, realign, spread
 
 
 def fits(small: Array | np.ndarray, large: Array) -> bool:
@@ -36,6 +36,10 @@ class Term:
         parts = (self.data, self.scale, self.mask.index if self.mask else None)
         return np.broadcast_shapes(*(part.shape[1:] for part in parts if part is not None))
 
+    @property
+    def has_aliases(self) -> bool:
+        return self.mask is not None and self.mask.has_aliases
+
     def product(self) -> Array:
         return self.data if self.scale is None else self.data * self.scale
 
@@ -60,7 +64,7 @@ class Term:
         """With the metric applied."""
         if directions.metric is None:
             return self
-        index = self.mask.outline if self.mask else None
+        index = directions.resolved(self.mask.outline) if self.mask else None
         return replace(self, data=directions.metric.applied(self.data, index, directions.window))
 
     def aligned(self, mask: Mask | None, directions: Directions) -> "Term":
@@ -68,11 +72,21 @@ class Term:
         if self.mask is mask:
             return self
         assert self.mask is not None
-        if mask is None and directions.window:
+        if mask and mask.has_aliases:
+            data = collect(self.data, self.mask.outline, mask.index, directions)
+        elif mask is None and self.mask.has_aliases:
+            data = spread(self.data, self.mask.outline, directions)
+        elif mask is None and directions.window:
             data = in_window(self.mask.outline, self.data, directions)
         else:
             data = realign(self.data, self.mask.outline, mask, self.mask.count)
         return Term(mask, data, self.scale)
+
+    def settled(self, directions: Directions) -> "Term":
+        """With the entries of aliases that mean the same direction added up in one slot."""
+        return (
+            self.aligned(cover([self.mask]), directions) if self.mask and self.has_aliases else self
+        )
 
     def tidied(self, directions: Directions) -> "Term | None":
         """Without needless slots, and dense if it is too wide. None if nothing is left."""

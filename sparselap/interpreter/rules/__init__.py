@@ -5,20 +5,24 @@ from sparselap.interpreter.rules import (
     branches,
     derivatives,
     dot,
+    dynamic,
     elementwise,
+    gathers,
     generic,
-    indexing,
     layout,
     loops,
     pieces,
     reductions,
+    scatters,
 )
 
 BY_NAME = (
     generic.RULES
     | derivatives.RULES
     | layout.RULES
-    | indexing.RULES
+    | gathers.RULES
+    | scatters.RULES
+    | dynamic.RULES
     | arithmetic.RULES
     | elementwise.RULES
     | dot.RULES

@@ -86,7 +86,7 @@ def nested_jvp(
     with differentiating(site):
         tangents = jax.vmap(lambda ts: slope(xs, ts))(slots.arrays)
         if site.interpreter.second_order:
-            parts.append(sparsity.inner(slots, slots, curvature))
+            parts.append(slots.inner(curvature))
             if any(operands[i].laplacian is not None for i in moving):
                 parts.append(slope(xs, [operands[i].full_laplacian() for i in moving]))
     results = list(site.values)
@@ -143,8 +143,6 @@ RULES: dict[str, Rule] = (
         ("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _independent(_unpooled)
     )
     | {
-        "sort": _independent(lambda p, rank: _all_but(p["dimension"], rank), "order"),
-        "top_k": _independent(lambda p, rank: _all_but(compat.top_k_axis(p, rank), rank), "order"),
         "fft": _independent(lambda p, rank: range(rank - len(p["fft_lengths"])), None),
         "conv_general_dilated": _convolution,
     }

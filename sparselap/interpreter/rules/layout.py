@@ -86,8 +86,9 @@ def padded(jacobian: Jacobian, widths: list[tuple[int, int, int]]) -> tuple[Jaco
         else:
             shape = _zeros(jacobian, axis, length).shape
             kept = {a: a for a in range(rank) if a != axis}
-            jacobian = sparsity.take(jacobian, shape, {axis: source.clip(0, size - 1)}, kept)
-            jacobian = sparsity.select(jacobian, present)
+            jacobian = sparsity.take(
+                jacobian, shape, {axis: source.clip(0, size - 1)}, kept, present
+            )
     return jacobian, inside
 
 

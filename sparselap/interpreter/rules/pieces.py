@@ -18,7 +18,7 @@ from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.rules.dot import contraction_of, with_constant
-from sparselap.interpreter.rules.indexing import gathered_ranges
+from sparselap.interpreter.rules.gathers import gathered_ranges
 from sparselap.interpreter.rules.layout import output_ranges
 from sparselap.interpreter.walk import Match, Site
 from sparselap.sparsity import Jacobian

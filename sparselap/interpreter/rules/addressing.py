@@ -1,0 +1,72 @@
+"""Which element of the operand each element of a gather's output, or of an update, belongs to."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class Addressing(NamedTuple):
+    """How a gather's output, or a scatter's updates, of `shape` map into the operand."""
+
+    operand: Shape
+    shape: Shape
+    offsets: Sequence[int]
+    collapsed: Sequence[int]
+    indexed: Sequence[int]
+    operand_batch: Sequence[int]
+    index_batch: Sequence[int]
+
+    @property
+    def spans(self) -> dict[int, int]:
+        """For each operand axis that a window extends along, its axis in `shape`."""
+        gone = (*self.collapsed, *self.operand_batch)
+        axes = [axis for axis in range(len(self.operand)) if axis not in gone]
+        return dict(zip(axes, map(int, self.offsets), strict=True))
+
+    @property
+    def whole(self) -> dict[int, int]:
+        return {a: to for a, to in self.spans.items() if self.shape[to] == self.operand[a]}
+
+    @property
+    def batch(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in self.offsets]
+
+    @property
+    def independent(self) -> dict[int, int]:
+        batch = (self.batch[axis] for axis in self.index_batch)
+        return self.whole | dict(zip(map(int, self.operand_batch), batch, strict=True))
+
+    def role(self, axis: int) -> Hashable:
+        """Equal for axes to which the same indices give the same coordinates, in the same order."""
+        if axis in self.indexed and axis in self.collapsed:
+            return self.indexed.index(axis), self.operand[axis]
+        return axis, repr(self)
+
+    def locate(self, indices: Any) -> tuple[dict[int, Any], Any]:
+        """The clamped operand coordinates along the axes that are not whole, and whether the
+        window was in range. All broadcast to `shape`, and are static where the indices allow it."""
+        grid = np.indices(self.shape, sparse=True)
+        starts: Any
+        if isinstance(indices, np.ndarray):
+            starts = np.expand_dims(indices.astype(np.int64), tuple(self.offsets))
+        else:  # A narrow type could not hold the bounds.
+            wide = indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
+            starts = jnp.expand_dims(wide, tuple(self.offsets))
+        inside = np.ones((1,) * len(self.shape), bool)
+        coordinates = {}
+        for axis, size in enumerate(self.operand):
+            start = np.zeros(inside.ndim * (1,), np.int64)
+            if axis in self.indexed:
+                start = starts[..., self.indexed.index(axis)]
+            last = size - (self.shape[self.spans[axis]] if axis in self.spans else 1)
+            inside = inside & (start >= 0) & (start <= last)
+            if axis not in self.whole:
+                along = (self.independent | self.spans).get(axis)
+                coordinates[axis] = start.clip(0, last).astype(np.int32) + (
+                    0 if along is None else grid[along].astype(np.int32)
+                )
+        return coordinates, inside

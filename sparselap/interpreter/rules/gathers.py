@@ -1,0 +1,99 @@
+"""Gathers, and the sorts that are gathers by their own order."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sparselap import sparsity
+from sparselap.interpreter import compat
+from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.rules.addressing import Addressing
+from sparselap.interpreter.static import static_value
+from sparselap.interpreter.walk import Rule, Site
+from sparselap.sparsity import Directions, Jacobian
+
+# What `array[indices]` does to its indices anew each time, in at most this many steps.
+_PREPARATIONS = frozenset(
+    "add broadcast_in_dim convert_element_type lt pvary reshape select_n slice squeeze".split()
+)
+_DEEPEST = 8
+
+
+def gathered_ranges(node: Node) -> list[dict[int, range]] | None:
+    """What `output_ranges` gives for a slice, if a gather is one. Older JAX traces `x[::2]` so."""
+    if node.name != "gather" or (known := static_value(node.inputs[1])) is None:
+        return None
+    operand, shape = node.inputs[0].shape, node.outputs[0].shape
+    windows = Addressing(operand, shape, *node.params["dimension_numbers"])
+    coordinates, inside = windows.locate(known)
+    if 0 in shape or not inside.all():
+        return None
+    ranges, along = {}, {axis: [to] for axis, to in windows.whole.items() if shape[to] > 1}
+    for axis, at in coordinates.items():
+        along[axis] = [to for to in range(at.ndim) if np.ptp(at, to).any()]
+        read = at[tuple(slice(None if to in along[axis] else 1) for to in range(at.ndim))]
+        first, *rest = positions = np.ravel(read).tolist()
+        ranges[axis] = range(first, positions[-1] + 1, max(rest[0] - first, 1) if rest else 1)
+        if list(ranges[axis]) != positions:
+            return None
+    order = [to for axis in sorted(along) for to in along[axis]]
+    return [ranges] if order == [to for to, size in enumerate(shape) if size > 1] else None
+
+
+def _gather(site: Site, operand: Jet, indices: Jet) -> Jet:
+    windows = Addressing(operand.jacobian.shape, site.shape, *site.params["dimension_numbers"])
+    names = None
+    if (known := site.static(1)) is None:
+        site.loss, source = "index", _expression(site.node.inputs[1])
+        names = {axis: (source, windows.role(axis)) for axis in range(len(windows.operand))}
+    coordinates, inside = windows.locate(indices.value if known is None else known)
+    where = inside if site.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
+    return _taken(site.value, operand, coordinates, windows.whole, where, names)
+
+
+def _taken(value: Array, operand: Jet, *args: Any) -> Jet:
+    def move(jacobian: Jacobian) -> Jacobian:
+        return sparsity.take(jacobian, value.shape, *args)
+
+    laplacian = operand.laplacian
+    if laplacian is not None:  # It moves as a Jacobian with one direction does.
+        laplacian = sparsity.densify(move(sparsity.from_dense(Directions(1), laplacian[None])))[0]
+    return Jet(value, move(operand.jacobian), laplacian, operand.tracked)
+
+
+def _expression(value: Value, depth: int = 0) -> Hashable:
+    """Equal for indices that are computed alike, as those of `keys[i]` and `values[i]` are."""
+    while value.alias:
+        value = value.alias
+    if not value.shape and (known := static_value(value)) is not None:
+        return value.dtype, known.item()
+    if depth < _DEEPEST and (node := value.made_by(*_PREPARATIONS)):
+        return node.name, str(node.params), *(_expression(v, depth + 1) for v in node.inputs)
+    return value
+
+
+def _permuted(site: Site, operands: tuple[Jet, ...], order: Array, axis: int) -> list[Jet]:
+    site.loss = "order"
+    coordinates = dict(enumerate(np.indices(order.shape, sparse=True))) | {axis: order}
+    names = {other: (site.node, other) for other in coordinates}
+    pairs = zip(site.values, operands, strict=False)
+    return [_taken(value, jet, coordinates, {}, None, names) for value, jet in pairs]
+
+
+def _sort(site: Site, *operands: Jet) -> list[Jet]:
+    axis, stable, keys = (site.params[key] for key in ("dimension", "is_stable", "num_keys"))
+    positions = lax.broadcasted_iota(np.int32, site.shape, axis)
+    order = lax.sort((*map(jnp.asarray, site.arguments[:keys]), positions), axis, stable, keys)[-1]
+    return _permuted(site, operands, order, axis)
+
+
+def _top_k(site: Site, operand: Jet) -> list[Jet | Any]:
+    order, axis = site.values[1], compat.top_k_axis(site.params, len(site.shape))
+    return [*_permuted(site, (operand,), order, axis), order]
+
+
+RULES: dict[str, Rule] = {"gather": _gather, "sort": _sort, "top_k": _top_k}

@@ -1,0 +1,122 @@
+"""Scatters, which segment sums are, and the product with a sparse matrix, which is one too."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sparselap import sparsity
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.rules.addressing import Addressing
+from sparselap.interpreter.rules.derivatives import through_jvp
+from sparselap.interpreter.rules.generic import nested_jvp
+from sparselap.interpreter.rules.linear import linear_jets
+from sparselap.interpreter.walk import Rule, Site
+
+
+def _addressing(site: Site) -> Addressing:
+    return Addressing(site.shape, site.node.inputs[2].shape, *site.params["dimension_numbers"])
+
+
+def _located(site: Site, indices: Any) -> tuple[dict[int, Any], Any]:
+    """Where each update lands, and whether it does."""
+    coordinates, inside = _addressing(site).locate(indices)
+    clips = site.params["mode"] == lax.GatherScatterMode.CLIP
+    return coordinates, np.ones((1,) * inside.ndim, bool) if clips else inside
+
+
+def _routes(site: Site, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The flat positions of the updates that land, and of their targets; whole axes aside."""
+    windows, (coordinates, lands) = _addressing(site), _located(site, indices)
+    shape = [1 if axis in windows.whole.values() else n for axis, n in enumerate(windows.shape)]
+    flat = np.zeros(shape, np.int64)
+    for axis, at in coordinates.items():
+        flat = flat * site.shape[axis] + at
+    sources = np.flatnonzero(np.broadcast_to(lands, shape))
+    return sources, flat.ravel()[sources]
+
+
+def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet]:
+    windows, jacobians = _addressing(site), [operand.jacobian]
+    if not (updates.jacobian.is_zero or 0 in site.shape):
+        if (known := site.static(1)) is not None:
+            routes = _routes(site, known)
+            landed = sparsity.sum_into(updates.jacobian, site.shape, *routes, windows.whole)
+        else:
+            site.loss, (coordinates, lands) = "index", _located(site, indices.value)
+            landing = sparsity.select(updates.jacobian, lands)
+            landed = sparsity.scatter(
+                landing, site.shape, coordinates, windows.whole, windows.independent
+            )
+        jacobians.append(sparsity.scale(landed, -1) if site.node.name == "scatter-sub" else landed)
+    return linear_jets(site, (operand, indices, updates), sparsity.add(*jacobians))
+
+
+def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet | Any]:
+    operands, windows = (operand, indices, updates), _addressing(site)
+    sets = site.node.name == "scatter"
+    if (known := site.static(1)) is None or (sets and site.params["update_jaxpr"]):
+        axes = windows.independent
+        return nested_jvp(
+            site,
+            *operands,
+            inputs=[list(axes), (), list(axes.values())],
+            outputs=[list(axes)],
+            loss="index" if known is None else "primitive",
+        )
+    if 0 in (*site.shape, *windows.shape):
+        return linear_jets(site, operands, operand.jacobian)
+    sources, targets = _routes(site, known)
+    if len(np.unique(targets)) < len(targets):
+        return through_jvp(site, *operands)  # JAX's rule decides between duplicates.
+    if not sets:
+        numbers, mode = site.params["dimension_numbers"], site.params["mode"]
+
+        def multiply(a: Any, at: Any, b: Any) -> Any:
+            return a * lax.scatter(jnp.ones_like(a), at, b, numbers, mode=mode)
+
+        return site.interpret(multiply, *operands)
+    grid = [1 if axis in windows.whole else size for axis, size in enumerate(site.shape)]
+    untouched = np.bincount(targets, minlength=math.prod(grid)).reshape(grid) == 0
+    landed = sparsity.sum_into(updates.jacobian, site.shape, sources, targets, windows.whole)
+    old = sparsity.select(operand.jacobian, untouched)
+    return linear_jets(site, operands, sparsity.add(old, landed))
+
+
+def _extreme(site: Site, *operands: Jet) -> list[Jet | Any]:
+    """JAX's rule, which decides between ties, is made of gathers and scatter-adds."""
+    if 0 in (*site.shape, *_addressing(site).shape):
+        return linear_jets(site, operands, operands[0].jacobian)
+    return through_jvp(site, *operands)
+
+
+def _sparse_dot(site: Site, *operands: Jet) -> list[Jet | Any]:
+    """A `BCOO` matrix times an array: each entry sends a weighted message along an edge."""
+    (inner, summed), batch = site.params["dimension_numbers"]
+    entries, positions, _ = (value.shape for value in site.node.inputs)
+    dtype = site.node.outputs[0].dtype
+    free = [axis for axis in range(positions[-1]) if axis not in inner]
+    if len(entries) > 1 or any(map(len, batch)) or not (len(inner) and free and entries[0]):
+        return nested_jvp(site, *operands)
+
+    def product(data: Array, indices: Array, array: Array) -> Array:
+        array = jnp.moveaxis(array, summed, range(len(summed)))
+        heard = array.at[tuple(indices[:, axis] for axis in inner)].get(mode="fill", fill_value=0)
+        messages = (data.reshape(-1, *(1,) * (heard.ndim - 1)) * heard).astype(dtype)
+        targets = tuple(indices[:, axis] for axis in free)
+        return jnp.zeros(site.shape, dtype).at[targets].add(messages, mode="drop")
+
+    return site.interpret(product, *operands)
+
+
+RULES: dict[str, Rule] = {
+    "scatter": _set_or_multiply,
+    "scatter-mul": _set_or_multiply,
+    "scatter-add": _add,
+    "scatter-sub": _add,
+    "scatter-max": _extreme,
+    "scatter-min": _extreme,
+    "bcoo_dot_general": _sparse_dot,
+}
