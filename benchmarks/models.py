@@ -307,3 +307,36 @@ def graph_net(
 
     params = [init.dense(width if i else 3, width) for i in range(layers)]
     return Workload(fn, params, init.normal(batch, n, 3))
+
+
+def edge_softmax(logits: jax.Array, receivers: Any, nodes: int) -> jax.Array:
+    """A softmax over each node's incoming edges."""
+    top = jax.ops.segment_max(jax.lax.stop_gradient(logits), receivers, nodes)
+    weights = jnp.exp(logits - top[receivers])
+    return weights / jax.ops.segment_sum(weights, receivers, nodes)[receivers]
+
+
+def graph_attention(
+    n: int, batch: int, layers: int = 2, width: int = 32, heads: int = 4
+) -> Workload:
+    """A graph attention network (Veličković et al., 2018) on a fixed list of edges. Each node hears
+    itself and one to four random others."""
+    init = Init()
+    others = np.repeat(np.arange(n), init.rng.integers(1, 5, n))
+    senders = np.concatenate([np.arange(n), init.rng.integers(n, size=len(others))])
+    receivers = np.concatenate([np.arange(n), others])
+
+    def fn(p: list, h: jax.Array) -> jax.Array:
+        for w, (left, right) in p:
+            z = dense(w, h).reshape(n, heads, -1)
+            logits = (z * left).sum(-1)[senders] + (z * right).sum(-1)[receivers]
+            weights = edge_softmax(jax.nn.leaky_relu(logits), receivers, n)
+            h = jax.ops.segment_sum(weights[..., None] * z[senders], receivers, n)
+            h = jnp.tanh(h.reshape(n, width))
+        return h.sum()
+
+    params = [
+        (init.dense(width if i else 3, width), init.normal(2, heads, width // heads, scale=0.3))
+        for i in range(layers)
+    ]
+    return Workload(fn, params, init.normal(batch, n, 3))

@@ -40,13 +40,12 @@ def diffuse(h, _):
 ENDS = {
     "sum": (lambda h, _: h.sum(0), "truly dense", "No option", None),
     "attention": (lambda h, _: jax.nn.softmax(h @ h.T), "truly dense", "No option", None),
-    "gather": (
-        lambda h, index: h[index],
+    "segment sum": (
+        lambda h, index: jax.ops.segment_sum(h, jnp.tile(index, 4), 3),
         "run-time index",
         "NumPy array",
-        lambda h, _: h[np.arange(3)],
+        lambda h, _: jax.ops.segment_sum(h, np.arange(12) % 3, 3),
     ),
-    "sort": (lambda h, _: jnp.sort(h, 0), "run-time index", "sort last", None),
     "cumsum": (lambda h, _: jnp.cumsum(h, 0), "no sparse rule", "slices", None),
     "convolution": (
         lambda h, _: jnp.convolve(h[:, 0], np.ones(2), "valid"),
@@ -98,10 +97,13 @@ def test_says_when_auto_chose_the_dense_form():
 
 
 def test_a_dense_result_of_a_run_time_index_is_not_called_truly_dense():
-    fn, params, walkers = models.neighbour_net(32, 1)
-    gather, norm = ends(fn, params, walkers[0], argnums=1)
-    assert gather.reason == norm.reason == "run-time index"
-    assert f"probably because of models.py:{gather.line}" in norm.detail
+    def model(x, index):
+        summed = jax.ops.segment_sum(x, index, 3)
+        return jnp.linalg.norm(summed, axis=1)
+
+    scatter, norm = ends(model, X, jnp.arange(12) % 3, argnums=0)
+    assert scatter.reason == norm.reason == "run-time index"
+    assert f"probably because of test_explain.py:{scatter.line}" in norm.detail
 
 
 def test_later_ends_are_reported_after_a_widening():

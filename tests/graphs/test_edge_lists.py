@@ -1,0 +1,138 @@
+"""Message passing on static and on traced edge lists, and with sparse matrices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.sparse import BCOO
+
+from benchmarks import models
+from sparselap import jacobian_sparsity, laplacian
+from tests.graphs.layers import EDGE_VALUES, REDUCTIONS, layer, ring_with_hubs
+from tests.oracle import assert_agrees, assert_close, equations, largest_array, normal
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_a_nodes_mask_is_its_neighbourhood(reduction):
+    senders, receivers = (ends[1:] for ends in ring_with_hubs(30, (4, 20)))  # Node 0 hears none.
+    heard = np.zeros((30, 30), bool)
+    heard[senders, receivers] = heard[receivers, receivers] = True
+    fn = partial(layer, senders=senders, receivers=receivers, reduction=reduction)
+    mask = jacobian_sparsity(fn, normal(30, 2)).reshape(30, 2, 30, 3)
+    np.testing.assert_array_equal(mask, np.broadcast_to(heard[:, None, :, None], mask.shape))
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("degree", [300, 1000, 2000])
+def test_a_hub_does_not_make_every_node_wide(reduction, degree):
+    senders, receivers = ring_with_hubs(2000, (7, degree))
+    fn = partial(layer, senders=senders, receivers=receivers, reduction=reduction, width=16)
+    assert largest_array(fn, normal(2000, 3)) < 6000 * 2000 * 16 / 8
+
+
+def largest_with_traced_edges(fn, n):
+    edges = np.zeros((2, 5 * n), int)
+    jaxpr = jax.make_jaxpr(laplacian(fn, argnums=0, chunk_size=3 * n))(normal(n, 3), *edges)
+    return max(v.aval.size for eqn in equations(jaxpr) for v in eqn.outvars)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("edge", EDGE_VALUES)
+def test_a_total_over_traced_edges_is_linear_in_their_number(edge):
+    def total(x, senders, receivers):
+        h = jnp.tanh(x @ normal(3, 8))
+        return jnp.sin(jnp.sin(EDGE_VALUES[edge](h[senders], h[receivers])).sum())
+
+    assert largest_with_traced_edges(total, 500) <= 6 * 2500 * 8
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
+def test_traced_edges_reach_their_nodes_without_turning_dense(reduction):
+    assert largest_with_traced_edges(partial(layer, reduction=reduction), 100) == 300 * 100 * 3
+
+
+@pytest.mark.parametrize("edges", [np.zeros((2, 0), int), np.array([[0, 9, 1, 1], [1, 1, 9, -1]])])
+def test_empty_graphs_and_padding(edges):
+    for shift in (lambda x: 0, lambda x: jnp.isnan(x).any()):
+        assert_agrees(
+            lambda x, s=shift: layer(x, *(e + s(x) for e in edges)),
+            normal(6, 2),
+            thresholds=["auto"],
+        )
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_training_a_batch(traced):
+    edges = ring_with_hubs(12, (4, 20))
+
+    def fn(w, x, given):
+        return layer(x @ w, *(given if traced else edges), reduction="softmax").sum()
+
+    def plain(w, x, given):
+        return jnp.trace(jax.hessian(fn, 1)(w, x, given).reshape(24, 24))
+
+    def trained(g):
+        batched = jax.vmap(g, (None, 0, None))
+        return jax.jit(jax.grad(lambda *args: (batched(*args) ** 2).sum()))
+
+    args = normal(2, 2), normal(2, 12, 2), edges
+    assert_close(trained(laplacian(fn, argnums=1))(*args), trained(plain)(*args))
+
+
+@pytest.mark.core
+def test_graph_attention_is_right_and_linear_in_the_nodes():
+    fn, params, (x,) = models.graph_attention(30, 1, width=4, heads=2)
+    assert_agrees(partial(fn, params), x, thresholds=["auto"])
+    small, large = (
+        largest_array(partial(fn, params), x)
+        for fn, params, (x,) in (models.graph_attention(n, 1) for n in (300, 3000))
+    )
+    assert large <= 12 * small
+
+
+def adjacency(n, *hubs):
+    senders, receivers = ring_with_hubs(n, *hubs)
+    indices = np.concatenate([np.stack([receivers, senders], 1), [[n, n]]])  # The last is padding.
+    return BCOO((jnp.asarray(normal(len(indices))), jnp.asarray(indices)), shape=(n, n))
+
+
+@pytest.mark.core
+def test_sparse_matrices():
+    matrix, large = adjacency(10, (2, 12)), adjacency(2000, (2, 2000))
+
+    def fn(x):
+        h = jnp.sin(x)
+        return jnp.sin(matrix @ h), jnp.sin(h.T @ matrix), jnp.sin(matrix.T @ h[:, 0])
+
+    assert_agrees(fn, normal(10, 2), thresholds=[0, "auto"])
+    assert largest_array(lambda x: jnp.sin(large @ jnp.sin(x)), normal(2000, 3)) < 100 * 2000 * 3
+
+
+class Tensor:
+    """Another library's array, which offers what PyTorch's does."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.mark.core
+def test_foreign_tensors_come_in_by_dlpack():
+    x, i = Tensor(np.array([1.0, 2.0])), Tensor(np.array([1, 1]))
+    ours = laplacian(lambda x, i: (x[i] ** 3).sum(), argnums=0)
+    assert ours(jnp.from_dlpack(x), jnp.from_dlpack(i)) == 24
+    for position, args in enumerate([(x, i.array), (x.array, i)]):
+        message = rf"test_edge_lists.py:\d+: argument {position} is a .*Tensor.*from_dlpack"
+        with pytest.raises(TypeError, match=message):
+            ours(*args)
