@@ -41,6 +41,8 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
             pending[i] = term.aligned(None, directions)
     if any(term.has_aliases for term in pending):  # What they share shows only at run time.
         indexed = [term for term in pending if term.mask]
+        if directions.tangled([(t.mask.width, set(t.mask.axes)) for t in indexed if t.mask]):
+            return made_dense(replace(like, _terms=tuple(pending)))
         pending = [term for term in pending if not term.mask] + [_merge(directions, *indexed)]
     # Small terms meet first, so that a large one absorbs them in a single pass.
     pending.sort(key=lambda term: term.data.size if term.mask is None else 0)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from sparselap.sparsity.addition import made_dense, summed
-from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.directions import MATCHING_ALIASES, Directions
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Mask, cover, fold, repeats
 from sparselap.sparsity.picks import multiply_in_window
@@ -47,7 +47,8 @@ def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jac
         return [mask.width for mask in masks if any(own[axis] not in other for axis in mask.axes)]
 
     a, b = crossing(left, spec.left, spec.right), crossing(right, spec.right, spec.left)
-    if a and b and left.directions.crowded(a + b, _MATCHING):
+    effort = MATCHING_ALIASES if left.directions.aliases + right.directions.aliases else _MATCHING
+    if a and b and left.directions.crowded(a + b, effort):
         return (made_dense(left),) * 2 if left is right else (made_dense(left), made_dense(right))
     return left, right
 
@@ -87,7 +88,9 @@ def _contract(
     source = fold(np.broadcast_to(outline, lengths), moved)
     columns = math.prod(sizes[label] for label in spec.out if label not in spec.left)
     width = mask.count if dense else covering.width
-    if width <= mask.width * columns and repeats(source, mask.count):
+    if width <= mask.width * columns and (
+        repeats(source, mask.count) or (dense and mask.has_aliases)
+    ):
         # Give all positions the same slots and take a plain dot: that array is the smaller one.
         aligned = term.folded().aligned(None if dense else covering, directions)
         return Term(result, *_multiply(aligned, constants, spec, sizes, ()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
 
@@ -18,6 +19,9 @@ Threshold = Literal["auto"] | int | float
 FEW = 8
 # Measured on stencils: fetching a number through an index adds the time of this many numbers.
 _LOOKUP = 2
+# Measured on attention: a slot that is matched at run time for each pair of rows takes the time of
+# this many dense ones.
+MATCHING_ALIASES = 32
 
 
 def is_threshold(value: object) -> bool:
@@ -143,6 +147,12 @@ class Directions:
         one dense term. Each of their slots takes `effort` times the work of a dense one."""
         several = len(widths) > 1 and max(widths) > FEW
         return self.threshold == "auto" and several and effort * sum(widths) >= self.count
+
+    def tangled(self, masks: Sequence[tuple[int, set[Any]]]) -> bool:
+        """Whether terms with aliases, given as their widths and the axes that they follow, cost
+        more to match for each pair of rows than dense ones, which keep their small `data`."""
+        pairs = any(a - b and b - a for (_, a), (_, b) in combinations(masks, 2))
+        return pairs and self.crowded([width for width, _ in masks], MATCHING_ALIASES)
 
     def swamps(self, width: int, beside: int) -> bool:
         """Whether a broadcast term should be dense, beside one of width `beside`. An indexed one

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sparselap.sparsity.addition import made_dense
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Matches, shrink
@@ -37,6 +38,12 @@ def inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
     to be zero.
     """
     sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
+    directions = left.directions.knowing(right.directions)
+    if directions.aliases:
+        sides = (left, spec.left), (right, spec.right)
+        masks = [(t.mask, labels) for side, labels in sides for t in side._terms if t.mask]
+        if directions.tangled([(m.width, {labels[a] for a in m.axes}) for m, labels in masks]):
+            left, right = made_dense(left), made_dense(right)
     if left is right and spec.left == spec.right:
         # Symmetric, and distinct indexed terms have nothing in common.
         pairs = [
@@ -46,7 +53,6 @@ def inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
         ]
     else:
         pairs = [(a, b, 1) for a, b in product(left._terms, right._terms)]
-    directions = left.directions.knowing(right.directions)
     whole: list[Array] = []
     dense: list[Array] = []
     for a, b, times in pairs:
