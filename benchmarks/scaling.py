@@ -14,12 +14,13 @@ from benchmarks.methods import Setting
 from benchmarks.models import Workload
 from benchmarks.tables import short
 
-ELECTRONS, ROWS = (10, 24, 50, 100, 200), (100, 300, 1000)
+ELECTRONS, ROWS, NODES = (10, 24, 50, 100, 200), (100, 300, 1000), (300, 1000, 3000)
 SERIES: dict[str, tuple[Callable[[int, int], Workload], Sequence[int]]] = {
     "psiformer": (models.psiformer, ELECTRONS),
     "lapnet": (models.lapnet, ELECTRONS),
     "node-mlp": (models.node_mlp, ROWS),
     "slater-jastrow": (models.slater_jastrow, ROWS),
+    "graph-attention": (models.graph_attention, NODES),
 }
 # 8 is folx's best threshold on most workloads, and the one that keeps the most sparsity.
 SETTINGS = (Setting("sparselap", "map"), Setting("folx", "map", 8))
@@ -41,9 +42,8 @@ def run(names: Sequence[str], largest: int, memory_limit: float) -> Curves:
             workload = model(size, 1)
             for setting in SETTINGS:
                 skipped: list[str] = []
-                tracing = time_tracing(setting, workload)
                 for m in contenders([setting], workload, memory_limit, skipped, lambda _: None):
-                    m.tracing_seconds = tracing
+                    m.tracing_seconds = time_tracing(setting, workload)
                     m.seconds = [m.run(workload) for _ in range(1 if m.trial > 2 else 5)] + [
                         m.trial
                     ]
@@ -72,15 +72,23 @@ def plot(curves: Curves, path: Path) -> None:
             axes.grid(True, alpha=0.3)
             grid[row, 0].set_ylabel(label)
         grid[0, names.index(name)].set_title(name)
-        grid[-1, names.index(name)].set_xlabel("electrons" if sizes is ELECTRONS else "rows")
+        grid[-1, names.index(name)].set_xlabel(
+            {ELECTRONS: "electrons", ROWS: "rows", NODES: "nodes"}[tuple(sizes)]
+        )
     grid[0, 0].legend()
     figure.savefig(path, dpi=110)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SERIES, default=list(SERIES))
-    parser.add_argument("--largest", type=int, default=max(ROWS), help="leave out larger sizes")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        choices=SERIES,
+        default=list(SERIES)[:-1],
+        help="default: all but the last",
+    )
+    parser.add_argument("--largest", type=int, default=max(NODES), help="leave out larger sizes")
     parser.add_argument("--memory-limit", type=float, default=8, metavar="GB", help="default: 8")
     parser.add_argument("--plot", type=Path, default=Path("scaling.png"), metavar="FILE")
     options = parser.parse_args(argv)

@@ -286,6 +286,8 @@ def _halves(jacobian: Jacobian, axis: int | None, rows: np.ndarray) -> tuple[Jac
         return jacobian, jacobian
     if (hubs := jacobian._hubs) and hubs.axis == axis and len(hubs.rows) == len(rows):
         return _rest(jacobian), hubs.jacobian
+    if len(rows) == jacobian.shape[axis]:  # Kept apart again, the same hubs would meet forever.
+        return _rest(jacobian)._with([]), whole(jacobian)
     jacobian = jacobian if hubs and hubs.axis == axis else whole(jacobian)
     outside = _along(_inverse(rows, jacobian.shape[axis]) < 0, axis, len(jacobian.shape))
     return pointwise.select(_rest(jacobian), outside), _rows(jacobian, axis, rows)

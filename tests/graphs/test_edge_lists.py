@@ -136,3 +136,14 @@ def test_foreign_tensors_come_in_by_dlpack():
         message = rf"test_edge_lists.py:\d+: argument {position} is a .*Tensor.*from_dlpack"
         with pytest.raises(TypeError, match=message):
             ours(*args)
+
+
+def test_hubs_that_between_them_cover_every_row():
+    def fn(x):
+        a, b = (
+            jax.ops.segment_sum(jnp.sin(x[senders]), receivers, 16)[:2]
+            for senders, receivers in (ring_with_hubs(16, (node, 20)) for node in (0, 1))
+        )
+        return jnp.sin(a * b)
+
+    assert_agrees(fn, normal(16, 2), thresholds=["auto", 1.0])
