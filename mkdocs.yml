@@ -19,6 +19,9 @@ nav:
   - Guide:
       - Transforms and options: api.md
       - Memory and precision: memory.md
+      - Devices and hosts: devices.md
+      - Operators for PDEs and SDEs: pde.md
+      - Neighbour lists and graphs: graphs.md
       - Finding and fixing slow code: tuning.md
       - Custom rules: custom-rules.md
       - A Monte Carlo calculation: vmc.md

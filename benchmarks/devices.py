@@ -38,7 +38,6 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("counts must be positive, and those of electrons even")
     if jax.config.values["jax_num_cpu_devices"] < max(options.devices):
         jax.config.update("jax_num_cpu_devices", max(options.devices))
-    jax.config.update("jax_default_device", jax.devices("cpu")[0])
     columns = [*((n, None) for n in options.devices), (max(options.devices), options.chunk_size)]
     titles = (f"{n}, `chunk_size={size}`" if size else str(n) for n, size in columns)
     print(f"GB on each device\n\n| Electrons | {' | '.join(titles)} |")

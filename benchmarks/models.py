@@ -319,7 +319,7 @@ def edge_softmax(logits: jax.Array, receivers: Any, nodes: int) -> jax.Array:
 def graph_attention(
     n: int, batch: int, layers: int = 2, width: int = 32, heads: int = 4
 ) -> Workload:
-    """A graph attention network (Veličković et al., 2018) on a fixed list of edges. Each node hears
+    """A graph attention network on a fixed list of edges. Each node hears
     itself and one to four random others."""
     init = Init()
     others = np.repeat(np.arange(n), init.rng.integers(1, 5, n))

@@ -6,14 +6,14 @@ import jax
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import methods, models, precision, scaling, tables, thresholds
+from benchmarks import devices, methods, models, operators, precision, scaling, tables, thresholds
 from benchmarks.__main__ import main, parse
 from benchmarks.measure import Measurement, Result, measure
 from benchmarks.methods import Setting
 from benchmarks.plans import CPU, GPU, Job
 from benchmarks.regression import results
 from benchmarks.workloads import CASES
-from examples import local_energy
+from examples import graphs, local_energy
 
 QUICK = ["--small", "--against", "loop", "--runs", "1"]
 
@@ -204,6 +204,31 @@ def test_the_sweep_lists_each_threshold_that_changes_the_program(capsys, monkeyp
 def test_precision_samples_the_square_of_the_wave_function():
     gaussian = models.Workload(lambda _, x: -(x**2).sum() / 4, None, jax.numpy.zeros((2000, 2)))
     assert precision.sampled(gaussian).var() == pytest.approx(1, abs=0.1)
+
+
+def test_operators_agree_with_their_peers(capsys, monkeypatch):
+    monkeypatch.delitem(operators.LAPLACIANS, "folx")
+    monkeypatch.setitem(
+        operators.CASES, "pinn-50", operators.CASES["pinn-50"]._replace(small=small)
+    )
+    operators.main(["--small", "--runs", "1"])
+    out = capsys.readouterr().out
+    assert "| Training step |" in out and "differs" not in out and "raises" not in out
+
+
+def test_memory_table(capsys, monkeypatch):
+    monkeypatch.setattr(models, "psiformer", lambda n, batch, atoms: models.mixed_mlp(n, batch, 30))
+    devices.main(["--electrons", "20", "--devices", "1", "4", "--chunk-size", "2"])
+    one, four, windows = map(float, capsys.readouterr().out.split("|")[-4:-1])
+    assert one > 2 * four > 2 * windows
+
+
+def test_graph_example_agrees_with_autodiff(capsys, monkeypatch):
+    monkeypatch.setattr(graphs, "ELECTRONS", 20)
+    monkeypatch.setattr(graphs, "NODES", 20)
+    graphs.main()
+    found = re.findall(r"Laplacian (\S+)", capsys.readouterr().out)
+    assert len(found) == 4 and found[::2] == found[1::2]
 
 
 def test_example_agrees_with_autodiff(capsys):

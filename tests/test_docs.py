@@ -15,7 +15,9 @@ def test_readme(capsys):
     assert "(24,)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["api", "custom-rules", "from-folx", "memory"])
+@pytest.mark.parametrize(
+    "page", ["api", "custom-rules", "devices", "from-folx", "graphs", "memory", "pde"]
+)
 def test_examples_pass_their_own_assertions(page):
     assert any(item is sparselap for item in run_examples(f"docs/{page}.md").values())
 

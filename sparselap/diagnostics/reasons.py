@@ -20,8 +20,8 @@ _ADVICE: dict[str, tuple[Reason, str]] = {
     "off": ("over the threshold", 'This threshold turns sparsity off. Leave it at "auto".'),
     "index": (
         "run-time index",
-        "If the index can be known while tracing, close over it as a NumPy array. Otherwise do "
-        "the work on each row first, and index last.",
+        "If the index can be known while tracing, close over it as a NumPy array. Otherwise "
+        "gather each row's sources from a padded list, or do the costly work before this point.",
     ),
     "order": (
         "run-time index",
