@@ -98,7 +98,6 @@ def test_random_programs_agree_with_the_hessian(program, form, threshold, chunk_
     assert_close(jax.jit(ours)(x), want)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_as_a_function_of_the_input(form, parts):
     given, matrix = FORMS[form](12)
@@ -186,7 +185,7 @@ def test_pytrees_complex_and_integer_outputs():
     t, x = 0.3, np.array([1.0, 2.0])
     heat = second_order(f, a=(0, 0.5), b=lambda t, x: (t, 0), argnums=(0, 1))(t, x)
     assert_close(heat["u"], np.exp(1j * t) * (3 * x + 1j * t * x**3))
-    found = hessian_diagonal(f, argnums=(0, 1))(t, x)
+    found = jax.jit(hessian_diagonal(f, argnums=(0, 1)))(t, x)
     assert_close(found["u"][0], -f(t, x)["u"])
     assert_close(found["u"][1], np.exp(1j * t) * np.diag(6 * x))
     assert heat["n"] == 0 and not found["n"][1].any()

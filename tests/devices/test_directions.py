@@ -34,8 +34,7 @@ def assert_triple(got, want):
         assert_close(a, b)
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("chunk_size", [None, 3])
+@pytest.mark.parametrize("chunk_size", [None, pytest.param(3, marks=pytest.mark.core)])
 def test_each_device_gets_the_whole_result(chunk_size):
     one = forward_laplacian(with_everything, argnums=1, axis_name="d", chunk_size=chunk_size)
     got = jax.jit(everywhere(one))(W, WALKERS[0])
@@ -62,10 +61,9 @@ def test_any_function_that_runs_on_one_device(name):
     [
         everywhere,
         partial(everywhere, check_vma=False),
-        lambda g: lambda *a: jax.pmap(lambda _: g(*a), "d")(jnp.zeros(4))[2],
         lambda g: lambda *a: jax.vmap(lambda _: g(*a), axis_name="d")(jnp.zeros(4))[2],
     ],
-    ids=["typed", "untyped", "pmap", "vmap"],
+    ids=["typed", "untyped", "vmap"],
 )
 def test_gradients_inside_and_outside(mapped):
     def loss(w, **options):
@@ -73,8 +71,16 @@ def test_gradients_inside_and_outside(mapped):
         return out.x * out.laplacian + (out.jacobian.dense_array**3).sum()
 
     want, shared = jax.jit(jax.grad(loss))(W), partial(loss, axis_name="d")
-    assert_close(mapped(jax.jit(jax.grad(shared)))(W), want)
-    assert_close(jax.grad(mapped(jax.jit(shared)))(W), want)
+    assert_close(jax.jit(mapped(jax.grad(shared)))(W), want)
+    assert_close(jax.jit(jax.grad(mapped(shared)))(W), want)
+
+
+def test_gradient_inside_pmap():
+    def gradient(**options):
+        return jax.grad(laplacian(small, argnums=1, **options))
+
+    mapped = jax.pmap(gradient(axis_name="d"), "d", in_axes=(0, None))
+    assert_close(mapped(np.stack([W] * 4), WALKERS[0]), [jax.jit(gradient())(W, WALKERS[0])] * 4)
 
 
 def test_outside_jit():
@@ -84,7 +90,6 @@ def test_outside_jit():
     )
 
 
-@pytest.mark.core
 def test_with_sharded_walkers():
     one = laplacian(small, argnums=1, axis_name="d", chunk_size=3)
     specs = {"in_specs": (P(), P("w")), "out_specs": P("w")}

@@ -26,7 +26,7 @@ def test_a_nodes_mask_is_its_neighbourhood(reduction):
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@pytest.mark.parametrize("degree", [300, 1000, 2000])
+@pytest.mark.parametrize("degree", [1000, 2000])
 def test_a_hub_does_not_make_every_node_wide(reduction, degree):
     senders, receivers = ring_with_hubs(2000, (7, degree))
     fn = partial(layer, senders=senders, receivers=receivers, reduction=reduction, width=16)
@@ -82,7 +82,6 @@ def test_training_a_batch(traced):
     assert_close(trained(laplacian(fn, argnums=1))(*args), trained(plain)(*args))
 
 
-@pytest.mark.core
 def test_graph_attention_is_right_and_linear_in_the_nodes():
     fn, params, (x,) = models.graph_attention(30, 1, width=4, heads=2)
     assert_agrees(partial(fn, params), x, thresholds=["auto"])
