@@ -129,7 +129,7 @@ def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
     return [_fitted(leaf, x.shape, name).astype(x.dtype) for leaf, x in pairs]
 
 
-def per_leaf(values: Any, inputs: Any, name: str) -> list[Any]:
+def per_leaf(values: Any, inputs: Any, name: str, of: str = "input") -> list[Any]:
     """`values` may stop short of the leaves of `inputs`: one scalar serves a whole subtree."""
     structure: Any = jax.tree.structure(inputs)
     try:
@@ -141,7 +141,7 @@ def per_leaf(values: Any, inputs: Any, name: str) -> list[Any]:
             raise error(
                 ValueError,
                 f"`{name}` has the structure {jax.tree.structure(values)}, but the differentiated "
-                f"input has {structure}. Pass one scalar, or a pytree like the input.",
+                f"{of} has {structure}. Pass one scalar, or a pytree like the {of}.",
             ) from None
 
 

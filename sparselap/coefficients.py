@@ -13,6 +13,25 @@ from sparselap.seeds import Seed
 from sparselap.sparsity import Metric
 
 
+def evaluated(coefficient: Any, args: Sequence[Any], name: str) -> Any:
+    """The coefficient at the differentiated arguments."""
+    if not callable(coefficient):
+        return coefficient
+    try:
+        value = coefficient(*args)
+    except TypeError as error:
+        if "positional argument" not in str(error):
+            raise
+        raise arguments.error(
+            TypeError,
+            f"`{name}` is called with the {len(args)} differentiated argument(s) alone, but "
+            f"{error}. Close over any others.",
+        ) from error
+    if value is None:
+        raise arguments.error(TypeError, f"the function `{name}` returned None. Return an array.")
+    return value
+
+
 def seed_of(inputs: Any, a: Any, b: Any, sigma: Any) -> Seed:
     """For Σ aᵢⱼ ∂ᵢ∂ⱼ + Σ bᵢ ∂ᵢ, where `sigma` stands for a = σ σᵀ."""
     count = sum(x.size for x in jax.tree.leaves(inputs))
@@ -20,7 +39,7 @@ def seed_of(inputs: Any, a: Any, b: Any, sigma: Any) -> Seed:
     if sigma is not None:
         return Seed(columns=_columns(sigma, inputs, count), drift=drift)
     if _is_array(a, inputs) and (matrix := _real(a, "a")).shape == (count, count) != (1, 1):
-        return Seed(drift=drift, metric=Metric(jnp.asarray((matrix + matrix.T) / 2)))
+        return Seed(drift=drift, metric=Metric(jnp.asarray(matrix / 2 + matrix.T / 2)))
     forms = f"a scalar, a matrix ({count}, {count})"
     diagonal = _per_scalar(0 if a is None else a, inputs, "a", forms)
     if isinstance(diagonal, np.ndarray):
@@ -31,12 +50,24 @@ def seed_of(inputs: Any, a: Any, b: Any, sigma: Any) -> Seed:
     return Seed(kept=kept, drift=drift, metric=Metric(jnp.asarray(diagonal[kept.nonzero()])))
 
 
-def factor(c: Any, output: Array) -> Array:
-    """`c`, checked against one output."""
-    array = _number(c, "c")
-    if array.shape not in ((), output.shape):
-        _refuse("c", array.shape, f"a scalar, or the output's shape {output.shape}")
-    return jnp.asarray(c if isinstance(c, int | float | complex) else array)
+def plus_multiple(results: Any, c: Any, outputs: Any) -> Any:
+    """results + c outputs."""
+    leaves, structure = jax.tree.flatten(outputs)
+    factors = (
+        [c] * len(leaves)
+        if _is_array(c, outputs)
+        else arguments.per_leaf(c, outputs, "c", "output")
+    )
+
+    def added(result: Array, factor: Any, output: Array) -> Array:
+        factor = _number(factor, "c")
+        if factor.shape not in ((), output.shape):
+            _refuse("c", factor.shape, f"a scalar, or the output's shape {output.shape}")
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(output, 1j if jnp.iscomplexobj(factor) else 1.0)
+        return result.astype(dtype) + jnp.asarray(factor, dtype) * output.astype(dtype)
+
+    return jax.tree.unflatten(structure, map(added, jax.tree.leaves(results), factors, leaves))
 
 
 def _per_scalar(value: Any, inputs: Any, name: str, forms: str) -> Any:
@@ -90,8 +121,8 @@ def _number(value: Any, name: str) -> Any:
     if array is None or not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise arguments.error(
             TypeError,
-            f"`{name}` is {value!r}, which is no array of numbers. Pass an array, or a function of "
-            "the input that returns one.",
+            f"`{name}` is {value!r}, which is no array of numbers. Pass an array, or one function "
+            "that returns the whole coefficient.",
         )
     return array
 

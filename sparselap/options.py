@@ -28,11 +28,12 @@ class Options:
             )
         if self.chunk_size is not None:
             arguments.check_count(self.chunk_size, "chunk_size")
-        if not isinstance(self.axis_name, Hashable) or self.axis_name == ():
+        names = self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
+        if not all(isinstance(x, Hashable) for x in names) or not 0 < len(names) == len(set(names)):
             raise arguments.error(
                 ValueError,
                 f"axis_name={self.axis_name!r} is not valid. Pass a mesh axis's name, or a tuple "
-                "of names.",
+                "of different names.",
             )
         if self.jacobian_precision not in (None, *PRECISIONS):
             raise arguments.error(

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree, Real
 
 from sparselap import arguments, coefficients
+from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet, laplacian_of, value_of
 from sparselap.options import JacobianPrecision, Options
 from sparselap.seeds import Seed, like_inputs
@@ -49,7 +50,7 @@ def second_order(
             Zeros of a diagonal that are known while tracing cost nothing. A matrix makes all
             Jacobians dense, and excludes `chunk_size` and `axis_name`.
         b: Of the shape `(D,)`, or like the input.
-        c: A scalar, or of the output's shape.
+        c: A scalar, or like the output.
         sigma: `(D, r)`, in place of `a = sigma @ sigma.T`. It costs `r` directions, not `D`.
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
@@ -69,20 +70,16 @@ def second_order(
     def compute(call: Call) -> tuple[Any, Any]:
         arguments.refuse_triples(call.inputs, "second_order")
 
-        def at_input(coefficient: Any) -> Any:
-            return coefficient(*call.positional) if callable(coefficient) else coefficient
-
-        seed = coefficients.seed_of(call.inputs, at_input(a), at_input(b), at_input(sigma))
+        given = {"a": a, "b": b, "c": c, "sigma": sigma}
+        at = {name: coefficients.evaluated(x, call.positional, name) for name, x in given.items()}
+        seed = coefficients.seed_of(call.inputs, at["a"], at["b"], at["sigma"])
         full = seed.metric is not None and seed.metric.a.ndim == 2
         outputs, aux = call.propagate(_dense(options) if full else options, seed)
-        rate = at_input(c)
-
-        def result(y: Any) -> Array:
-            if rate is None:
-                return laplacian_of(y)
-            return laplacian_of(y) + coefficients.factor(rate, value_of(y)) * value_of(y)
-
-        return jax.tree.map(result, outputs, is_leaf=is_jet), aux
+        results = jax.tree.map(laplacian_of, outputs, is_leaf=is_jet)
+        if c is not None:
+            values = jax.tree.map(value_of, outputs, is_leaf=is_jet)
+            results = coefficients.plus_multiple(results, at["c"], values)
+        return results, aux
 
     return transform("second_order", compute, f, argnums, has_aux)
 
@@ -122,6 +119,9 @@ def hessian_diagonal(
             return [_real_parts(laplacian_of(y), a.dtype) for y in ys], arrays
 
         ones = jnp.ones_like(jnp.concatenate([x.ravel() for x in leaves]))
+        if jax.sharding.get_abstract_mesh().manual_axes:  # Or the gradient would sum over devices.
+            for aval in jax.make_jaxpr(lambda x: call.fn(x)[0])(call.inputs).out_avals:
+                ones = compat.vary_like(ones, aval)
         try:
             rows, arrays = jax.jacrev(operator, has_aux=True)(ones)
         except ValueError as error:

@@ -1,15 +1,18 @@
 """The derivatives that the inputs start with. They decide which operator a pass computes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sparselap import sparsity
+from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet
 from sparselap.sparsity import Directions, Metric
 from sparselap.triple import is_triple
@@ -33,9 +36,22 @@ class Seed:
             return self.columns.shape[1]
         return sum(x.size for x in leaves) if self.kept is None else int(self.kept.sum())
 
-    def jets(self, leaves: Sequence[Any], directions: Directions) -> list[Jet]:
-        """A jet for each of `leaves`, which are all arrays or all triples."""
+    def varying(self, leaves: Sequence[Any]) -> frozenset[Hashable]:
+        """The mesh axes along which the derivatives differ. The inputs have to be typed so too."""
+        given = [(leaf.jacobian, leaf.laplacian) for leaf in leaves if is_triple(leaf)]
+        arrays = given, self.weights, self.columns, self.drift, self.metric and self.metric.a
+        return frozenset().union(*(compat.varying(jax.typeof(x)) for x in jax.tree.leaves(arrays)))
 
+    def jets(
+        self, leaves: Sequence[Any], values: Sequence[Array], directions: Directions
+    ) -> list[Jet]:
+        """A jet for each of `leaves`, which are all arrays or all triples, at `values`."""
+        return [
+            jax.tree.map(partial(compat.vary_like, like=jax.typeof(x)), replace(jet, value=x))
+            for jet, x in zip(self._jets(leaves, directions), values, strict=True)
+        ]
+
+    def _jets(self, leaves: Sequence[Any], directions: Directions) -> list[Jet]:
         def dense(array: Array) -> sparsity.Jacobian:
             cut = directions.window.cut if directions.window else jnp.asarray
             return sparsity.from_dense(directions, cut(array))

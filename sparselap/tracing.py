@@ -17,7 +17,7 @@ from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.options import Options
 from sparselap.seeds import Seed
-from sparselap.sparsity import Directions, Ledger
+from sparselap.sparsity import Directions, Ledger, Metric
 from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
@@ -99,24 +99,27 @@ class Call:
             traced.extend((jax.tree.structure(outputs), aux_structure, rest))
             return jax.tree.leaves(outputs), list(arrays.values())
 
-        jaxpr = jax.make_jaxpr(flat)(*moving.values())
+        seeded = [leaves[i] for i in moving]
+        values = [compat.vary(x, seed.varying(seeded)) for x in moving.values()]
+        jaxpr = jax.make_jaxpr(flat)(*values)
         out_structure, aux_structure, rest = traced
         graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
         split = out_structure.num_leaves
-        seeded = [leaves[i] for i in moving]
 
         def walk(interpreter: Interpreter) -> list[Jet | Any]:
-            jets = seed.jets(seeded, interpreter.directions)
+            jets = seed.jets(seeded, values, interpreter.directions)
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
+        axes = [compat.varying(aval) for aval in jaxpr.in_avals] or [frozenset()]
+        metric = seed.metric and Metric(compat.vary(seed.metric.a, frozenset.intersection(*axes)))
         directions = Directions(
             seed.count(seeded),
             options.threshold,
             largest=graph.largest(),
-            metric=seed.metric,
+            metric=metric,
             ledger=Ledger(),
         )
-        varying = frozenset().union(*map(compat.varying, jaxpr.in_avals))
+        varying = frozenset.union(*axes)
         interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -126,7 +129,7 @@ class Call:
                 walk,
                 options.chunk_size,
                 options.axis_name,
-                list(moving.values()),
+                values,
             )
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)

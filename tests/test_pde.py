@@ -126,9 +126,40 @@ def test_closed_forms(name, form):
 
 
 @pytest.mark.core
-def test_a_tiny_coefficient_stays_accurate_in_a_custom_rule():
-    x = np.float32([1, 2, 3])
-    np.testing.assert_allclose(second_order(cube, np.float32(1e-9))(x), 6e-9 * x, 1e-5)
+@pytest.mark.parametrize("form", [np.asarray, np.diag])
+def test_uneven_coefficients_stay_accurate_in_a_custom_rule(form):
+    def ours(a):
+        return second_order(lambda x: cube(1e4 * x[0] + x[1]), a)(np.float32([1e-4, 1]))
+
+    for a, want in (([1e-8, 1], 24), ([0, 1e-9], 12e-9)):
+        np.testing.assert_allclose(jax.jit(ours)(form(np.float32(a))), want, 1e-5)
+
+
+@pytest.mark.parametrize("sharded", ["x", "w", "a"])
+def test_inside_shard_map_whichever_argument_is_sharded(sharded):
+    def f(x, w):
+        h = jax.checkpoint(lambda x: jnp.tanh(jnp.cumsum(x) @ w))(x)
+        return lax.cond(x[0] > 0, jnp.sin, jnp.cos, h).sum()
+
+    def each(x, w, a):
+        return (
+            second_order(f, a, a, argnums=0, chunk_size=2)(x, w),
+            second_order(f, sigma=a[:, None], argnums=0)(x, w),
+            hessian_diagonal(f, argnums=0)(x, w),
+        )
+
+    shapes = {"x": (3,), "w": (3, 2), "a": (3,)}
+    args = [normal(*(4,) * (name == sharded), *s, seed=ord(name)) for name, s in shapes.items()]
+    mapped = jax.vmap(each, [0 if name == sharded else None for name in shapes])
+    specs = tuple(P("d") if name == sharded else P() for name in shapes)
+    shared = jax.shard_map(mapped, mesh=mesh(d=4), in_specs=specs, out_specs=P("d"))
+    jax.tree.map(assert_close, jax.jit(shared)(*args), jax.jit(mapped)(*args))
+
+
+@pytest.mark.core
+def test_c_follows_the_outputs_pytree_and_type():
+    got = second_order(lambda x: (x, x), c=(1, np.float64(10)))(np.ones(2, np.float32))
+    assert [y.tolist() for y in got] == [[1, 1], [10, 10]] and got[1].dtype == np.float32
 
 
 def test_gradients_at_the_identity_and_at_zero(parts):
@@ -278,6 +309,9 @@ def test_the_diagonal_refuses_a_while_loop_and_its_remedy_works():
         ({"a": normal(4)}, r"`a` has shape \(4,\).*\(12, 12\).*\(12,\) or \(4, 3\)"),
         ({"a": normal(12, 11)}, r"`a` has shape \(12, 11\)"),
         ({"a": lambda r: r.T}, r"`a` has shape \(3, 4\)"),
+        ({"a": lambda r: None}, "returned None"),
+        ({"a": lambda w, r: r}, "1 differentiated argument.*Close over"),
+        ({"a": 1, "axis_name": ("d", "d")}, "different names"),
         ({"a": "one"}, "no array of numbers"),
         ({"b": A}, r"`b` has shape \(12, 12\)"),
         ({"b": 1j * B}, "`b` is complex.*apply it once"),

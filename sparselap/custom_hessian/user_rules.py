@@ -66,11 +66,10 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
         in_axes = [((0, 1, 0) if i in moving else 0) if m else None for i, m in enumerate(level)]
         rule = jax.vmap(rule, in_axes, (0, 1, 0), axis_size=site.shape[n])
     values, jacobians, laplacians = rule(*parts(slots.arrays, shares))
-    if slots.weighted:
-        u, v, size = slots.polarised()
-        plus = rule(*parts(u, [share / size.astype(share.dtype) for share in shares]))[2]
-        minus = rule(*parts(v, list(map(jnp.zeros_like, shares))))[2]
-        laplacians = jax.tree.map(lambda p, m: size * (p - m), plus, minus)
+    if slots.metric:
+        u, v = slots.polarised()
+        plus, minus = rule(*parts(u, shares)), rule(*parts(v, list(map(jnp.zeros_like, shares))))
+        laplacians = jax.tree.map(jnp.subtract, plus[2], minus[2])
     if site.interpreter.directions.window:
         values = site.values  # The rule's may leave a loop together with one window's Jacobians.
     return [

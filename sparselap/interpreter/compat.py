@@ -77,7 +77,11 @@ def with_varying(aval: Any, axes: frozenset[Any]) -> Any:
 
 def vary_like(array: Any, like: Any) -> Any:
     """Mark `array` as varying over the mesh axes that the type `like` does."""
-    if not (varying(like) and (axes := tuple(varying(like) - varying(jax.typeof(array))))):
+    return vary(array, varying(like))
+
+
+def vary(array: Any, over: frozenset[Any]) -> Any:
+    if not (over and (axes := tuple(over - varying(jax.typeof(array))))):
         return array
     lax: Any = jax.lax
     return lax.pcast(array, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, axes)

@@ -42,10 +42,9 @@ def named_axes(eqn: core.JaxprEqn) -> set[Hashable]:
 class Devices:
     names: tuple[Hashable, ...]
     count: int
-    inputs: Sequence[Array]  # The differentiated ones.
 
     @classmethod
-    def along(cls, axis_name: Hashable, graph: Graph, inputs: Sequence[Array]) -> "Devices":
+    def along(cls, axis_name: Hashable, graph: Graph) -> "Devices":
         names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
         try:
             count = lax.axis_size(names)
@@ -61,7 +60,7 @@ class Devices:
                     "or as a nested transform's `axis_name`, but that axis already splits this "
                     "transform's directions. Give each its own mesh axis, or drop one `axis_name`."
                 )
-        return cls(names, count, inputs)
+        return cls(names, count)
 
     def combined(
         self, constants: Sequence[Array], share: Callable[[Array, list[Array]], list[Share]]
@@ -107,22 +106,26 @@ class Devices:
             joined = total(jnp.where(here, rows, 0)).reshape(self.count * len(rows), *value.shape)
             return first(value), joined, total(laplacian / self.count)
 
-        shares = share(local, list(map(entered, constants)))
-        results = [whole(*parts) for parts in shares]
-        if axes:
+        results = [whole(*parts) for parts in share(local, list(map(entered, constants)))]
+        numbers = [x for x in constants if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
+        if axes or not numbers:
             return results
-        # Without types, different inputs show only at run time. They must not give a number.
-        arrays = [*self.inputs, *(value for value, rows, _ in shares if rows is not None)]
-        mixed = (
-            total(jnp.array([_differs(x, first(x)) for x in lax.stop_gradient(arrays)]).sum()) > 0
+        # Without types, different arguments show only at run time. They must not give a number.
+        sums, tolerances = map(
+            jnp.stack, zip(*map(_checksum, lax.stop_gradient(numbers)), strict=True)
         )
-        factor = jnp.where(mixed, jnp.nan, 1)
-        return jax.tree.map(lambda y: y * factor if is_inexact(jax.typeof(y)) else y, results)
+        mixed = total((abs(sums - first(sums)) > tolerances).sum()) > 0
+        return jax.tree.map(
+            lambda y: y * jnp.where(mixed, jnp.nan, 1) if is_inexact(jax.typeof(y)) else y, results
+        )
 
 
-def _differs(a: Array, b: Array) -> Array:
-    """Beyond rounding, which need not repeat between GPUs."""
-    return (abs(a - b) > jnp.finfo(a.dtype).eps ** 0.5 * (1 + abs(b).max(initial=0))).any()
+def _checksum(x: Array) -> tuple[Array, Array]:
+    """A weighted sum, and how far rounding, which need not repeat between GPUs, may move it."""
+    eps = jnp.finfo(x.dtype if is_inexact(jax.typeof(x)) else jnp.float32).eps
+    flat = jnp.where(jnp.isfinite(x), x, 0).ravel().astype(jnp.complex64)
+    weights = jnp.exp(1j * jnp.arange(x.size, dtype=jnp.float32))
+    return (flat * weights).sum(), max(float(eps), 1e-8) ** 0.5 * jnp.linalg.norm(flat)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=[0])

@@ -36,7 +36,7 @@ def run(
 ) -> list[Jet | Any]:
     """`walk(interpreter)`, which interprets `graph` at `inputs`."""
     count = interpreter.directions.count
-    devices = None if axis_name is None else Devices.along(axis_name, graph, inputs)
+    devices = None if axis_name is None else Devices.along(axis_name, graph)
     if chunk_size is None and not devices and _may_loop(interpreter, graph):
         walkers, values = _walkers(inputs), (v for node in graph.nodes for v in node.outputs)
         sizes = [walkers * _dense_bytes(interpreter, value) for value in values if value.tracked]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.directions import Directions, Metric
 from sparselap.sparsity.jacobian import Jacobian, pack, together
 from sparselap.sparsity.masks import Mask, cover
 from sparselap.sparsity.rearrange import place
@@ -27,7 +27,7 @@ class Bundle:
     """
 
     arrays: tuple[Array, ...]
-    weighted: tuple[Array, ...] | None  # With the metric applied, unless that changes nothing.
+    _masks: tuple[Mask | None, ...]  # Of each array.
     _directions: Directions
     _mask: Mask | None
 
@@ -36,28 +36,38 @@ class Bundle:
         """How many windows it takes to see all directions."""
         return 1 if self._mask else self._directions.windows
 
+    @property
+    def metric(self) -> Metric | None:
+        """None if there is none, or no slot in use for it to act on."""
+        return None if self._mask and not self._mask.used.any() else self._directions.metric
+
     def extrapolated(self, part: Array) -> Array:
         """What stands for the sum over all directions, given `part`, that over the slots."""
         return part if self._mask else self._directions.extrapolated(part)
 
     def inner(self, form: Callable[[Arrays, Arrays], list[Array]]) -> list[Array]:
         """The sum over directions of any bilinear function of the tangents."""
-        parts = jax.vmap(form)(self.arrays, self.weighted or self.arrays)
+        parts = jax.vmap(form)(self.arrays, self._weighted(self.arrays, self.metric))
         return [self.extrapolated(slots.sum(0)) for slots in parts]
 
-    def polarised(self) -> tuple[list[Array], list[Array], Array]:
-        """u, v and s with Σ a[d, e] B(J[d], J[e]) = s Σ (B(u, u) - B(v, v)), for a symmetric B.
+    def polarised(self) -> tuple[Arrays, Arrays]:
+        """u and v with Σ a[d, e] B(J[d], J[e]) = Σ B(u, u) - Σ B(v, v), for a symmetric B.
 
-        This serves a function that sums over slots itself. s brings a J to the size of J, or the
-        difference would cancel.
+        This serves a function that sums over slots itself. They are (s J ± a J / s) / 2, where s
+        gives both parts one size in each direction, or the difference would cancel.
         """
-        assert self.weighted and self._directions.metric
-        size = lax.stop_gradient(jnp.abs(self._directions.metric.a).max())
-        size = jnp.where(size > 0, size, 1)
-        pairs = [
-            (j, w / size.astype(w.dtype)) for j, w in zip(self.arrays, self.weighted, strict=True)
-        ]
-        return [(j + w) / 2 for j, w in pairs], [(j - w) / 2 for j, w in pairs], size
+        assert self.metric
+        size = lax.stop_gradient(jnp.abs(self.metric.a))
+        size = jnp.sqrt(size.max(1) if size.ndim == 2 else size)
+        least = size.min(initial=1, where=size > 0) * jnp.finfo(size.dtype).eps ** 0.5
+        size = jnp.where(size > 0, size, least)
+        left = self._weighted(self.arrays, Metric(size / 2))
+        right = self._weighted(self._weighted(self.arrays, self.metric), Metric(0.5 / size))
+        return tuple(map(jnp.add, left, right)), tuple(map(jnp.subtract, left, right))
+
+    def _weighted(self, arrays: Arrays, metric: Metric | None) -> Arrays:
+        directions = replace(self._directions, metric=metric)
+        return tuple(term.weighted(directions).data for term in map(Term, self._masks, arrays))
 
     def jacobian(self, tangents: Array, independent: Axes) -> Jacobian:
         """The Jacobian of an output, from its tangent in each slot."""
@@ -81,10 +91,7 @@ def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle
     arrays = tuple(
         pack(replace(j, directions=directions), m) for j, m in zip(jacobians, masks, strict=True)
     )
-    weighted = None
-    if directions.metric and terms:
-        weighted = tuple(term.weighted(directions).data for term in map(Term, masks, arrays))
-    return Bundle(arrays, weighted, directions, mask)
+    return Bundle(arrays, tuple(masks), directions, mask)
 
 
 def _along(mask: Mask, axes: Axes) -> Mask:

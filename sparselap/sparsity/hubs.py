@@ -89,15 +89,19 @@ def transpose(jacobian: Jacobian, permutation: Sequence[int]) -> Jacobian:
 
 
 def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
-    """Hubs stay apart if their axis does, or if it only takes in later ones."""
+    """Hubs stay apart if they are still whole rows along one axis."""
     if jacobian._hubs:
         axis, rows, wide = jacobian._hubs
-        for to, size in enumerate(shape):
-            times, left = divmod(size, jacobian.shape[axis])
-            if not left and math.prod(shape[:to]) == math.prod(jacobian.shape[:axis]):
-                rows = (times * rows[:, None] + np.arange(times)).ravel()
-                wide = reshape(wide, _resized(shape, to, len(rows)))
-                return joined(rearrange.reshape(_rest(jacobian), shape), to, rows, wide)
+        size = jacobian.shape[axis]
+        for to, length in enumerate(shape):
+            if math.prod(shape[:to]) != math.prod(jacobian.shape[:axis]):
+                continue
+            # Both axes are cut into their common parts, of which the hubs must fill new rows.
+            old, new = (math.lcm(size, length) // n for n in (size, length))
+            moved = np.unique((old * rows[:, None] + np.arange(old)) // new)
+            if 1 in (old, new) and len(moved) * new == len(rows) * old:
+                wide = reshape(wide, _resized(shape, to, len(moved)))
+                return joined(rearrange.reshape(_rest(jacobian), shape), to, moved, wide)
     return rearrange.reshape(whole(jacobian), shape)
 
 

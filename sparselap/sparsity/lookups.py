@@ -124,7 +124,8 @@ def scatter(
     """The transpose of `take` from an array of `shape`: add each element at its coordinates.
 
     Any element may land anywhere, so the result is sparse only along the `independent` axes, which
-    map as `kept` ones do. Entries go straight to their place, and no dense operand is built.
+    map as `kept` ones do. Entries go straight to their place, so a sparse term is never dense
+    before it lands.
     """
     directions, rank = jacobian.directions, len(jacobian.shape)
     mixed = [axis for axis in range(rank) if axis not in independent.values()]
@@ -151,4 +152,4 @@ def scatter(
         data = expand(keep(term.product(), slots >= 0), (len(slots), *jacobian.shape))
         return Term(mask, scatter_add(data, (width, *shape), at, whole)).settled(directions)
 
-    return summed(jacobian._with([], shape), map(landed, jacobian._terms))
+    return summed(Jacobian(directions, shape, jacobian.dtype), map(landed, jacobian._terms))

@@ -139,3 +139,7 @@ def test_pmap_gives_nan_for_arguments_that_differ_between_the_devices():
     _, gradient, curvature = expected(small)
     assert_close(mapped(ws, rs), [-(curvature + gradient @ gradient) / 2] * 4)
     assert np.isnan([mapped(ws, WALKERS[:4]), mapped(ws + normal(4, 3, 4), rs)]).all()
+    tiny = jax.pmap(lambda m, x: kinetic_energy(jnp.prod, m, axis_name="d")(1e-6 * x), "d")
+    assert np.isnan(
+        [tiny(np.ones(4), normal(4, 2)), tiny(np.arange(1.0, 5), np.ones((4, 2)))]
+    ).all()

@@ -33,6 +33,24 @@ def test_a_hub_does_not_make_every_node_wide(reduction, degree):
     assert largest_array(fn, normal(2000, 3)) < 6000 * 2000 * 16 / 8
 
 
+def test_a_hub_stays_apart_through_reshapes():
+    def fn(x):
+        senders, receivers = ring_with_hubs(len(x), (7, len(x)))
+        h = jax.ops.segment_sum(x[senders], receivers, len(x))
+        return jnp.sin(jnp.sin(h.ravel()).reshape(-1, 2)).reshape(-1, 2, 2)
+
+    assert_agrees(fn, normal(20, 4), thresholds=["auto"])
+    assert largest_array(fn, normal(2000, 4)) < 100 * 2000 * 4
+
+
+def test_few_traced_edges_and_a_batch_of_graphs():
+    def fn(x):
+        edges = np.arange(12).reshape(2, 2, 3) % 5 + jnp.isnan(x).any()
+        return jax.vmap(partial(layer, edge="copy"))(x, *edges)
+
+    assert_agrees(fn, normal(2, 10, 2), thresholds=["auto"])
+
+
 def largest_with_traced_edges(fn, n):
     edges = np.zeros((2, 5 * n), int)
     jaxpr = jax.make_jaxpr(laplacian(fn, argnums=0, chunk_size=3 * n))(normal(n, 3), *edges)
