@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -35,6 +36,11 @@ def _dynamic_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 
 def _dynamic_update_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
+    # On a CPU, XLA may fuse a gather from an array into an update of that array in place, and then
+    # reads what it has just overwritten.
+    update = jax.tree.map(sparsity.stored, operands[1])
+    operands = (operands[0], update, *operands[2:])
+    site.arguments[1] = update.value
     old, new = operands[0].jacobian, operands[1].jacobian
     if (starts := window_starts(site.node, 2, new.shape)) is None:
         return _at_run_time(site, operands, new.shape)
