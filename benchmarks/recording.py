@@ -30,7 +30,7 @@ class Recording:
     def add(self, result: Result, methods: list[str], workload: Workload) -> None:
         fn, params, walkers = workload
         with matmul_precision(result.job.matmul):
-            matmul = jax.config.jax_default_matmul_precision or "default"
+            matmul = jax.config.values["jax_default_matmul_precision"] or "default"
             plain = jax.jit(jax.vmap(fn, (None, 0)))
             seconds = fastest(plain, params, walkers) if result.measurements else 0
         name = f"{result.job.name}{' (small)' * self.small}"

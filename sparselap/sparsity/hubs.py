@@ -22,6 +22,7 @@ from sparselap.sparsity.bundle import bundle as plain_bundle
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.inner import inner as plain_inner
 from sparselap.sparsity.jacobian import Hubs, Jacobian, Shape
+from sparselap.sparsity.masks import projections
 from sparselap.sparsity.products import Contraction
 from sparselap.sparsity.slots import gather, keep
 
@@ -147,7 +148,7 @@ def take(
         return rest
     if hits.size == 1:  # A single element, which has no axis to be kept apart along.
         return take(hubs.jacobian, shape, {**coordinates, hubs.axis: at}, kept, where)
-    along = [hits.any(tuple(a for a in range(hits.ndim) if a != to)) for to in range(hits.ndim)]
+    along = projections(hits)
     to = min(range(hits.ndim), key=lambda to: (len(along[to]) == 1, along[to].mean()))
     rows = np.flatnonzero(along[to])
     own = {a: _pick(c, to, rows) for a, c in {**coordinates, hubs.axis: at.clip(0)}.items()}

@@ -85,6 +85,12 @@ def shrink(array: np.ndarray, start: int = 1) -> np.ndarray:
     return array
 
 
+def projections(where: np.ndarray) -> list[np.ndarray]:
+    """For each axis, the positions along it at which `where` holds for some element."""
+    rows = (np.moveaxis(where, axis, 0).reshape(n, -1) for axis, n in enumerate(where.shape))
+    return [np.asarray(row.any(1)) for row in rows]
+
+
 def repeats(index: np.ndarray, count: int) -> bool:
     ordered = np.sort(index, axis=0)
     return bool(((ordered[1:] == ordered[:-1]) & (ordered[1:] < count)).any())

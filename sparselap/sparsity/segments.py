@@ -9,6 +9,7 @@ from sparselap.sparsity import hubs
 from sparselap.sparsity.addition import made_dense
 from sparselap.sparsity.directions import FEW
 from sparselap.sparsity.jacobian import Jacobian, Shape
+from sparselap.sparsity.masks import projections
 
 # A row with this many times the mean number of sources is a hub.
 _HUB = 4
@@ -32,7 +33,7 @@ def sum_into(
     heavy = degrees > max(FEW, _HUB * degrees.mean())
     if not heavy.any():
         return _padded_sum(jacobian, shape, sources, targets, kept)
-    along = [np.moveaxis(heavy, axis, 0).reshape(n, -1).any(1) for axis, n in enumerate(grid)]
+    along = projections(heavy)
     axis = min(range(len(grid)), key=lambda axis: along[axis].mean())
     if along[axis].all():
         return _padded_sum(jacobian, shape, sources, targets, kept)
