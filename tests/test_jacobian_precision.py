@@ -9,7 +9,6 @@ from jax import lax
 import sparselap
 from tests.oracle import computed, equations, normal, reference, traced
 
-pytestmark = pytest.mark.core
 X = normal(7, 3).astype(np.float32)
 W1, W2, OUT = (normal(*shape).astype(np.float32) / 3 for shape in ((3, 8), (16, 9), (9,)))
 

@@ -6,7 +6,6 @@ import pytest
 from sparselap import kinetic_energy
 from tests.oracle import assert_close, normal, reference
 
-pytestmark = pytest.mark.core
 norm = jnp.linalg.norm
 K = normal(3, 4)
 

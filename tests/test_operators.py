@@ -10,7 +10,6 @@ import sparselap
 from sparselap import ForwardLaplacianOperator, LoopLaplacianOperator
 from tests.oracle import assert_close, normal, reference
 
-pytestmark = pytest.mark.core
 X = normal(4, 3)
 OPERATORS = [
     ForwardLaplacianOperator(),

@@ -125,7 +125,6 @@ def test_closed_forms(name, form):
     assert_close(jax.jit(second_order(flat, given))(x), want)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("form", [np.asarray, np.diag])
 def test_uneven_coefficients_stay_accurate_in_a_custom_rule(form):
     def ours(a):

@@ -74,7 +74,6 @@ def test_a_wave_function_on_an_explicit_axis(chunk_size):
     assert_close(got, jax.jit(jax.vmap(one, (None, 0)))(params, walkers))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("how", ["compiler", "auto", "set explicit"])
 @pytest.mark.parametrize("most", [4, 9, 12])
 def test_batched_vmap_moves_no_walker(how, most):

@@ -14,7 +14,6 @@ from tests.graphs.layers import EDGE_VALUES, REDUCTIONS, layer, ring_with_hubs
 from tests.oracle import assert_agrees, assert_close, equations, largest_array, normal
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_a_nodes_mask_is_its_neighbourhood(reduction):
     senders, receivers = (ends[1:] for ends in ring_with_hubs(30, (4, 20)))  # Node 0 hears none.

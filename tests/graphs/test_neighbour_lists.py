@@ -89,7 +89,6 @@ def test_dense_once_the_width_would_pass_the_number_of_inputs():
     assert width(partial(two_rounds, k=4), normal(20, 3)) == 60
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("mode", ["clip", "fill", "promise_in_bounds"])
 def test_repeats_self_edges_and_padding_without_compiling_again(mode):
     def fn(r, near):
