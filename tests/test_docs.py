@@ -6,6 +6,7 @@ import pytest
 
 import sparselap
 from sparselap import tracing
+from tests.devices.meshes import batches_psum
 from tests.oracle import assert_exact_mask, normal
 from tests.snippets import ROOT, run_examples
 
@@ -16,7 +17,16 @@ def test_readme(capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["api", "custom-rules", "devices", "from-folx", "graphs", "memory", "pde"]
+    "page",
+    [
+        "api",
+        "custom-rules",
+        pytest.param("devices", marks=batches_psum),
+        "from-folx",
+        "graphs",
+        "memory",
+        "pde",
+    ],
 )
 def test_examples_pass_their_own_assertions(page):
     assert any(item is sparselap for item in run_examples(f"docs/{page}.md").values())

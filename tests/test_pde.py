@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import floor
 from sparselap import hessian_diagonal, laplacian, second_order, stochastic_laplacian
 from tests.cases import CASES
-from tests.devices.meshes import attention, cube, mesh
+from tests.devices.meshes import attention, batches_psum, cube, mesh
 from tests.interpreter.programs import STEPS, run
 from tests.oracle import assert_close, equations, normal
 
@@ -187,6 +187,7 @@ TRANSFORMS = {
 }
 
 
+@batches_psum
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_options_under_vmap_and_grad_on_devices(name):
     transform, read = TRANSFORMS[name]

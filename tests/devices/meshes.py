@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.sharding import AxisType, Mesh
 
@@ -12,6 +13,9 @@ import sparselap
 from tests.oracle import normal
 
 set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # The name in JAX 0.7.0.
+batches_psum = pytest.mark.skipif(
+    jax.__version_info__[:2] == (0, 8), reason="this JAX cannot `vmap` a `psum` with check_vma=True"
+)
 
 
 def mesh(kind=AxisType.Auto, **sizes):

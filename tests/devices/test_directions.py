@@ -12,7 +12,15 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import models
 from sparselap import forward_laplacian, kinetic_energy, laplacian
 from tests.cases import CASES
-from tests.devices.meshes import WALKERS, W, attention, collectives, mesh, with_everything
+from tests.devices.meshes import (
+    WALKERS,
+    W,
+    attention,
+    batches_psum,
+    collectives,
+    mesh,
+    with_everything,
+)
 from tests.oracle import assert_close, equations, normal, reference
 
 
@@ -90,6 +98,7 @@ def test_outside_jit():
     )
 
 
+@batches_psum
 def test_with_sharded_walkers():
     one = laplacian(small, argnums=1, axis_name="d", chunk_size=3)
     specs = {"in_specs": (P(), P("w")), "out_specs": P("w")}
@@ -97,6 +106,7 @@ def test_with_sharded_walkers():
     assert_close(jax.jit(sharded)(W, WALKERS[:4]), [expected(small, i)[2] for i in range(4)])
 
 
+@batches_psum
 def test_over_two_axes_and_nested_on_one_each():
     both = partial(jax.shard_map, mesh=mesh(a=2, b=2), in_specs=P(), out_specs=P())
     got = jax.jit(both(forward_laplacian(small, argnums=1, axis_name=("a", "b"))))(W, WALKERS[0])

@@ -13,7 +13,15 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import models
 from sparselap import batched_vmap, kinetic_energy, laplacian
-from tests.devices.meshes import WALKERS, W, collectives, mesh, set_mesh, with_everything
+from tests.devices.meshes import (
+    WALKERS,
+    W,
+    batches_psum,
+    collectives,
+    mesh,
+    set_mesh,
+    with_everything,
+)
 from tests.oracle import assert_close, normal, reference
 
 
@@ -40,8 +48,10 @@ def run_sharded(batched, params, walkers, how):
 
 
 def explicit_vmap_is_incomplete(how):
-    if how == "set explicit" and jax.__version_info__ < (0, 8):
-        pytest.skip("this JAX cannot batch a factorisation or a scatter over an Explicit axis")
+    if how == "set explicit" and jax.__version_info__ < (0, 10):
+        pytest.skip(
+            "this JAX cannot batch every select, factorisation or scatter over an Explicit axis"
+        )
 
 
 @pytest.mark.core
@@ -82,6 +92,7 @@ def test_batched_vmap_moves_no_walker(how, most):
 
 
 @pytest.mark.core
+@batches_psum
 def test_a_sum_over_sharded_weights_is_right():
     def f(w, r):
         return jnp.sin(lax.psum((jnp.tanh(r @ w) * r[:, :1]).sum(1), "model")).sum()
@@ -97,6 +108,7 @@ def test_a_sum_over_sharded_weights_is_right():
 
 
 @pytest.mark.core
+@batches_psum
 def test_a_sum_over_walkers_is_refused_unless_it_is_a_constant():
     def f(x, stop=lambda y: y):
         return jnp.sin(x - lax.pmean(stop(x), "walkers")).sum()
