@@ -100,7 +100,8 @@ class Call:
             return jax.tree.leaves(outputs), list(arrays.values())
 
         seeded = [leaves[i] for i in moving]
-        values = [compat.vary(x, seed.varying(seeded)) for x in moving.values()]
+        seeds_vary = seed.varying(seeded)
+        values = [compat.vary(x, seeds_vary) for x in moving.values()]
         jaxpr = jax.make_jaxpr(flat)(*values)
         out_structure, aux_structure, rest = traced
         graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])

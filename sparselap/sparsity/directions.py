@@ -112,13 +112,14 @@ class Directions:
             return self
         return replace(self, aliases=united(x.aliases for x in (self, *others)))
 
-    def resolved(self, index: np.ndarray) -> Any:
-        """`index` without aliases. It is a JAX array if it had some."""
-        return looked_up(index, self.aliases) if (index < 0).any() else index
+    def resolved(self, index: Array | np.ndarray) -> Any:
+        """`index` without aliases. It is a JAX array if it had some, and a JAX array has none."""
+        aliased = isinstance(index, np.ndarray) and (index < 0).any()
+        return looked_up(np.asarray(index), self.aliases) if aliased else index
 
     def dense_slots(self, index: Any) -> Any:
         """Where a dense term holds each direction of `index`; -1 if it does not."""
-        index = self.resolved(index) if isinstance(index, np.ndarray) else index
+        index = self.resolved(index)
         slots = index - self.window.start if self.window else index
         inside = (index < self.count) & (slots >= 0) & (slots < self.slots)
         return (np if isinstance(slots, np.ndarray) else jnp).where(inside, slots, -1)

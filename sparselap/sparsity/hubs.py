@@ -81,7 +81,7 @@ def broadcast(jacobian: Jacobian, shape: Shape, axes: Sequence[int] | None = Non
         return rest
     axis, rows, wide = jacobian._hubs
     to = len(shape) - len(jacobian.shape) + axis if axes is None else int(axes[axis])
-    return joined(rest, to, rows, broadcast(wide, _resized(shape, to, len(rows)), axes))
+    return joined(rest, to, rows, broadcast(wide, resized(shape, to, len(rows)), axes))
 
 
 def transpose(jacobian: Jacobian, permutation: Sequence[int]) -> Jacobian:
@@ -101,7 +101,7 @@ def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
             old, new = (math.lcm(size, length) // n for n in (size, length))
             moved = np.unique((old * rows[:, None] + np.arange(old)) // new)
             if 1 in (old, new) and len(moved) * new == len(rows) * old:
-                wide = reshape(wide, _resized(shape, to, len(moved)))
+                wide = reshape(wide, resized(shape, to, len(moved)))
                 return joined(rearrange.reshape(_rest(jacobian), shape), to, moved, wide)
     return rearrange.reshape(whole(jacobian), shape)
 
@@ -138,7 +138,7 @@ def take(
     rest = lookups.take(_rest(jacobian), shape, coordinates, kept, where, names)
     if at is None:
         to, rows = kept[hubs.axis], hubs.rows
-        wide = take(hubs.jacobian, _resized(shape, to, len(rows)), coordinates, kept)
+        wide = take(hubs.jacobian, resized(shape, to, len(rows)), coordinates, kept)
         return joined(
             rest, to, rows, wide if where is None else select(wide, _pick(where, to, rows))
         )
@@ -152,7 +152,7 @@ def take(
     to = min(range(hits.ndim), key=lambda to: (len(along[to]) == 1, along[to].mean()))
     rows = np.flatnonzero(along[to])
     own = {a: _pick(c, to, rows) for a, c in {**coordinates, hubs.axis: at.clip(0)}.items()}
-    wide = take(hubs.jacobian, _resized(shape, to, len(rows)), own, kept, _pick(hits, to, rows))
+    wide = take(hubs.jacobian, resized(shape, to, len(rows)), own, kept, _pick(hits, to, rows))
     wide = select(wide, _pick(where, to, rows)) if isinstance(where, Array) else wide
     if _pick(hits, to, rows).all():
         return joined(rest, to, rows, wide)
@@ -300,7 +300,7 @@ def _halves(jacobian: Jacobian, axis: int | None, rows: np.ndarray) -> tuple[Jac
 
 def _rows(jacobian: Jacobian, axis: int, rows: np.ndarray) -> Jacobian:
     """The positions `rows` along `axis`, with zeros for -1."""
-    at, shape = _along(rows, axis, len(jacobian.shape)), _resized(jacobian.shape, axis, len(rows))
+    at, shape = _along(rows, axis, len(jacobian.shape)), resized(jacobian.shape, axis, len(rows))
     kept = {other: other for other in range(len(shape)) if other != axis}
     return take(jacobian, shape, {axis: at.clip(0)}, kept, at >= 0)
 
@@ -332,5 +332,5 @@ def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
     return vector.reshape([len(vector) if other == axis else 1 for other in range(rank)])
 
 
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
+def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])

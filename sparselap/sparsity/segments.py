@@ -30,20 +30,16 @@ def sum_into(
     """
     grid = tuple(1 if axis in kept else size for axis, size in enumerate(shape))
     degrees = np.bincount(targets, minlength=math.prod(grid)).reshape(grid)
-    heavy = degrees > max(FEW, _HUB * degrees.mean())
-    if not heavy.any():
-        return _padded_sum(jacobian, shape, sources, targets, kept)
-    along = projections(heavy)
-    axis = min(range(len(grid)), key=lambda axis: along[axis].mean())
-    if along[axis].all():
-        return _padded_sum(jacobian, shape, sources, targets, kept)
+    along = projections(degrees > max(FEW, _HUB * degrees.mean()))
+    axis = min(range(len(grid)), key=lambda axis: along[axis].mean(), default=None)
+    if axis is None or along[axis].all() or not along[axis].any():
+        return _padded_sum(jacobian, shape, grid, sources, targets, kept)
     rows, at = np.flatnonzero(along[axis]), list(np.unravel_index(targets, grid))
     apart = along[axis][at[axis]]
-    rest = _padded_sum(jacobian, shape, sources[~apart], targets[~apart], kept)
+    rest = _padded_sum(jacobian, shape, grid, sources[~apart], targets[~apart], kept)
     at[axis] = np.searchsorted(rows, at[axis])
-    small, fewer = ((*s[:axis], len(rows), *s[axis + 1 :]) for s in (shape, grid))
-    own = np.ravel_multi_index([a[apart] for a in at], fewer)
-    wide = sum_into(jacobian, small, sources[apart], own, kept)
+    own = np.ravel_multi_index([a[apart] for a in at], hubs.resized(grid, axis, len(rows)))
+    wide = sum_into(jacobian, hubs.resized(shape, axis, len(rows)), sources[apart], own, kept)
     directions = jacobian.directions
     if directions.threshold == "auto" and hubs.width(wide) > _DENSE_SHARE * directions.count:
         wide = made_dense(wide) if wide._hubs is None else wide
@@ -55,12 +51,12 @@ def sum_into(
 def _padded_sum(
     jacobian: Jacobian,
     shape: Shape,
+    grid: Shape,
     sources: np.ndarray,
     targets: np.ndarray,
     kept: Mapping[int, int],
 ) -> Jacobian:
     """Each target reads its sources, padded to the most that any has."""
-    grid = tuple(1 if axis in kept else size for axis, size in enumerate(shape))
     order = np.argsort(targets, kind="stable")
     rank = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
     table = np.full((rank.max(initial=0) + 1, math.prod(grid)), -1)

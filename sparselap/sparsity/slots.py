@@ -134,7 +134,7 @@ def spread(data: Array, index: Array | np.ndarray, directions: Directions) -> Ar
     if len(data) > FEW:
         return _scatter_slots(data, directions.dense_slots(index), directions.slots)
     wanted = lax.broadcasted_iota(np.int32, (directions.slots,) + (1,) * (data.ndim - 1), 0)
-    index = directions.resolved(index) if isinstance(index, np.ndarray) else index
+    index = directions.resolved(index)
     return _select_slots(
         data, wanted + directions.window.start if directions.window else wanted, index
     )
