@@ -10,7 +10,7 @@ from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, un
 from sparselap.sparsity.bundle import Bundle
 from sparselap.sparsity.concatenation import storage
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
-from sparselap.sparsity.hints import identity, stored
+from sparselap.sparsity.hints import copied, identity, stored
 from sparselap.sparsity.hubs import (
     add,
     broadcast,
@@ -62,6 +62,7 @@ __all__ = [
     "conjugate",
     "contract",
     "convert",
+    "copied",
     "cut",
     "dense_bytes",
     "densify",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -23,13 +24,23 @@ def identity(name: str, typed: Callable[..., Any], transposed: Callable[..., Any
     return primitive
 
 
-_stored = identity("stored", lambda aval: aval, dict)
-mlir.register_lowering(
-    _stored, mlir.lower_fun(lax.optimization_barrier, multiple_results=False), platform="cpu"
-)
+def _on_a_cpu(name: str, fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """An identity that compiles to `fn` on a CPU, and to nothing elsewhere."""
+    primitive = identity(name, lambda aval: aval, dict)
+    mlir.register_lowering(primitive, mlir.lower_fun(fn, multiple_results=False), platform="cpu")
+    return primitive.bind
 
 
-def stored(array: Array) -> Array:
-    """On a CPU, keep XLA from fusing what makes `array` into what reads it. Elsewhere, where that
-    has not been measured, it compiles to nothing."""
-    return _stored.bind(array)
+def _rounded_to_itself(array: Array) -> Array:
+    if jnp.iscomplexobj(array):
+        return lax.complex(*map(_rounded_to_itself, (array.real, array.imag)))
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    info = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, info.nexp, info.nmant)
+
+
+# Keeps XLA from fusing what makes an array into what reads it.
+stored = _on_a_cpu("stored", lax.optimization_barrier)
+# Gives an array a buffer of its own. XLA would drop a plain copy.
+copied = _on_a_cpu("copied", _rounded_to_itself)

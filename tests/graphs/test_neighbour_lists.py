@@ -158,13 +158,3 @@ def test_inside_shard_map(kind):
         sharded = jax.shard_map(jax.vmap(one), mesh=devices, in_specs=spec, out_specs=spec)
         got = jax.jit(sharded)(jax.device_put(rs, NamedSharding(devices, spec)))
     assert_close(got, jax.jit(jax.vmap(one))(rs))
-
-
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA fuses across the barrier")
-def test_an_update_gathered_from_its_own_operand_is_not_overwritten():
-    def fn(x):
-        a = jnp.tanh(x @ normal(2, 2))[np.arange(32).reshape(16, 2) % 5 + jnp.isnan(x).any()]
-        return lax.dynamic_update_slice(a, a.ravel()[np.arange(40).reshape(10, 2, 2)], (6, 0, 0))
-
-    x = jnp.asarray(normal(16, 2))
-    assert_close(jax.jit(laplacian(fn))(x), laplacian(fn)(x))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.rules.addressing import Shape
+from sparselap.interpreter.rules.in_place import guarded
 from sparselap.interpreter.rules.layout import cut, output_ranges, padded, window_starts
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
@@ -36,11 +36,6 @@ def _dynamic_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 
 def _dynamic_update_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
-    # On a CPU, XLA may fuse a gather from an array into an update of that array in place, and then
-    # reads what it has just overwritten.
-    update = jax.tree.map(sparsity.stored, operands[1])
-    operands = (operands[0], update, *operands[2:])
-    site.arguments[1] = update.value
     old, new = operands[0].jacobian, operands[1].jacobian
     if (starts := window_starts(site.node, 2, new.shape)) is None:
         return _at_run_time(site, operands, new.shape)
@@ -51,5 +46,5 @@ def _dynamic_update_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
+    "dynamic_update_slice": guarded(_dynamic_update_slice, update=1),
 }

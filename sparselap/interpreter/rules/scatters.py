@@ -12,6 +12,7 @@ from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.rules.addressing import Addressing
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import nested_jvp
+from sparselap.interpreter.rules.in_place import guarded
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
 
@@ -112,11 +113,8 @@ def _sparse_dot(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 
 RULES: dict[str, Rule] = {
-    "scatter": _set_or_multiply,
-    "scatter-mul": _set_or_multiply,
-    "scatter-add": _add,
-    "scatter-sub": _add,
-    "scatter-max": _extreme,
-    "scatter-min": _extreme,
+    **dict.fromkeys(("scatter", "scatter-mul"), guarded(_set_or_multiply, update=2)),
+    **dict.fromkeys(("scatter-add", "scatter-sub"), guarded(_add, update=2)),
+    **dict.fromkeys(("scatter-max", "scatter-min"), guarded(_extreme, update=2)),
     "bcoo_dot_general": _sparse_dot,
 }

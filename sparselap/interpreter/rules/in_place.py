@@ -1,0 +1,35 @@
+"""A guard for primitives that XLA runs in place, such as that of `a.at[1:].set(a[:-1])`.
+
+On a CPU, XLA may fuse the read of `a` into the update, which then reads what it has just
+overwritten (openxla/xla issue 49176). That can hit the derivatives where it spares the function.
+"""
+
+from typing import Any
+
+import jax
+
+from sparselap import sparsity
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.walk import Rule, Site
+
+
+def guarded(rule: Rule, update: int) -> Rule:
+    """`rule`, for a primitive that writes its operand at the position `update` into the first."""
+
+    def on_a_copy(site: Site, *operands: Jet) -> Any:
+        jets = list(operands)
+        if jets[0].tracked and jets[update].tracked:
+            position, hint = 0, sparsity.copied
+            if _writes_in_turns(site, update):  # A copy in each step would take quadratic time.
+                position, hint = update, sparsity.stored
+            jets[position] = jax.tree.map(hint, jets[position])
+            site.arguments[position] = jets[position].value
+        return rule(site, *jets)
+
+    return on_a_copy
+
+
+def _writes_in_turns(site: Site, update: int) -> bool:
+    indices = (value for i, value in enumerate(site.node.inputs) if i not in (0, update))
+    looping = any(eqn.primitive.name in ("scan", "while") for eqn in site.node.callers)
+    return looping and not all(value.static for value in indices)
