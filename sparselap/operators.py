@@ -94,6 +94,8 @@ class LoopLaplacianOperator:
                 return jnp.moveaxis(lax.complex(real, *imaginary) if imaginary else real, -1, 0)
 
             slopes, column = jax.linearize(gradient, x.ravel())
+            if not x.size:
+                return slopes.sum(0), slopes
             diagonal = lax.map(
                 lambda i: column(jax.nn.one_hot(i, x.size, dtype=x.dtype))[i], jnp.arange(x.size)
             )

@@ -32,6 +32,12 @@ def test_laplacian_then_flat_gradient(operator, name):
     jax.tree.map(assert_close, jax.jit(operator(FUNCTIONS[name]))(X), (laplacian, gradient))
 
 
+@pytest.mark.parametrize("operator", OPERATORS[::3], ids=repr)
+def test_no_inputs(operator):
+    laplacian, gradient = operator(lambda x: jnp.sin(x).sum())(np.zeros((0, 3)))
+    assert laplacian == 0 and gradient.shape == (0,)
+
+
 @pytest.mark.parametrize("operator", [*OPERATORS, ForwardLaplacianOperator(weights=jnp.array(X))])
 def test_copies_are_equal_and_serve_as_static_arguments(operator):
     run = jax.jit(lambda operator, x: operator(FUNCTIONS["real"])(x), static_argnums=0)
