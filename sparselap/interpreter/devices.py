@@ -107,12 +107,11 @@ class Devices:
             return first(value), joined, total(laplacian / self.count)
 
         results = [whole(*parts) for parts in share(local, list(map(entered, constants)))]
-        numbers = [x for x in constants if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
-        if axes or not numbers:
+        if axes or not constants:
             return results
         # Without types, different arguments show only at run time. They must not give a number.
         sums, tolerances = map(
-            jnp.stack, zip(*map(_checksum, lax.stop_gradient(numbers)), strict=True)
+            jnp.stack, zip(*map(_checksum, lax.stop_gradient(constants)), strict=True)
         )
         mixed = total((abs(sums - first(sums)) > tolerances).sum()) > 0
         return jax.tree.map(
@@ -122,7 +121,13 @@ class Devices:
 
 def _checksum(x: Array) -> tuple[Array, Array]:
     """A weighted sum, and how far rounding, which need not repeat between GPUs, may move it."""
-    eps = jnp.finfo(x.dtype if is_inexact(jax.typeof(x)) else jnp.float32).eps
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)
+    if not is_inexact(jax.typeof(x)):  # Exact, in two halves that float32 can hold.
+        odd = 2 * jnp.arange(x.size, dtype=jnp.uint32) + 1
+        high, low = jnp.divmod((x.ravel().astype(jnp.uint32) * odd).sum(dtype=jnp.uint32), 2**16)
+        return lax.complex(jnp.float32(high), jnp.float32(low)), jnp.float32(0)
+    eps = jnp.finfo(x.dtype).eps
     flat = jnp.where(jnp.isfinite(x), x, 0).ravel().astype(jnp.complex64)
     weights = jnp.exp(1j * jnp.arange(x.size, dtype=jnp.float32))
     return (flat * weights).sum(), max(float(eps), 1e-8) ** 0.5 * jnp.linalg.norm(flat)

@@ -149,6 +149,10 @@ def test_pmap_gives_nan_for_arguments_that_differ_between_the_devices():
     _, gradient, curvature = expected(small)
     assert_close(mapped(ws, rs), [-(curvature + gradient @ gradient) / 2] * 4)
     assert np.isnan([mapped(ws, WALKERS[:4]), mapped(ws + normal(4, 3, 4), rs)]).all()
+    noisy = laplacian(lambda x, k: jnp.sin(x * jax.random.normal(k)), argnums=0, axis_name="d")
+    keys = jax.vmap(jax.random.key)(10**6 + np.array([[0, 0, 0, 0], [0, 0, 0, 1]]).ravel())
+    same, different = map(jax.pmap(partial(noisy, 1.0), "d"), keys.reshape(2, 4))
+    assert np.isfinite(same).all() and np.isnan(different).all()
     tiny = jax.pmap(lambda m, x: kinetic_energy(jnp.prod, m, axis_name="d")(1e-6 * x), "d")
     assert np.isnan(
         [tiny(np.ones(4), normal(4, 2)), tiny(np.arange(1.0, 5), np.ones((4, 2)))]
