@@ -88,18 +88,32 @@ def _per_scalar(value: Any, inputs: Any, name: str, forms: str) -> Any:
     for part, x in zip(parts, leaves, strict=True):
         sizes = zip(part.shape, x.shape, strict=False)
         if part.ndim not in (0, x.ndim) or any(n not in (1, size) for n, size in sizes):
-            _refuse(name, part.shape, wanted if len(leaves) == 1 else f"its input's {x.shape}")
+            own = f"its input's {x.shape}, or for all inputs together {wanted}"
+            _refuse(name, part.shape, wanted if len(leaves) == 1 else own)
     xp: Any = jnp if any(map(_is_traced, parts)) else np
     flat = [xp.broadcast_to(part, x.shape).ravel() for part, x in zip(parts, leaves, strict=True)]
     return xp.concatenate(flat)
 
 
 def _columns(sigma: Any, inputs: Any, count: int) -> Array:
-    array, leaves = _real(sigma, "sigma"), jax.tree.leaves(inputs)
-    heads = [(count,), *(x.shape for x in leaves if len(leaves) == 1 and x.ndim)]
-    if array.shape[:-1] not in heads:
-        _refuse("sigma", array.shape, f"({count}, r) for r sources of noise, or `a=sigma**2`")
-    return jnp.asarray(array).reshape(count, array.shape[-1])
+    leaves = jax.tree.leaves(inputs)
+    if _is_array(sigma, inputs):
+        array = _real(sigma, "sigma")
+        if array.shape[:-1] not in [
+            (count,),
+            *(x.shape for x in leaves if len(leaves) == 1 and x.ndim),
+        ]:
+            _refuse("sigma", array.shape, f"({count}, r) for r sources of noise, or `a=sigma**2`")
+        return jnp.asarray(array).reshape(count, array.shape[-1])
+    parts = [_real(part, "sigma") for part in arguments.per_leaf(sigma, inputs, "sigma")]
+    noises = next((part.shape[-1] for part in parts if part.ndim), 1)
+    rows = []
+    for part, x in zip(parts, leaves, strict=True):
+        silent = not (part.ndim or _is_traced(part) or part)
+        if part.shape != (*x.shape, noises) and not silent:
+            _refuse("sigma", part.shape, f"{(*x.shape, noises)} for that input, or 0 for no noise")
+        rows.append(jnp.broadcast_to(part, (*x.shape, noises)).reshape(x.size, noises))
+    return jnp.concatenate(rows)
 
 
 def _is_array(value: Any, inputs: Any) -> bool:

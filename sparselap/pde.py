@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree, Real
+from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
 from sparselap import arguments, coefficients
 from sparselap.interpreter import compat
@@ -26,7 +26,7 @@ def second_order(
     a: Coefficient = None,
     b: Coefficient = None,
     c: Inexact[ArrayLike, "*out"] | Callable[..., Any] | None = None,
-    sigma: Real[ArrayLike, "inputs noises"] | Callable[..., Any] | None = None,
+    sigma: Coefficient = None,
     *,
     sparsity_threshold: Threshold = "auto",
     argnums: int | Sequence[int] | None = None,
@@ -51,7 +51,8 @@ def second_order(
             Jacobians dense, and excludes `chunk_size` and `axis_name`.
         b: Of the shape `(D,)`, or like the input.
         c: A scalar, or like the output.
-        sigma: `(D, r)`, in place of `a = sigma @ sigma.T`. It costs `r` directions, not `D`.
+        sigma: `(D, r)`, or like the input with a last axis `r`, in place of `a = sigma @ sigma.T`.
+            It costs `r` directions, not `D`.
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
     if a is not None and sigma is not None:

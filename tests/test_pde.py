@@ -301,6 +301,21 @@ def test_the_diagonal_refuses_a_while_loop_and_its_remedy_works():
 
 
 @pytest.mark.core
+def test_sigma_may_be_like_the_inputs():
+    def f(t, x):
+        return jnp.sin(t * x.prod())
+
+    x, sigma = normal(3), normal(3, 2)
+    want = jnp.trace(sigma.T @ jax.hessian(f, 1)(0.5, x) @ sigma) + jax.grad(f)(0.5, x)
+    generator = second_order(f, b=(1, 0), sigma=lambda t, x: (0, 2 * t * sigma), argnums=(0, 1))
+    assert_close(jax.jit(generator)(0.5, x), want)
+    with pytest.raises(ValueError, match=r"test_pde.py:\d+.*Pass \(2,\) for that input, or 0"):
+        second_order(f, sigma=(1, sigma), argnums=(0, 1))(0.5, x)
+    with pytest.raises(ValueError, match=r"test_pde.py:\d+.*together.*\(4, 4\)"):
+        second_order(f, a=(0, sigma @ sigma.T), argnums=(0, 1))(0.5, x)
+
+
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("options", "message"),
     [
