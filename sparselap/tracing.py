@@ -123,7 +123,11 @@ class Call:
         varying = frozenset.union(*axes)
         interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)
         # The user's code has been traced under their settings. Our rules rely on the defaults.
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with (
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            compat.on_mesh_of(jaxpr.in_avals),  # Or `vmap` could not shard our own arrays.
+        ):
             results = schedule.run(
                 adapt(interpreter),
                 graph,

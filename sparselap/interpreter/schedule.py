@@ -47,9 +47,7 @@ def run(
         return walk(interpreter)
     if loops:
         _refuse_repeated_callbacks(graph)
-    # `vmap` over sharded walkers can batch a loop only if all the loop's arrays know their mesh.
-    with compat.on_mesh_of([value.aval for value in graph.inputs]):
-        return in_windows(interpreter, walk, int(chunk_size or count), devices)
+    return in_windows(interpreter, walk, int(chunk_size or count), devices)
 
 
 def _may_loop(interpreter: Interpreter, graph: Graph) -> bool:
