@@ -16,10 +16,10 @@ from sparselap.sparsity.picks import multiply_in_window
 from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
 from sparselap.sparsity.rearrange import Part, place
 from sparselap.sparsity.slots import (
-    collect,
     common_slots,
     gather_slots,
     keep,
+    matched,
     take_rows,
     take_slots,
 )
@@ -39,11 +39,8 @@ def inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
     """
     sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
     directions = left.directions.knowing(right.directions)
-    if directions.aliases:
-        sides = (left, spec.left), (right, spec.right)
-        masks = [(t.mask, labels) for side, labels in sides for t in side._terms if t.mask]
-        if directions.tangled([(m.width, {labels[a] for a in m.axes}) for m, labels in masks]):
-            left, right = made_dense(left), made_dense(right)
+    if directions.aliases and _is_tangled(left, right, spec, directions):
+        left, right = made_dense(left), made_dense(right)
     if left is right and spec.left == spec.right:
         # Symmetric, and distinct indexed terms have nothing in common.
         pairs = [
@@ -61,6 +58,19 @@ def inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
     if dense:
         whole.append(left.directions.extrapolated(sum(dense[1:], dense[0])))
     return sum(whole[1:], whole[0]) if whole else None
+
+
+def _is_tangled(left: Jacobian, right: Jacobian, spec: Contraction, directions: Directions) -> bool:
+    """A dense term gains by its small `data`, so not where `data` already has an entry for each
+    pair of rows, as in a determinant."""
+    sides = (left, spec.left), (right, spec.right)
+    terms = [(t.mask, t.data, labels) for side, labels in sides for t in side._terms if t.mask]
+    masks = [(mask.width, {labels[a] for a in mask.axes}) for mask, _, labels in terms]
+    followed = set[Hashable]().union(*(axes for _, axes in masks))
+    spans = (
+        {x for x, n in zip(own, data.shape[1:], strict=True) if n > 1} for _, data, own in terms
+    )
+    return directions.tangled(masks) and not all(followed <= span for span in spans)
 
 
 def _pair(
@@ -161,12 +171,12 @@ def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | 
 def _matched_at_run_time(
     a: Term, b: Term, spec: Contraction, sizes: Sizes, directions: Directions
 ) -> Array:
-    """Bring both into the first slot of `a` that means each direction."""
+    """Bring `b` into the slots of `a`."""
     assert a.mask and b.mask
-    joint, index = _Joint(spec), a.mask.index
-    own = collect(a.data, index, index, directions) if a.has_aliases else a.data
-    data = collect(joint.right(b.data), joint.right(b.mask.outline), joint.left(index), directions)
-    return _sum(Term(None, own), spec.left, Term(None, data), joint.labels, spec, sizes)
+    joint = _Joint(spec)
+    held, wanted = joint.right(b.mask.outline), joint.left(a.mask.index)
+    data = matched(joint.right(b.data), held, wanted, directions)
+    return _sum(a, spec.left, Term(None, data), joint.labels, spec, sizes)
 
 
 def _normalised(term: Term) -> Term:

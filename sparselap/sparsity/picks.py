@@ -4,18 +4,24 @@ The entries are picked before anything is multiplied, so that the work and the m
 one window. Which ones to pick is a table made at trace time, with a row for each direction.
 """
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sparselap.sparsity.directions import FEW, Directions
 from sparselap.sparsity.hints import stored
-from sparselap.sparsity.masks import Matches
-from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
-from sparselap.sparsity.slots import expand, gather, keep, spread
+from sparselap.sparsity.masks import Matches, repeats
+from sparselap.sparsity.products import (
+    SLOT,
+    Contraction,
+    Factor,
+    Labels,
+    multiply_out,
+    unrolled_sum,
+)
+from sparselap.sparsity.slots import expand, gather, keep, matched, spread
 
 _NTH = "nth"  # Counts the entries that hold one direction.
 
@@ -82,9 +88,36 @@ def multiply_in_window(
     rest = tuple(label for label in spec.out if label not in own)
     products = multiply_out(factors, (SLOT, _NTH, *rest), inner, spec)
     products = expand(products, (window.size, entries.shape[1], *products.shape[2:]))
-    lengths = {**sizes, SLOT: window.size} | dict(zip(rest, products.shape[2:], strict=True))
-    zeros = jnp.zeros_like(products, shape=[lengths[label] for label in spec.out])
-    homes = {label: np.broadcast_to(where, entries.shape) for label, where in own.items()}
-    return jax.linear_transpose(lambda y: picked(Factor(y, spec.out), homes).array, zeros)(
-        products
-    )[0]
+    placed = [label for label in spec.out if label in at]
+    grid = [sizes[label] for label in placed]
+    homes = np.ravel_multi_index([at[label] for label in placed], grid)
+    homes = np.where(entries < 0, math.prod(grid), homes).astype(np.int32)
+    send = _apart if SLOT in spec.out else _together
+    sent = send(products, homes, Directions(math.prod(grid)), directions)
+    labels = (*placed, *[SLOT] * (SLOT in spec.out), *rest)
+    return Factor(sent.reshape(*grid, *sent.shape[1:]), labels).arranged(spec.out)
+
+
+def _apart(products: Array, homes: np.ndarray, out: Directions, directions: Directions) -> Array:
+    """From `(window, nth, ...)` to `(home, window, ...)`."""
+    assert directions.window
+    data, ones = products.swapaxes(0, 1), (1,) * (products.ndim - 2)
+    held = directions.window.cut(homes).T.reshape(*data.shape[:2], *ones)
+    if repeats(homes.T, out.count):
+        return spread(data, held, out)
+    return matched(data, held, np.arange(out.count, dtype=np.int32).reshape(-1, 1, *ones), out)
+
+
+def _together(products: Array, homes: np.ndarray, out: Directions, directions: Directions) -> Array:
+    """From `(window, nth, ...)` to `(home, ...)`."""
+    assert directions.window
+    ones = (1,) * (products.ndim - 2)
+    matches = Matches(homes.ravel(), np.arange(out.count), out.count)
+    if (most := max(matches.counts.max(), 1)) > FEW:
+        held = directions.window.cut(homes).reshape(-1, *ones)
+        return spread(lax.collapse(products, 0, 2), held, out)
+    entries = matches.slots(np.arange(most)[:, None]).reshape(most, -1, *ones)
+    direction, nth = np.divmod(entries, homes.shape[1])
+    slots = directions.dense_slots(np.where(entries < 0, directions.count, direction))
+    rest = {axis: axis for axis in range(2, products.ndim)}
+    return unrolled_sum(keep(gather(products, {0: slots.clip(0), 1: nth}, rest), slots >= 0), 0)

@@ -1,5 +1,6 @@
 """Moving the numbers in an array `(slots, *shape)` to where an index wants them."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from sparselap.sparsity.hints import stored
 from sparselap.sparsity.masks import Mask, Matches, shrink
 
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
-_MOST_PADDING = 4
+MOST_PADDING = 4
 # Up to this width, comparing all pairs of slots beats sorting them.
 _MOST_COMPARED = 64
 
@@ -122,7 +123,7 @@ def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> A
     most = int(matches.counts.max())
     if most <= 1:
         return take_slots(data, matches.slots())
-    if most * len(target) > _MOST_PADDING * len(source):
+    if most * len(target) > MOST_PADDING * len(source):
         return _scatter_slots(data, Matches(target, source, count).slots(), len(target))
     slots = matches.slots(np.arange(most).reshape((-1,) + (1,) * data.ndim))
     taken = take_slots(data, slots.reshape(-1, *slots.shape[2:]))
@@ -146,6 +147,24 @@ def collect(data: Array, source: np.ndarray, target: np.ndarray, directions: Dir
     if len(data) > FEW:
         return _scatter_slots(data, slots, len(target))
     return _select_slots(data, np.arange(len(target)).reshape(-1, *(1,) * (data.ndim - 1)), slots)
+
+
+def matched(
+    data: Array, source: Array | np.ndarray, target: np.ndarray, directions: Directions
+) -> Array:
+    """As `collect`, but each slot gets its direction's entry, however many mean that direction."""
+    held, wanted = directions.resolved(source), directions.resolved(target)
+    if len(data) <= FEW:
+        return _select_slots(data, wanted, held)
+    if isinstance(source, np.ndarray) and (source < 0).any():
+        data = collect(data, source, source, directions)
+    pairs = math.prod(np.broadcast_shapes(target.shape, source[:1].shape))
+    if (directions.count + 1) * source[0].size < pairs:  # Each element meets many others.
+        every = lax.broadcasted_iota(np.int32, (directions.count + 1,) + (1,) * (data.ndim - 1), 0)
+        slots = gather_slots(stored(_first_slots(held, every)), jnp.asarray(wanted))
+    else:
+        slots = _first_slots(held, wanted)
+    return keep(gather_slots(data, slots.clip(0)), slots >= 0)
 
 
 def _first_slots(held: Array, wanted: Array) -> Array:

@@ -2,14 +2,16 @@
 
 import math
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import sparselap
+from benchmarks import models
 from benchmarks.workloads import CASES
-from tests.oracle import equations, normal
+from tests.oracle import equations, normal, primitives
 
 PLATFORMS = ("cuda", "tpu")
 WAVE_FUNCTIONS = ("psiformer-42", "lapnet-42", "ferminet-42", "tied-attention-84")
@@ -42,6 +44,14 @@ def test_workloads_at_full_size(name):
         if name in WAVE_FUNCTIONS:
             assert "stablehlo.scatter" not in text
             assert largest_constant(text) <= walkers[0].size ** 2
+
+
+@pytest.mark.parametrize("model", [models.psiformer, models.lapnet, models.ferminet])
+def test_windows_add_no_scatter_to_a_wave_function(model):
+    fn, params, (r,) = model(8, 1, width=16, layers=2, dets=2)
+    assert not [
+        name for name in primitives(partial(fn, params), r, chunk_size=5) if "scatter" in name
+    ]
 
 
 @pytest.mark.core

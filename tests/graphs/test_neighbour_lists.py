@@ -151,6 +151,15 @@ def test_a_thousand_particles_need_no_more_than_the_function_does():
     assert max(row.width for row in rows) == 27 and total.reason == "truly dense"
 
 
+def test_a_determinant_of_neighbours_stays_sparse():
+    def fn(r):
+        h = jnp.tanh((r[nearest(r, 3)] - r[:, None]) @ normal(3, 4)).sum(1)
+        return jnp.linalg.slogdet(jnp.sin(h @ normal(4, len(r))) + 3 * jnp.eye(len(r)))[1]
+
+    assert_agrees(fn, normal(8, 3), thresholds=["auto"])
+    assert largest_array(fn, normal(100, 3)) <= 12 * 301 * 101  # Dense: 300 x 101 x 100.
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_inside_shard_map(kind):
     one, rs, spec = laplacian(attention), normal(4, 12, 3), PartitionSpec("w")
