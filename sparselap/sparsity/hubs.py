@@ -90,20 +90,22 @@ def transpose(jacobian: Jacobian, permutation: Sequence[int]) -> Jacobian:
 
 
 def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
-    """Hubs stay apart if they are still whole rows along one axis."""
-    if jacobian._hubs:
-        axis, rows, wide = jacobian._hubs
-        size = jacobian.shape[axis]
-        for to, length in enumerate(shape):
-            if math.prod(shape[:to]) != math.prod(jacobian.shape[:axis]):
-                continue
-            # Both axes are cut into their common parts, of which the hubs must fill new rows.
-            old, new = (math.lcm(size, length) // n for n in (size, length))
-            moved = np.unique((old * rows[:, None] + np.arange(old)) // new)
-            if 1 in (old, new) and len(moved) * new == len(rows) * old:
-                wide = reshape(wide, resized(shape, to, len(moved)))
-                return joined(rearrange.reshape(_rest(jacobian), shape), to, moved, wide)
-    return rearrange.reshape(whole(jacobian), shape)
+    rest = rearrange.reshape(_rest(jacobian), shape)
+    if not jacobian._hubs:
+        return rest
+    (axis, rows, wide), before = jacobian._hubs, jacobian.shape
+    old, new = next(pair for pair in rearrange.reshape_groups(before, shape) if axis in pair[0])
+    if (size := before[axis]) == math.prod(sizes := [shape[to] for to in new]) == max(sizes):
+        to = new[sizes.index(size)]
+        return joined(rest, to, rows, reshape(wide, resized(shape, to, len(rows))))
+    # Their axis is split or merged, which is a gather. After that, it stays as it is.
+    between = (*before[: old.start], *sizes, *before[old.stop :])
+    flat = np.arange(math.prod(sizes)).reshape(
+        (1,) * old.start + tuple(sizes) + (1,) * (len(before) - old.stop)
+    )
+    at = dict(zip(old, np.unravel_index(flat, before[old.start : old.stop]), strict=True))
+    kept = {a: a + (a > axis) * (len(new) - len(old)) for a in range(len(before)) if a not in old}
+    return add(rest, reshape(take(replace(jacobian, _terms=()), between, at, kept), shape))
 
 
 def cut(jacobian: Jacobian, ranges: Mapping[int, range]) -> Jacobian:
@@ -228,8 +230,19 @@ def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Sequence[int]]) 
     return plain_bundle(list(map(whole, jacobians)), independent)
 
 
-def scatter(jacobian: Jacobian, *args: Any) -> Jacobian:
-    return lookups.scatter(whole(jacobian), *args)
+def scatter(
+    jacobian: Jacobian,
+    shape: Shape,
+    coordinates: lookups.Coordinates,
+    kept: Mapping[int, int],
+    independent: Mapping[int, int],
+) -> Jacobian:
+    hubs = jacobian._hubs
+    if not hubs or hubs.axis in independent.values():
+        return lookups.scatter(whole(jacobian), shape, coordinates, kept, independent)
+    own = {axis: _pick(at, hubs.axis, hubs.rows) for axis, at in coordinates.items()}
+    rest = lookups.scatter(_rest(jacobian), shape, coordinates, kept, independent)
+    return add(rest, scatter(hubs.jacobian, shape, own, kept, independent))
 
 
 def is_local(jacobian: Jacobian, axis: int, across: int) -> bool:

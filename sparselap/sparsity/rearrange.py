@@ -56,7 +56,7 @@ def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
     def move(part: Part) -> Part:
         sizes: dict[int, int] = {}
         result = [1] * len(shape)
-        for old, new in _reshape_groups(jacobian.shape, shape):
+        for old, new in reshape_groups(jacobian.shape, shape):
             if any(part.shape[axis + 1] > 1 for axis in old):
                 sizes |= {axis: jacobian.shape[axis] for axis in old}
                 result[new.start : new.stop] = shape[new.start : new.stop]
@@ -65,7 +65,7 @@ def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
     return jacobian if shape == jacobian.shape else _rearrange(jacobian, shape, move)
 
 
-def _reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
+def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
     """The shortest runs of axes with equal sizes: (6, 5) to (2, 3, 5) pairs 6 with (2, 3)."""
     i = j = 0
     while i < len(old) and j < len(new):

@@ -42,6 +42,49 @@ def test_a_hub_stays_apart_through_reshapes():
     assert largest_array(fn, normal(2000, 4)) < 100 * 2000 * 4
 
 
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda h: h.reshape(2, -1, 4),  # As with two types of edges.
+        lambda h: h.reshape(5, 2, -1),
+        lambda h: jax.ops.segment_sum(h, np.arange(len(h)) % 3 + jnp.isnan(h).any(), 3),
+    ],
+    ids=["split", "regrouped", "summed by graph"],
+)
+def test_a_hub_stays_apart_where_its_axis_does_not_last(after):
+    def fn(x):
+        senders, receivers = ring_with_hubs(len(x), (7, len(x)))
+        return jnp.sin(after(jax.ops.segment_sum(jnp.sin(x[senders]), receivers, len(x))))
+
+    assert_agrees(fn, normal(20, 4), thresholds=["auto"])
+    assert largest_array(fn, normal(2000, 4)) < 8000 * 2000 * 4 / 16
+
+
+def uneven(n):
+    """A ring in which the first 8 nodes all hear each other, and none is a hub."""
+    pairs = np.indices((8, 8)).reshape(2, -1)
+    return np.concatenate([ring_with_hubs(n), ring_with_hubs(n)[::-1], pairs], 1)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_second_round_pads_no_node_to_both_the_highest_degree_and_width(transposed):
+    def fn(x):
+        senders, receivers = uneven(len(x))
+        h = jnp.tanh(x @ normal(2, 3))
+        for _ in range(2):
+            messages = h[senders] * h[receivers] / 2
+            if transposed:
+                h = jnp.sin(jnp.zeros_like(h.T).at[:, receivers].add(messages.T)).T
+            else:
+                h = jnp.sin(jax.ops.segment_sum(messages, receivers, len(x)))
+        return h
+
+    x = normal(40, 2)
+    assert_agrees(fn, x, thresholds=["auto", 22])
+    assert_agrees(fn, x, thresholds=[22], chunk_size=30)
+    assert largest_array(fn, x) <= 22 * uneven(40).shape[1] * 3
+
+
 def test_few_traced_edges_and_a_batch_of_graphs():
     def fn(x):
         edges = np.arange(12).reshape(2, 2, 3) % 5 + jnp.isnan(x).any()
@@ -125,6 +168,21 @@ def test_sparse_matrices():
 
     assert_agrees(fn, normal(10, 2), thresholds=[0, "auto"])
     assert largest_array(lambda x: jnp.sin(large @ jnp.sin(x)), normal(2000, 3)) < 100 * 2000 * 3
+
+
+@pytest.mark.parametrize("own_entries", [False, True])
+def test_sparse_matrices_under_vmap(own_entries):
+    def fn(x):
+        matrix = adjacency(len(x))
+
+        def product(column):
+            data = matrix.data * (column[0] if own_entries else 1)
+            return BCOO((data, matrix.indices), shape=matrix.shape) @ column
+
+        return jnp.sin(jax.vmap(product, 1, 1)(jnp.sin(x)))
+
+    assert_agrees(fn, normal(6, 2), thresholds=["auto"])
+    assert largest_array(fn, normal(500, 2)) < 10 * 500 * 2
 
 
 class Tensor:

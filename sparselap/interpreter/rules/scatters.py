@@ -1,8 +1,10 @@
 """Scatters, which segment sums are, and the product with a sparse matrix, which is one too."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -95,21 +97,30 @@ def _extreme(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 def _sparse_dot(site: Site, *operands: Jet) -> list[Jet | Any]:
     """A `BCOO` matrix times an array: each entry sends a weighted message along an edge."""
-    (inner, summed), batch = site.params["dimension_numbers"]
+    (inner, summed), (batch, along) = site.params["dimension_numbers"]
     entries, positions, _ = (value.shape for value in site.node.inputs)
-    dtype = site.node.outputs[0].dtype
+    dtype, rank = site.node.outputs[0].dtype, len(entries) - 1  # `vmap` adds batch axes.
+    inner = [axis - rank for axis in inner]
     free = [axis for axis in range(positions[-1]) if axis not in inner]
-    if len(entries) > 1 or any(map(len, batch)) or not (len(inner) and free and entries[0]):
+    all_batched = list(batch) == list(range(rank)) and len(positions) == rank + 2
+    if not (all_batched and inner and free and entries[-1]):
         return nested_jvp(site, *operands)
 
     def product(data: Array, indices: Array, array: Array) -> Array:
-        array = jnp.moveaxis(array, summed, range(len(summed)))
         heard = array.at[tuple(indices[:, axis] for axis in inner)].get(mode="fill", fill_value=0)
         messages = (data.reshape(-1, *(1,) * (heard.ndim - 1)) * heard).astype(dtype)
         targets = tuple(indices[:, axis] for axis in free)
-        return jnp.zeros(site.shape, dtype).at[targets].add(messages, mode="drop")
+        return jnp.zeros(site.shape[rank:], dtype).at[targets].add(messages, mode="drop")
 
-    return site.interpret(product, *operands)
+    def batched(data: Array, indices: Array, array: Array) -> Array:
+        array = jnp.moveaxis(array, (*along, *summed), range(rank + len(summed)))
+        shared = [[a for a in range(rank) if x.shape[a] != array.shape[a]] for x in (data, indices)]
+        mapped: Callable[..., Array] = product
+        for axis in reversed(range(rank)):
+            mapped = jax.vmap(mapped, (*(None if axis in axes else 0 for axes in shared), 0))
+        return mapped(data.squeeze(shared[0]), indices.squeeze(shared[1]), array)
+
+    return site.interpret(batched, *operands)
 
 
 RULES: dict[str, Rule] = {
