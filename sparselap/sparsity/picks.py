@@ -19,7 +19,6 @@ from sparselap.sparsity.products import (
     Factor,
     Labels,
     multiply_out,
-    unrolled_sum,
 )
 from sparselap.sparsity.slots import expand, gather, keep, matched, spread
 
@@ -89,35 +88,16 @@ def multiply_in_window(
     products = multiply_out(factors, (SLOT, _NTH, *rest), inner, spec)
     products = expand(products, (window.size, entries.shape[1], *products.shape[2:]))
     placed = [label for label in spec.out if label in at]
-    grid = [sizes[label] for label in placed]
+    grid, ones = [sizes[label] for label in placed], (1,) * len(rest)
+    out = Directions(math.prod(grid))
     homes = np.ravel_multi_index([at[label] for label in placed], grid)
-    homes = np.where(entries < 0, math.prod(grid), homes).astype(np.int32)
-    send = _apart if SLOT in spec.out else _together
-    sent = send(products, homes, Directions(math.prod(grid)), directions)
+    homes = np.where(entries < 0, out.count, homes).astype(np.int32)
+    products, held = products.swapaxes(0, 1), window.cut(homes).T.reshape(-1, window.size, *ones)
+    if SLOT not in spec.out:  # Part of a Laplacian. A gather in place of this scatter is slower.
+        sent = spread(lax.collapse(products, 0, 2), lax.collapse(held, 0, 2), out)
+    elif repeats(homes.T, out.count):
+        sent = spread(products, held, out)
+    else:
+        sent = matched(products, held, np.arange(out.count).reshape(-1, 1, *ones), out)
     labels = (*placed, *[SLOT] * (SLOT in spec.out), *rest)
     return Factor(sent.reshape(*grid, *sent.shape[1:]), labels).arranged(spec.out)
-
-
-def _apart(products: Array, homes: np.ndarray, out: Directions, directions: Directions) -> Array:
-    """From `(window, nth, ...)` to `(home, window, ...)`."""
-    assert directions.window
-    data, ones = products.swapaxes(0, 1), (1,) * (products.ndim - 2)
-    held = directions.window.cut(homes).T.reshape(*data.shape[:2], *ones)
-    if repeats(homes.T, out.count):
-        return spread(data, held, out)
-    return matched(data, held, np.arange(out.count, dtype=np.int32).reshape(-1, 1, *ones), out)
-
-
-def _together(products: Array, homes: np.ndarray, out: Directions, directions: Directions) -> Array:
-    """From `(window, nth, ...)` to `(home, ...)`."""
-    assert directions.window
-    ones = (1,) * (products.ndim - 2)
-    matches = Matches(homes.ravel(), np.arange(out.count), out.count)
-    if (most := max(matches.counts.max(), 1)) > FEW:
-        held = directions.window.cut(homes).reshape(-1, *ones)
-        return spread(lax.collapse(products, 0, 2), held, out)
-    entries = matches.slots(np.arange(most)[:, None]).reshape(most, -1, *ones)
-    direction, nth = np.divmod(entries, homes.shape[1])
-    slots = directions.dense_slots(np.where(entries < 0, directions.count, direction))
-    rest = {axis: axis for axis in range(2, products.ndim)}
-    return unrolled_sum(keep(gather(products, {0: slots.clip(0), 1: nth}, rest), slots >= 0), 0)

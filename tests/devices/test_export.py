@@ -11,7 +11,7 @@ import pytest
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
-from tests.oracle import equations, normal, primitives
+from tests.oracle import equations, normal, traced
 
 PLATFORMS = ("cuda", "tpu")
 WAVE_FUNCTIONS = ("psiformer-42", "lapnet-42", "ferminet-42", "tied-attention-84")
@@ -47,11 +47,10 @@ def test_workloads_at_full_size(name):
 
 
 @pytest.mark.parametrize("model", [models.psiformer, models.lapnet, models.ferminet])
-def test_windows_add_no_scatter_to_a_wave_function(model):
+def test_windows_scatter_into_laplacians_alone(model):
     fn, params, (r,) = model(8, 1, width=16, layers=2, dets=2)
-    assert not [
-        name for name in primitives(partial(fn, params), r, chunk_size=5) if "scatter" in name
-    ]
+    used = equations(traced(partial(fn, params), r, chunk_size=13))  # Two windows of 12.
+    assert all(12 not in e.outvars[0].aval.shape for e in used if "scatter" in e.primitive.name)
 
 
 @pytest.mark.core
