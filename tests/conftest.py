@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,8 +8,11 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of a test's time.
-if jax.__version_info__ < (0, 11):  # XLA's older code generator, since removed, is a third quicker.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+if jax.__version_info__ < (0, 11):  # XLA's older code generator, since removed, is twice as quick.
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
+gc.set_threshold(200_000)  # Tracing makes many objects, and few of them are garbage.
 
 # `--hypothesis-profile long` tries fresh programs on every run.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -13,7 +13,8 @@ DISTINCT = [name for name in CASES if not name.endswith("-14")]  # The small twi
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.core] * (n == "lapnet-42")) for n in DISTINCT]
+    "name",
+    [pytest.param(n, marks=[pytest.mark.core] * (n == "slater-jastrow-128")) for n in DISTINCT],
 )
 def test_agrees_with_the_trace_of_the_hessian(name):
     fn, params, walkers = CASES[name].small()

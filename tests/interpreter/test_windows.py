@@ -245,7 +245,6 @@ on_a_cpu = pytest.mark.skipif(
 )
 
 
-@pytest.mark.core
 @on_a_cpu
 def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
     x, default = normal(40, 3), sparselap.value_grad_and_laplacian(wide)
@@ -261,7 +260,6 @@ def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
     assert_close(slope(default), slope(whole))
 
 
-@pytest.mark.core
 @on_a_cpu
 @pytest.mark.parametrize(
     ("outer", "inner", "loops"), [(1, 1, False), (2, 2, False), (1, 9, True), (3, 3, True)]
