@@ -42,7 +42,7 @@ from sparselap.sparsity.hubs import (
 )
 from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
 from sparselap.sparsity.products import Contraction, unrolled_sum
-from sparselap.sparsity.segments import sum_into
+from sparselap.sparsity.segments import Routes, sum_into
 
 __all__ = [
     "Bundle",
@@ -52,6 +52,7 @@ __all__ = [
     "Layout",
     "Ledger",
     "Metric",
+    "Routes",
     "Threshold",
     "Window",
     "add",

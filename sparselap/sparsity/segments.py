@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+from jax import Array
 
 from sparselap.sparsity import hubs
 from sparselap.sparsity.addition import made_dense, summed
-from sparselap.sparsity.directions import FEW
+from sparselap.sparsity.directions import FEW, Directions
 from sparselap.sparsity.jacobian import Jacobian, Shape
 from sparselap.sparsity.masks import Mask, projections, shrink
 from sparselap.sparsity.slots import MOST_PADDING, gather, scatter_add
@@ -20,124 +21,124 @@ _HUB = 4
 _DENSE_SHARE = 1 / 8
 
 
-def sum_into(
-    jacobian: Jacobian,
-    shape: Shape,
-    sources: np.ndarray,
-    targets: np.ndarray,
-    kept: Mapping[int, int],
-) -> Jacobian:
-    """Add the elements at `sources` to those at `targets`, in an array of `shape`.
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """From the elements at `sources`, in an array of the shape `operand`, to those at `targets`.
 
     The result's axis `a` is the operand's `kept[a]`. Along the others, positions are flat.
     """
-    grid = tuple(1 if axis in kept else size for axis, size in enumerate(shape))
-    degrees = np.bincount(targets, minlength=math.prod(grid)).reshape(grid)
+
+    operand: Shape
+    shape: Shape
+    sources: np.ndarray
+    targets: np.ndarray
+    kept: Mapping[int, int]
+
+    @property
+    def grid(self) -> Shape:
+        """The shape that the targets are flat positions in."""
+        return tuple(1 if axis in self.kept else size for axis, size in enumerate(self.shape))
+
+    def only(self, chosen: np.ndarray) -> "Routes":
+        return replace(self, sources=self.sources[chosen], targets=self.targets[chosen])
+
+    def located(self, sources: np.ndarray) -> dict[int, np.ndarray]:
+        """The coordinates of flat positions in the operand."""
+        axes = [axis for axis in range(len(self.operand)) if axis not in self.kept.values()]
+        at = np.unravel_index(sources, [self.operand[axis] for axis in axes]) if axes else ()
+        return dict(zip(axes, at, strict=True))
+
+
+def sum_into(jacobian: Jacobian, routes: Routes) -> Jacobian:
+    """Add up what arrives at each target."""
+    grid, directions = routes.grid, jacobian.directions
+    degrees = np.bincount(routes.targets, minlength=math.prod(grid)).reshape(grid)
     along = projections(degrees > max(FEW, _HUB * degrees.mean()))
     axis = min(range(len(grid)), key=lambda axis: along[axis].mean(), default=None)
     if axis is None or along[axis].all() or not along[axis].any():
-        return _sum(jacobian, shape, grid, sources, targets, kept)
-    rows, at = np.flatnonzero(along[axis]), list(np.unravel_index(targets, grid))
+        return _sum(jacobian, routes)
+    rows, at = np.flatnonzero(along[axis]), list(np.unravel_index(routes.targets, grid))
     apart = along[axis][at[axis]]
-    rest = _sum(jacobian, shape, grid, sources[~apart], targets[~apart], kept)
     at[axis] = np.searchsorted(rows, at[axis])
     own = np.ravel_multi_index([a[apart] for a in at], hubs.resized(grid, axis, len(rows)))
-    wide = sum_into(jacobian, hubs.resized(shape, axis, len(rows)), sources[apart], own, kept)
-    directions = jacobian.directions
+    shape = hubs.resized(routes.shape, axis, len(rows))
+    wide = sum_into(jacobian, replace(routes.only(apart), shape=shape, targets=own))
     if directions.threshold == "auto" and hubs.width(wide) > _DENSE_SHARE * directions.count:
         wide = made_dense(wide) if wide._hubs is None else wide
-    return hubs.add(
-        rest, hubs.joined(Jacobian(directions, shape, jacobian.dtype), axis, rows, wide)
-    )
+    zero = Jacobian(directions, routes.shape, jacobian.dtype)
+    return hubs.add(_sum(jacobian, routes.only(~apart)), hubs.joined(zero, axis, rows, wide))
 
 
-def _sum(
-    jacobian: Jacobian,
-    shape: Shape,
-    grid: Shape,
-    sources: np.ndarray,
-    targets: np.ndarray,
-    kept: Mapping[int, int],
-) -> Jacobian:
-    routes = shape, grid, sources, targets, kept
-    landed = {term: _scattered(term, jacobian, *routes) for term in jacobian._terms}
+def _sum(jacobian: Jacobian, routes: Routes) -> Jacobian:
+    landed = {term: _scattered(term, routes, jacobian.directions) for term in jacobian._terms}
     others = replace(jacobian, _terms=tuple(term for term in landed if not landed[term]))
-    like = Jacobian(jacobian.directions, shape, jacobian.dtype)
-    return hubs.add(_padded_sum(others, *routes), summed(like, filter(None, landed.values())))
+    like = Jacobian(jacobian.directions, routes.shape, jacobian.dtype)
+    return hubs.add(_padded(others, routes), summed(like, filter(None, landed.values())))
 
 
-def _scattered(
-    term: Term,
-    jacobian: Jacobian,
-    shape: Shape,
-    grid: Shape,
-    sources: np.ndarray,
-    targets: np.ndarray,
-    kept: Mapping[int, int],
-) -> Term | None:
+def _padded(jacobian: Jacobian, routes: Routes) -> Jacobian:
+    """Each target reads its sources, padded to the most that any has."""
+    order = np.argsort(routes.targets, kind="stable")
+    targets = routes.targets[order]
+    rank = _ranks(targets)
+    table = np.full((rank.max(initial=0) + 1, math.prod(routes.grid)), -1)
+    table[rank, targets] = routes.sources[order]
+    table = table.reshape(-1, *routes.grid)
+    onto = {source: axis + 1 for axis, source in routes.kept.items()}
+    shape, at = (len(table), *routes.shape), routes.located(table.clip(0))
+    return hubs.sum_over(hubs.take(jacobian, shape, at, onto, table >= 0), [0])
+
+
+def _scattered(term: Term, routes: Routes, directions: Directions) -> Term | None:
     """Each entry in use goes straight to its slot. None unless padding would cost far more, as it
     does where the nodes differ in both degree and width."""
-    mask, directions = term.mask, jacobian.directions
+    mask, size = term.mask, math.prod(routes.grid)
     if not (mask and mask.axes and mask.width > FEW) or mask.has_aliases:
         return None
-    if any(mask.index.shape[axis + 1] > 1 for axis in kept.values()):
+    if any(mask.index.shape[axis + 1] > 1 for axis in routes.kept.values()):
         return None
-    axes = [axis for axis in range(len(jacobian.shape)) if axis not in kept.values()]
-    at = dict(zip(axes, np.unravel_index(sources, [jacobian.shape[a] for a in axes]), strict=True))
+    at = routes.located(routes.sources)
     index = mask.index[:, *(at.get(a, 0) % n for a, n in enumerate(mask.index.shape[1:]))]
-    read, slots = np.nonzero(mask.count > index.T)
-    if not len(read):
+    edges, slots = np.nonzero(index.transpose() < mask.count)
+    if not len(edges):
         return None
-    keys = targets[read] * mask.count + index[slots, read]
+    keys = routes.targets[edges] * mask.count + index[slots, edges]
     pairs, pair_of, repeats = np.unique(keys, return_inverse=True, return_counts=True)
     homes, held = np.divmod(pairs, mask.count)
-    rank = np.arange(len(homes)) - np.searchsorted(homes, homes)
-    width, size = int(rank.max()) + 1, math.prod(grid)
-    if dense := directions.too_wide(width):
+    rank = _ranks(homes)
+    if dense := directions.too_wide(width := int(rank.max()) + 1):
         rank, width = held, mask.count
-    padded = max(np.bincount(targets).max() * mask.width, repeats.max() * width) * size
+    padded = max(np.bincount(routes.targets).max() * mask.width, repeats.max() * width) * size
     if padded <= MOST_PADDING * max(len(keys), width * size) or (dense and directions.window):
         return None
-
-    def moved(slots: np.ndarray, at: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
-        every = {0: slots} | {axis + 1: positions for axis, positions in at.items()}
-        return {axis: x.reshape(-1, *(1,) * len(kept)) for axis, x in every.items()}
-
-    data, result_axes = term.product(), sorted(kept)
-    origins = moved(slots, {axis: x[read] % data.shape[axis + 1] for axis, x in at.items()})
-    entries = gather(data, origins, {kept[a] + 1: i + 1 for i, a in enumerate(result_axes)})
-    ends = dict(enumerate(np.unravel_index(targets[read], grid)))
-    data = scatter_add(
-        entries,
-        (width, *(data.shape[kept[a] + 1] if a in kept else n for a, n in enumerate(shape))),
-        moved(rank[pair_of], {axis: x for axis, x in ends.items() if axis not in kept}),
-        {axis + 1: i + 1 for i, axis in enumerate(result_axes)},
-    )
+    data = _moved(term.product(), routes.only(edges), slots, rank[pair_of], width)
     if dense:
         return Term(None, data)
     index = np.full((width, size), mask.count, np.int32)
     index[rank, homes] = held
-    return Term(Mask(shrink(index.reshape(width, *grid)), mask.count), data)
+    return Term(Mask(shrink(index.reshape(width, *routes.grid)), mask.count), data)
 
 
-def _padded_sum(
-    jacobian: Jacobian,
-    shape: Shape,
-    grid: Shape,
-    sources: np.ndarray,
-    targets: np.ndarray,
-    kept: Mapping[int, int],
-) -> Jacobian:
-    """Each target reads its sources, padded to the most that any has."""
-    order = np.argsort(targets, kind="stable")
-    rank = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
-    table = np.full((rank.max(initial=0) + 1, math.prod(grid)), -1)
-    table[rank, targets[order]] = sources[order]
-    table = table.reshape(-1, *grid)
-    axes = [axis for axis in range(len(jacobian.shape)) if axis not in kept.values()]
-    at = np.unravel_index(table.clip(0), [jacobian.shape[axis] for axis in axes]) if axes else ()
-    onto = {source: axis + 1 for axis, source in kept.items()}
-    coordinates = dict(zip(axes, at, strict=True))
-    return hubs.sum_over(
-        hubs.take(jacobian, (len(table), *shape), coordinates, onto, table >= 0), [0]
+def _moved(data: Array, routes: Routes, old: np.ndarray, new: np.ndarray, width: int) -> Array:
+    """Each route takes one entry from its `old` slot, and adds it to its `new` one."""
+    kept, axes = routes.kept, sorted(routes.kept)
+
+    def coordinates(slots: np.ndarray, at: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        every = {0: slots} | {axis + 1: positions for axis, positions in at.items()}
+        return {axis: x.reshape(-1, *(1,) * len(kept)) for axis, x in every.items()}
+
+    starts = {a: x % data.shape[a + 1] for a, x in routes.located(routes.sources).items()}
+    ends = {
+        a: x for a, x in enumerate(np.unravel_index(routes.targets, routes.grid)) if a not in kept
+    }
+    shape = [data.shape[kept[a] + 1] if a in kept else n for a, n in enumerate(routes.shape)]
+    entries = gather(
+        data, coordinates(old, starts), {kept[a] + 1: i for i, a in enumerate(axes, 1)}
     )
+    whole = {axis + 1: i for i, axis in enumerate(axes, 1)}
+    return scatter_add(entries, (width, *shape), coordinates(new, ends), whole)
+
+
+def _ranks(ordered: np.ndarray) -> np.ndarray:
+    """How many equal entries come before each."""
+    return np.arange(len(ordered)) - np.searchsorted(ordered, ordered)

@@ -85,6 +85,18 @@ def test_a_second_round_pads_no_node_to_both_the_highest_degree_and_width(transp
     assert largest_array(fn, x) <= 22 * uneven(40).shape[1] * 3
 
 
+def test_a_round_that_turns_the_nodes_dense_is_not_padded():
+    def fn(x):
+        senders, receivers = uneven(len(x))
+        for _ in range(2):
+            x = jnp.sin(jax.ops.segment_sum(x[senders], receivers, len(x)))
+        return x
+
+    x = normal(40, 1)
+    assert_agrees(fn, x, thresholds=[10])
+    assert largest_array(fn, x, threshold=10) <= 40 * 40
+
+
 def test_few_traced_edges_and_a_batch_of_graphs():
     def fn(x):
         edges = np.arange(12).reshape(2, 2, 3) % 5 + jnp.isnan(x).any()

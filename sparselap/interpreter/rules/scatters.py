@@ -17,6 +17,7 @@ from sparselap.interpreter.rules.generic import nested_jvp
 from sparselap.interpreter.rules.in_place import guarded
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
+from sparselap.sparsity import Routes
 
 
 def _addressing(site: Site) -> Addressing:
@@ -30,23 +31,22 @@ def _located(site: Site, indices: Any) -> tuple[dict[int, Any], Any]:
     return coordinates, np.ones((1,) * inside.ndim, bool) if clips else inside
 
 
-def _routes(site: Site, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The flat positions of the updates that land, and of their targets; whole axes aside."""
+def _routes(site: Site, indices: np.ndarray) -> Routes:
+    """Those of the updates that land."""
     windows, (coordinates, lands) = _addressing(site), _located(site, indices)
     shape = [1 if axis in windows.whole.values() else n for axis, n in enumerate(windows.shape)]
     flat = np.zeros(shape, np.int64)
     for axis, at in coordinates.items():
         flat = flat * site.shape[axis] + at
     sources = np.flatnonzero(np.broadcast_to(lands, shape))
-    return sources, flat.ravel()[sources]
+    return Routes(windows.shape, site.shape, sources, flat.ravel()[sources], windows.whole)
 
 
 def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet]:
     windows, jacobians = _addressing(site), [operand.jacobian]
     if not (updates.jacobian.is_zero or 0 in site.shape):
         if (known := site.static(1)) is not None:
-            routes = _routes(site, known)
-            landed = sparsity.sum_into(updates.jacobian, site.shape, *routes, windows.whole)
+            landed = sparsity.sum_into(updates.jacobian, _routes(site, known))
         else:
             site.loss, (coordinates, lands) = "index", _located(site, indices.value)
             landing = sparsity.select(updates.jacobian, lands)
@@ -71,8 +71,8 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> li
         )
     if 0 in (*site.shape, *windows.shape):
         return linear_jets(site, operands, operand.jacobian)
-    sources, targets = _routes(site, known)
-    if len(np.unique(targets)) < len(targets):
+    routes = _routes(site, known)
+    if len(np.unique(routes.targets)) < len(routes.targets):
         return through_jvp(site, *operands)  # JAX's rule decides between duplicates.
     if not sets:
         numbers, mode = site.params["dimension_numbers"], site.params["mode"]
@@ -81,10 +81,9 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> li
             return a * lax.scatter(jnp.ones_like(a), at, b, numbers, mode=mode)
 
         return site.interpret(multiply, *operands)
-    grid = [1 if axis in windows.whole else size for axis, size in enumerate(site.shape)]
-    untouched = np.bincount(targets, minlength=math.prod(grid)).reshape(grid) == 0
-    landed = sparsity.sum_into(updates.jacobian, site.shape, sources, targets, windows.whole)
-    old = sparsity.select(operand.jacobian, untouched)
+    arrivals = np.bincount(routes.targets, minlength=math.prod(routes.grid)).reshape(routes.grid)
+    landed = sparsity.sum_into(updates.jacobian, routes)
+    old = sparsity.select(operand.jacobian, arrivals == 0)
     return linear_jets(site, operands, sparsity.add(old, landed))
 
 
