@@ -28,6 +28,7 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_compiled_programs():
-    yield
+def _leave_nothing_behind():
+    with jax.default_matmul_precision(None):  # An older JAX's own Hessian of `pinv` changes it.
+        yield
     jax.clear_caches()

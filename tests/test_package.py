@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import sparselap
@@ -65,3 +66,11 @@ assert before == (dict(jax.config.values), logging.root.handlers)
 assert not {"rich", "matplotlib"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
+
+
+@pytest.mark.parametrize("precision", [None, "default"])
+def test_a_transform_changes_no_setting(precision):
+    with jax.default_matmul_precision(precision):
+        before = dict(jax.config.values)
+        jax.eval_shape(sparselap.laplacian(lambda x: jax.numpy.linalg.svdvals(x)), jax.numpy.eye(3))
+        assert jax.config.values == before

@@ -64,6 +64,11 @@ def x64(enabled: bool) -> AbstractContextManager[Any]:
     return home.enable_x64(enabled)
 
 
+def keeping_matmul_precision() -> AbstractContextManager[Any]:
+    """In 0.7, differentiating `svd` twice would leave the default precision at "float32"."""
+    return jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"])
+
+
 def varying(aval: Any) -> frozenset[Any]:
     """Inside `shard_map`, the mesh axes along which arrays of this type may differ."""
     return aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", frozenset())

@@ -22,7 +22,8 @@ Axes = Sequence[int]
 def differentiating(site: Site) -> Iterator[None]:
     """Tie JAX's refusal to differentiate a primitive to the user's line."""
     try:
-        yield
+        with compat.keeping_matmul_precision():
+            yield
     except (NotImplementedError, TypeError, ValueError) as error:
         raise site.error(
             f"JAX cannot differentiate `{site.node.name}` twice "
