@@ -12,10 +12,7 @@ from tests.oracle import assert_close, dot_flops, equations, largest_array, prim
 DISTINCT = [name for name in CASES if not name.endswith("-14")]  # The small twins are the same.
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.core] * (n == "slater-jastrow-128")) for n in DISTINCT],
-)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_agrees_with_the_trace_of_the_hessian(name):
     fn, params, walkers = CASES[name].small()
 

@@ -63,11 +63,10 @@ def test_any_function_that_runs_on_one_device(name):
     jax.tree.map(assert_close, got, jax.jit(forward_laplacian(fn))(*args))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     "mapped",
     [
-        everywhere,
+        pytest.param(everywhere, marks=pytest.mark.core),
         partial(everywhere, check_vma=False),
         lambda g: lambda *a: jax.vmap(lambda _: g(*a), axis_name="d")(jnp.zeros(4))[2],
     ],

@@ -54,8 +54,15 @@ def explicit_vmap_is_incomplete(how):
         )
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("how", ["auto", "set explicit", "shard_map", "set explicit shard_map"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "auto",
+        "set explicit",
+        "shard_map",
+        pytest.param("set explicit shard_map", marks=pytest.mark.core),
+    ],
+)
 def test_control_flow_and_custom_rules(how):
     explicit_vmap_is_incomplete(how)
     batched = jax.vmap(laplacian(with_everything, argnums=1), (None, 0))

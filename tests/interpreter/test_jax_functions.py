@@ -16,6 +16,7 @@ from jax import lax
 from sparselap.interpreter.graph import Value, flatten
 from tests.oracle import assert_agrees, normal, reference
 
+pytestmark = pytest.mark.sweep
 MODULES = {
     "numpy": (jnp, 170),  # With the least number of functions that the patterns must reach.
     "numpy.linalg": (jnp.linalg, 22),

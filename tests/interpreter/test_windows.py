@@ -36,8 +36,7 @@ def temporary_bytes(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("size", [1, 4, 5, 14, 15, 99])
+@pytest.mark.parametrize("size", [1, pytest.param(4, marks=pytest.mark.core), 5, 14, 15, 99])
 def test_any_size(size):
     assert_agrees(mixing, X, thresholds=["auto"], chunk_size=size)
 
