@@ -39,6 +39,11 @@ class Routes:
         """The shape that the targets are flat positions in."""
         return tuple(1 if axis in self.kept else size for axis, size in enumerate(self.shape))
 
+    @property
+    def degrees(self) -> np.ndarray:
+        """How many routes end at each position of the grid."""
+        return np.bincount(self.targets, minlength=math.prod(self.grid)).reshape(self.grid)
+
     def only(self, chosen: np.ndarray) -> "Routes":
         return replace(self, sources=self.sources[chosen], targets=self.targets[chosen])
 
@@ -51,8 +56,7 @@ class Routes:
 
 def sum_into(jacobian: Jacobian, routes: Routes) -> Jacobian:
     """Add up what arrives at each target."""
-    grid, directions = routes.grid, jacobian.directions
-    degrees = np.bincount(routes.targets, minlength=math.prod(grid)).reshape(grid)
+    grid, degrees, directions = routes.grid, routes.degrees, jacobian.directions
     along = projections(degrees > max(FEW, _HUB * degrees.mean()))
     axis = min(range(len(grid)), key=lambda axis: along[axis].mean(), default=None)
     if axis is None or along[axis].all() or not along[axis].any():
@@ -108,7 +112,7 @@ def _scattered(term: Term, routes: Routes, directions: Directions) -> Term | Non
     rank = _ranks(homes)
     if dense := directions.too_wide(width := int(rank.max()) + 1):
         rank, width = held, mask.count
-    padded = max(np.bincount(routes.targets).max() * mask.width, repeats.max() * width) * size
+    padded = max(routes.degrees.max() * mask.width, repeats.max() * width) * size
     if padded <= MOST_PADDING * max(len(keys), width * size) or (dense and directions.window):
         return None
     data = _moved(term.product(), routes.only(edges), slots, rank[pair_of], width)

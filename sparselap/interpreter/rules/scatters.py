@@ -1,6 +1,5 @@
 """Scatters, which segment sums are, and the product with a sparse matrix, which is one too."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -81,9 +80,8 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> li
             return a * lax.scatter(jnp.ones_like(a), at, b, numbers, mode=mode)
 
         return site.interpret(multiply, *operands)
-    arrivals = np.bincount(routes.targets, minlength=math.prod(routes.grid)).reshape(routes.grid)
     landed = sparsity.sum_into(updates.jacobian, routes)
-    old = sparsity.select(operand.jacobian, arrivals == 0)
+    old = sparsity.select(operand.jacobian, routes.degrees == 0)
     return linear_jets(site, operands, sparsity.add(old, landed))
 
 
