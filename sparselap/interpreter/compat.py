@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -90,3 +91,13 @@ def vary(array: Any, over: frozenset[Any]) -> Any:
         return array
     lax: Any = jax.lax
     return lax.pcast(array, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, axes)
+
+
+def triton_call(types: Sequence[Any], opaque: bytes) -> Any:
+    """The custom call that launches a Triton kernel. It joined XLA's typed interface in 0.11."""
+    if jax.__version_info__ >= (0, 11):
+        return partial(jax.ffi.ffi_call("triton_kernel_call_ffi", types), opaque=opaque)
+    config: Any = opaque
+    return jax.ffi.ffi_call(
+        "triton_kernel_call", types, custom_call_api_version=2, legacy_backend_config=config
+    )

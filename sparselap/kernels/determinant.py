@@ -1,0 +1,43 @@
+"""The kernel for a determinant's traces. A program takes one matrix and a share of the directions,
+so M = J G is never stored. With u = J v, it writes  tr M  and  wᵀ u  for each direction, and sums
+
+    Σᵢⱼ (α Mᵢⱼ + 2 uᵢ wⱼ) Mⱼᵢ.
+"""
+
+from collections.abc import Sequence
+
+from sparselap.interpreter.graph import Value
+from sparselap.kernels.source import Axis, Tiling, padded
+from sparselap.kernels.writer import Writer
+
+_SHARE = 64  # At most this many directions for a program, so that a few walkers fill a GPU.
+
+
+def write(writer: Writer, values: Sequence[Value]) -> None:
+    """J is `(directions, matrices, n, n)`, and G, v, w and α have the matrices in front."""
+    jacobian, g, v, w, alpha = values
+    shares, matrices, rows, columns = map(Axis, "sbij", jacobian.shape)
+    inner, side = Axis("k", rows.size), padded(rows.size)
+    share = -(-shares.size // -(-shares.size // _SHARE))
+    warps = min(16, max(2, side // 8))
+    tilings = [
+        Tiling.of(count, stages, s=share, i=side, j=side, k=min(side, depth))
+        for count, stages, depth in ((warps, 1, 64 if side <= 64 else 16), (warps, 2, 16), (4, 1, 16))
+    ]
+    writer.start(tilings, matrices, shares)
+    b, i, j = writer.along(matrices), writer.along(rows, 0), writer.along(columns, 1)
+    w_i, w_j, scale = writer.read(w, (b, i)), writer.read(w, (b, j)), writer.read(alpha, (b,))
+    square = writer.let("tl.zeros((I, 1), tl.float32)")
+    with writer.directions(shares) as d:
+        m, u = writer.zeros(rows, columns), writer.let("tl.zeros((I, 1), tl.float32)")
+        with writer.loop(inner):
+            across, down = writer.along(inner, 1), writer.along(inner, 0)
+            left = writer.filled(writer.read(jacobian, (d, b, i, across)), i, across)
+            writer.dot(left, writer.read_weights(g, (b, down, j), down), m, rows, columns, inner)
+            along_v = writer.cleared(writer.read(v, (b, across)), across)
+            writer.line(f"{u} += tl.sum({left} * {along_v}, 1, keep_dims=True)")
+        terms = writer.cleared(f"({scale} * {m} + 2 * {u} * {w_j}) * tl.trans({m})", i, j)
+        writer.line(f"{square} += tl.sum({terms}, 1, keep_dims=True)")
+        for tile in (f"tl.where({i} == {j}, {m}, 0.0)", f"{w_i} * {u}"):
+            writer.store(f"tl.sum({writer.cleared(tile, i)})", (d, b), jacobian.shape[:2])
+    writer.store(f"tl.sum({square})", (b,), (matrices.size,), shares)

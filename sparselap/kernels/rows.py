@@ -1,0 +1,162 @@
+"""The kernel for a row region: dots of dense Jacobians with weights, and what follows them within
+one row. A program holds one row's tile of directions × features in registers, from the dot on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from sparselap.interpreter.graph import Node, Value
+from sparselap.kernels import formulas
+from sparselap.kernels.formulas import Position
+from sparselap.kernels.indices import Index, unravel
+from sparselap.kernels.source import SMALLEST_TILE, Axis, Shape, Tiling, padded
+from sparselap.kernels.writer import DIRECTIONS, Writer
+
+# For each axis of a value: `d` for the directions, `r` for a part of the rows, `f` for a part of
+# the features, and `-` for one of size 1.
+Roles = str
+WIDEST = 1024  # A sum over features needs them all in one tile.
+_AREA = 2**14  # Of a tile that leaves 8 warps room for a few temporaries.
+
+
+class Space(NamedTuple):
+    d: int
+    r: int
+    f: int
+
+
+class Sum(NamedTuple):
+    """A node that sums `operand` over `axes`, perhaps after multiplying it by `factor`."""
+
+    operand: Value
+    axes: tuple[int, ...]
+    kept: tuple[int, ...]  # The operand's other axes, in the result's order.
+    factor: Value | None = None
+    factor_axes: tuple[int, ...] = ()  # The operand's axis for each of the factor's.
+
+
+def write(
+    writer: Writer,
+    space: Space,
+    roles: Mapping[Value, Roles],
+    nodes: Sequence[Node],
+    dots: Mapping[Node, int],
+    sums: Mapping[Node, Sum],
+    outputs: Sequence[Value],
+) -> None:
+    """`dots` says which operand is the weights. Each output is written as `(d, r, f)`."""
+    axes = {"d": Axis(DIRECTIONS, space.d), "r": Axis("r", space.r), "f": Axis("f", space.f)}
+    whole = any("d" not in _summed(x, roles) and "f" in _summed(x, roles) for x in sums.values())
+    writer.start(_tilings(space, whole, writer.precise), axes["r"], axes["d"], axes["f"])
+    at = {"r": writer.along(axes["r"]), "d": writer.along(axes["d"], 0)}
+    at["f"] = writer.along(axes["f"], 1)
+    tiles: dict[Value, str] = {}
+
+    def position(value: Value) -> Position:
+        return _position(value.shape, roles[value], at)
+
+    def read(value: Value, where: Sequence[Index]) -> str:
+        return tiles.get(value) or writer.read(value, where)
+
+    for node in nodes:
+        (result,) = node.outputs
+        if node in dots:
+            tile = _dot(writer, node, dots[node], position(result), axes)
+        elif total := sums.get(node):
+            tile, where = tiles[total.operand], position(total.operand)
+            if total.factor:
+                other = read(total.factor, [where[axis] for axis in total.factor_axes])
+                tile = writer.let(f"{tile} * {other}")
+            if role := next((x for x in "df" if x in _summed(total, roles)), None):
+                tile = writer.cleared(tile, at[role])
+                tile = writer.let(f"tl.sum({tile}, {'df'.index(role)}, keep_dims=True)")
+        elif text := formulas.formula(node):
+            tile = writer.let(text.format(*(read(x, position(result)) for x in node.inputs)))
+        else:
+            tile = tiles[node.inputs[0]]
+            if "f" in roles[result] and "f" not in roles[node.inputs[0]]:
+                tile = writer.let(f"tl.broadcast_to({tile}, (D, F))")
+        tiles[result] = tile
+    for value in outputs:
+        over_directions = value not in roles
+        like = sums[value.node].operand if value.node and over_directions else value
+        kept = [x for x in "drf" if x == "r" or (x in roles[like] and (x != "d" or like is value))]
+        shape = tuple(axes[role].size for role in kept)
+        where = tuple(at[role] for role in kept)
+        if len(kept) == 1:  # A scalar's address, for a tile of one element.
+            tiles[value] = writer.let(f"tl.sum({tiles[value]})")
+        writer.store(tiles[value], where, shape, axes["d"] if over_directions else None)
+
+
+def finish(
+    written: Array, value: Value, roles: Mapping[Value, Roles], sums: Mapping[Node, Sum]
+) -> Array:
+    """The output `value`, from what the kernel wrote."""
+    if value in roles:
+        return _restored(written, value.shape, roles[value])
+    assert value.node
+    operand, axes, kept, *_ = sums[value.node]
+    shape = [1 if x == "d" else n for x, n in zip(roles[operand], operand.shape, strict=True)]
+    rest = _restored(written, tuple(shape), roles[operand]).sum(axes, keepdims=True)
+    return rest.transpose(*axes, *kept).reshape(value.shape)
+
+
+def _restored(written: Array, shape: Shape, roles: Roles) -> Array:
+    order = sorted(range(len(shape)), key=lambda axis: "-drf".index(roles[axis]))
+    return written.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def _summed(total: Sum, roles: Mapping[Value, Roles]) -> set[str]:
+    return {roles[total.operand][axis] for axis in total.axes}
+
+
+def _position(shape: Shape, roles: Roles, at: Mapping[str, Index]) -> Position:
+    position = [Index()] * len(shape)
+    for role, index in at.items():
+        own = [axis for axis, x in enumerate(roles) if x == role]
+        for axis, part in zip(own, unravel(index, [shape[axis] for axis in own]), strict=True):
+            position[axis] = part
+    return tuple(position)
+
+
+def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str, Axis]) -> str:
+    inner, batch = node.params["dimension_numbers"]
+    sizes = [node.inputs[0].shape[axis] for axis in inner[0]]
+    k, total = Axis("k", math.prod(sizes)), writer.zeros(axes["d"], axes["f"])
+    with writer.loop(k):
+        free, tiles = iter(out[len(batch[0]) :]), {}
+        for i, operand in enumerate(node.inputs):
+            index = writer.along(k, 0 if i == side else 1)
+            known = dict(zip((*batch[i], *inner[i]), (*out[: len(batch[i])], *unravel(index, sizes)), strict=True))
+            at = tuple(known[a] if a in known else next(free) for a in range(len(operand.shape)))
+            if i == side:
+                tile = writer.read_weights(operand, at, index)
+                # Its load masks a ragged end, unless the inner axis is too short to be addressed.
+                tiles[i] = tile if k.size > 1 else writer.filled(tile, index, writer.along(axes["f"], 1))
+            else:
+                tile = writer.read(operand, at)
+                tiles[i] = writer.factor(writer.filled(tile, writer.along(axes["d"], 0), index))
+        writer.dot(tiles[1 - side], tiles[side], total, axes["d"], axes["f"], k)
+    return total
+
+
+def _tilings(space: Space, whole: bool, precise: bool) -> list[Tiling]:
+    """A tall tile reads the weights less often, and a wide one the Jacobian."""
+    wide = padded(space.f) if whole else min(padded(space.f), 256)
+    narrow = wide if whole else min(wide, 128)
+
+    def tiling(f: int, area: int, k: int, stages: int, most_warps: int = 8) -> Tiling:
+        d = min(max(area // f, SMALLEST_TILE), padded(space.d), 128)
+        return Tiling.of(most_warps if d * f > _AREA // 4 else 4, stages, d=d, f=f, k=k)
+
+    area, k = (_AREA // 2, 16) if precise else (_AREA, 32 if wide <= 256 else 16)
+    return [
+        tiling(wide, area, k, 3 if wide <= 256 else 2),
+        tiling(narrow, area, k, 2),
+        tiling(narrow, area // 2, 16, 2),
+        tiling(wide, 2 * area, k, 3, 16),
+        tiling(narrow, area // 4, 16, 1, 16),
+    ]
