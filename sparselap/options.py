@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Literal
 
 from sparselap import arguments
@@ -17,6 +18,7 @@ class Options:
     chunk_size: int | None = None
     jacobian_precision: JacobianPrecision = None
     axis_name: Hashable | None = None
+    kernels: bool = False
 
     def __post_init__(self) -> None:
         if not is_threshold(self.threshold):
@@ -40,4 +42,14 @@ class Options:
                 ValueError,
                 f"jacobian_precision={self.jacobian_precision!r} is not valid. Pass "
                 f"{' or '.join(map(repr, PRECISIONS))}, or None for the precision of the values.",
+            )
+        if not isinstance(self.kernels, bool):
+            raise arguments.error(
+                TypeError, f"kernels={self.kernels!r} is not valid. Pass True or False."
+            )
+        if self.kernels and not find_spec("triton"):
+            raise arguments.error(
+                ImportError,
+                "kernels=True needs Triton, which is not installed. Run "
+                '`pip install "sparselap[kernels]"`, or drop the option.',
             )

@@ -34,6 +34,7 @@ def second_order(
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
+    kernels: bool = False,
 ) -> Callable[..., PyTree[Array]]:
     """Transform `f` to return Σᵢⱼ aᵢⱼ ∂ᵢ∂ⱼ f + Σᵢ bᵢ ∂ᵢ f + c f for each output.
 
@@ -54,7 +55,7 @@ def second_order(
         sigma: `(D, r)`, or like the input with a last axis `r`, in place of `a = sigma @ sigma.T`.
             It costs `r` directions, not `D`.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
     if a is not None and sigma is not None:
         raise arguments.error(
             ValueError,
@@ -94,6 +95,7 @@ def hessian_diagonal(
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
+    kernels: bool = False,
 ) -> Callable[..., PyTree[Inexact[Array, "..."]]]:
     """Transform `f` to return ∂ᵢ² f for each input scalar.
 
@@ -104,7 +106,7 @@ def hessian_diagonal(
     the output's axes first. It takes a backward pass for each output element, so `f` may hold no
     `lax.while_loop`. The options are those of `laplacian`.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
         arguments.refuse_triples(call.inputs, "hessian_diagonal")
@@ -154,6 +156,7 @@ def stochastic_laplacian(
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
+    kernels: bool = False,
 ) -> Callable[..., PyTree[Array]]:
     """Transform `f` to return an unbiased estimate of each output's Laplacian.
 
@@ -183,7 +186,7 @@ def stochastic_laplacian(
         raise arguments.error(
             TypeError, f"key={key!r} is not one random key. Pass `jax.random.key(seed)`."
         ) from None
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
         arguments.refuse_triples(call.inputs, "stochastic_laplacian")

@@ -1,7 +1,8 @@
 """From a user's function and arguments to jets: trace it, seed the inputs, run the interpreter."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,11 +11,13 @@ import numpy as np
 from jax import Array
 
 from sparselap import arguments, custom_hessian, from_folx
-from sparselap.interpreter import compat, rules, schedule
+from sparselap.custom_hessian import attention
+from sparselap.interpreter import compat, regions, rules, schedule
 from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet
+from sparselap.interpreter.windows import Walk
 from sparselap.options import Options
 from sparselap.seeds import Seed
 from sparselap.sparsity import Directions, Ledger, Metric
@@ -22,9 +25,10 @@ from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
     (*custom_hessian.PATTERNS, *rules.PATTERNS),
-    rules.BY_NAME | custom_hessian.BY_NAME,
+    rules.BY_NAME | custom_hessian.BY_NAME | regions.RULES,
     rules.FALLBACK,
 )
+_WITH_OFFERS = replace(RULES, patterns=(attention.match, *RULES.patterns))
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,12 @@ class Call:
         )
         varying = frozenset.union(*axes)
         interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)
+        run: Walk = walk
+        if options.kernels:
+            from sparselap.fusion.rewrite import fused  # It imports Triton.
+
+            interpreter = replace(interpreter, rules=_WITH_OFFERS, kernels=True)
+            run = partial(fused, walk)
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with (
             jax.numpy_rank_promotion("allow"),
@@ -131,7 +141,7 @@ class Call:
             results = schedule.run(
                 adapt(interpreter),
                 graph,
-                walk,
+                run,
                 options.chunk_size,
                 options.axis_name,
                 values,

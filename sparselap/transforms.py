@@ -27,6 +27,7 @@ def forward_laplacian(
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
+    kernels: bool = False,
 ) -> Callable[..., PyTree[Triple | Array]]:
     """Transform `f` to return a `Triple` of value, Jacobian and Laplacian for each output.
 
@@ -53,8 +54,10 @@ def forward_laplacian(
             a constant matrix in that format, with sums in float32. Values are not affected.
         axis_name: An axis of an enclosing `jax.shard_map` or `jax.pmap`. Its devices, which all get
             the same arguments, split the dense Jacobians, and each returns the whole result.
+        kernels: On an NVIDIA GPU, runs dense layers, attention and determinants as fused Triton
+            kernels, which move far fewer bytes. It needs the `kernels` extra.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
         seeds = None if weights is None else arguments.per_input(weights, call.inputs, "weights")
@@ -73,6 +76,7 @@ def laplacian(
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
+    kernels: bool = False,
 ) -> Callable[..., PyTree[Array]]:
     """Transform `f` to return the Laplacian of each output; zeros for one without derivatives.
 
@@ -81,7 +85,7 @@ def laplacian(
 
     The options are those of `forward_laplacian`, but several positional arguments need `argnums`.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
         outputs, aux = call.propagate(options)
@@ -99,6 +103,7 @@ def value_grad_and_laplacian(
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
+    kernels: bool = False,
 ) -> Callable[..., Any]:
     """Transform a scalar `f` to return `(value, gradient, laplacian)`.
 
@@ -109,7 +114,7 @@ def value_grad_and_laplacian(
     options are those of `laplacian`; with `has_aux` the result is `((value, gradient,
     laplacian), aux)`.
     """
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
         arguments.refuse_triples(call.inputs, "value_grad_and_laplacian")
@@ -136,6 +141,7 @@ def kinetic_energy(
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
+    kernels: bool = False,
 ) -> Callable[..., PyTree[Inexact[Array, "*states"]]]:
     """Transform `log_psi` to return the kinetic energy -½ Σᵢ (∂ᵢ² log ψ + (∂ᵢ log ψ)²) / mᵢ.
 
@@ -151,7 +157,7 @@ def kinetic_energy(
             particle of an `x` of shape `(n, 3)` is `masses[:, None]`.
     """
     arguments.check_masses(masses)
-    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name)
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
         weights = [mass**-0.5 for mass in arguments.per_input(masses, call.inputs, "masses")]

@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.custom_hessian import lu
+from sparselap.custom_hessian.fused_traces import traces
 from sparselap.custom_hessian.recognition import matrix_axes
-from sparselap.custom_hessian.traces import Traces, local_axis, trace_of_product
+from sparselap.custom_hessian.traces import local_axis, trace_of_product
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
 from sparselap.interpreter.walk import Match, Site
@@ -45,7 +46,7 @@ def _det(site: Site, a: Jet, *, order: tuple[int, ...]) -> Jet:
     )
     # A determinant is linear in each row, so a direction that moves one row adds no curvature.
     if site.interpreter.second_order and local_axis(jacobian) is None:
-        t = Traces.of(site, jacobian, g, v, w, u)
+        t = traces(site, jacobian, g, v, w, u)
         parts = times(u, site.inner(t.g, t.g)), times(2, site.inner(t.g, t.h)), times(-1, t.square)
         laplacian = total(laplacian, times(c, total(*parts)))
     value = _with_slope(c * u, matrix, adjugate)

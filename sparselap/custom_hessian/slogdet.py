@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.custom_hessian import lu
+from sparselap.custom_hessian.fused_traces import traces
 from sparselap.custom_hessian.recognition import matrix_axes
-from sparselap.custom_hessian.traces import Traces, local_axis, trace_of_product
+from sparselap.custom_hessian.traces import local_axis, trace_of_product
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
 from sparselap.interpreter.walk import Match, Site
@@ -62,7 +63,7 @@ def _traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, A
         return sparsity.sum_over(own, [batch]), site.inner(own, own, spec("i,i->"))
     if not site.interpreter.second_order:
         return sparsity.contract(jacobian, inverse, spec("ij,ji->")), None
-    g, h, square = Traces.of(site, jacobian, *_split(inverse))
+    g, h, square = traces(site, jacobian, *_split(inverse))
     return sparsity.add(g, h), total(square, site.inner(h, h))
 
 

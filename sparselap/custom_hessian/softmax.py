@@ -52,12 +52,17 @@ def _logsumexp(site: Site, logits: Jet, *, axes: Axes) -> Jet:
 
 
 def match_softmax(node: Node) -> Match | None:
-    """exp(a) / Σ exp(a), or a `custom_jvp` function with that body and a softmax's rule."""
+    found = softmax_of(node)
+    return found and Match(partial(_softmax, axes=found.axes), [found.operand])
+
+
+def softmax_of(node: Node) -> "_Sum | None":
+    """The logits and the axes of exp(a) / Σ exp(a), or of a `custom_jvp` function with that body
+    and a softmax's rule."""
     if spelled := _spelled_softmax(node):
-        return Match(partial(_softmax, axes=spelled.axes), [spelled.operand])
-    if (axes := _custom_softmax(node)) is not None:
-        return Match(partial(_softmax, axes=axes), node.inputs)
-    return None
+        return spelled
+    axes = _custom_softmax(node)
+    return None if axes is None else _Sum(node.inputs[0], axes)
 
 
 def match_logsumexp(node: Node) -> Match | None:

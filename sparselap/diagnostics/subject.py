@@ -100,7 +100,9 @@ class Subject:
     ) -> Any:
         """The jaxpr of `read(outputs)` under an adapted interpreter, without default windows."""
         chunk_size = self.options["chunk_size"] or ONE_WINDOW
-        options = Options(self.options["sparsity_threshold"], chunk_size)
+        options = Options(
+            self.options["sparsity_threshold"], chunk_size, kernels=self.options["kernels"]
+        )
 
         def run(inputs: list[Array], constants: list[Array]) -> Any:
             call = self.call(inputs, constants)

@@ -122,7 +122,7 @@ def _as_suits_the_platform(interpreter: Interpreter, walk: Walk, walkers: int) -
         )
 
     return lax.platform_dependent(
-        cpu=lambda: in_windows(interpreter, walk, size),
+        cpu=lambda: in_windows(replace(interpreter, kernels=False), walk, size),
         default=lambda: list(map(densified, whole())),
     )
 

@@ -60,6 +60,9 @@ class Interpreter:
     second_order: bool = True  # Otherwise only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
+    kernels: bool = False  # Rules offer regions, and a later pass makes them kernels.
+    # `note(node, fused, text)` hears which kernel a node is in, or why it is in none.
+    note: Callable[[Node, bool, str], None] = lambda *_: None
 
     def run(
         self,

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import os
 import re
 import subprocess
 import tempfile
@@ -35,10 +36,9 @@ _interpreting = threading.Lock()  # The interpreter keeps its state in the modul
 class Built(NamedTuple):
     name: str
     ptx: str
-    cubin: bytes
     capability: int
     shared_bytes: int
-    spilled_bytes: int
+    spills: bool  # Inside a loop.
 
     @property
     def fits(self) -> bool:
@@ -78,16 +78,27 @@ def build(source: Source, tiling: Tiling, mapped: tuple[bool, ...], capability: 
         },
     )
     ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
-    spilled = re.findall(r"STACK:(\d+)", dumped(cubin, "-res-usage"))
-    return Built(compiled.name, ptx, cubin, capability, compiled.metadata.shared, int(spilled[0]))
+    return Built(compiled.name, ptx, capability, compiled.metadata.shared, _spills(cubin))
 
 
-def dumped(cubin: bytes, option: str) -> str:
+def _spills(cubin: bytes) -> bool:
+    """Whether local memory is read or written between a branch and an earlier target."""
+    if "STACK:0" in _dumped(cubin, "-res-usage"):
+        return False
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dumped(cubin, "-sass"))
+    jumps = ((at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in code)
+    loops = [range(int(target[1], 16), int(at, 16)) for at, target in jumps if target]
+    local = [int(at, 16) for at, text in code if re.search(r"\b(LDL|STL)\b", text)]
+    return any(at in loop for at in local for loop in loops)
+
+
+def _dumped(cubin: bytes, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.check_output(command, text=True)
+        tools = {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+        return subprocess.check_output(command, text=True, env=os.environ | tools)
 
 
 def interpret(

@@ -22,7 +22,11 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
     warps = min(16, max(2, side // 8))
     tilings = [
         Tiling.of(count, stages, s=share, i=side, j=side, k=min(side, depth))
-        for count, stages, depth in ((warps, 1, 64 if side <= 64 else 16), (warps, 2, 16), (4, 1, 16))
+        for count, stages, depth in (
+            (warps, 1, 64 if side <= 64 else 16),
+            (warps, 2, 16),
+            (4, 1, 16),
+        )
     ]
     writer.start(tilings, matrices, shares)
     b, i, j = writer.along(matrices), writer.along(rows, 0), writer.along(columns, 1)

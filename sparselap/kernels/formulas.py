@@ -86,5 +86,9 @@ def moved_from(value: Value, position: Position) -> Position:
             return tuple(index.stretched(int(n), int(start)) for index, n, start in cuts)
         case "split":
             axis, start = params["axis"], sum(params["sizes"][: node.outputs.index(value)])
-            return (*position[:axis], position[axis].stretched(1, int(start)), *position[axis + 1 :])
+            return (
+                *position[:axis],
+                position[axis].stretched(1, int(start)),
+                *position[axis + 1 :],
+            )
     return unravel(ravel(position, value.shape), node.inputs[0].shape)

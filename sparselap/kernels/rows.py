@@ -77,7 +77,8 @@ def write(
             tile = writer.let(text.format(*(read(x, position(result)) for x in node.inputs)))
         else:
             tile = tiles[node.inputs[0]]
-            if "f" in roles[result] and "f" not in roles[node.inputs[0]]:
+        if node not in dots and "f" in roles.get(result, ""):
+            if not any("f" in roles[x] for x in node.inputs if x in tiles):
                 tile = writer.let(f"tl.broadcast_to({tile}, (D, F))")
         tiles[result] = tile
     for value in outputs:
@@ -130,12 +131,20 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
         free, tiles = iter(out[len(batch[0]) :]), {}
         for i, operand in enumerate(node.inputs):
             index = writer.along(k, 0 if i == side else 1)
-            known = dict(zip((*batch[i], *inner[i]), (*out[: len(batch[i])], *unravel(index, sizes)), strict=True))
+            known = dict(
+                zip(
+                    (*batch[i], *inner[i]),
+                    (*out[: len(batch[i])], *unravel(index, sizes)),
+                    strict=True,
+                )
+            )
             at = tuple(known[a] if a in known else next(free) for a in range(len(operand.shape)))
             if i == side:
                 tile = writer.read_weights(operand, at, index)
                 # Its load masks a ragged end, unless the inner axis is too short to be addressed.
-                tiles[i] = tile if k.size > 1 else writer.filled(tile, index, writer.along(axes["f"], 1))
+                tiles[i] = (
+                    tile if k.size > 1 else writer.filled(tile, index, writer.along(axes["f"], 1))
+                )
             else:
                 tile = writer.read(operand, at)
                 tiles[i] = writer.factor(writer.filled(tile, writer.along(axes["d"], 0), index))

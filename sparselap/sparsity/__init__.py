@@ -41,6 +41,7 @@ from sparselap.sparsity.hubs import (
     width,
 )
 from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
+from sparselap.sparsity.portable import is_portable, portable
 from sparselap.sparsity.products import Contraction, unrolled_sum
 from sparselap.sparsity.segments import Routes, sum_into
 
@@ -76,7 +77,9 @@ __all__ = [
     "inner",
     "is_dense",
     "is_local",
+    "is_portable",
     "is_threshold",
+    "portable",
     "real_part",
     "reshape",
     "scale",

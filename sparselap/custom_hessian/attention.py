@@ -1,0 +1,181 @@
+"""Attention, offered to a kernel as one step from q, k, v and the biases to the output.
+
+The region gives the Jacobian and the part of the Laplacian that is quadratic in Jacobians. What is
+linear in the operands' Laplacians is a plain JVP.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sparselap import sparsity
+from sparselap.custom_hessian.attention_graph import Attention, Labels, find
+from sparselap.interpreter.graph import Node, Value, is_inexact, replay
+from sparselap.interpreter.jet import Jet, total
+from sparselap.interpreter.offers import is_precise, obstacle, offered
+from sparselap.interpreter.static import static_value
+from sparselap.interpreter.walk import Match, Site, plain
+from sparselap.sparsity import Jacobian
+
+_MOST_KEYS = 512  # A program holds all the keys of 16 queries at least.
+_D = "directions"
+
+
+class _SparseOutputError(Exception):
+    """A kernel writes a dense Jacobian, where the plain rules keep this one sparse."""
+
+
+def match(node: Node) -> Match | None:
+    if not (found := find(node)):
+        return None
+    read = (x for inner in found.nodes for x in inner.inputs if x.node not in found.nodes)
+    operands = list(dict.fromkeys(x for x in read if x.constant is None or not x.static))
+    return Match(partial(_attention, found=found, inputs=operands), operands)
+
+
+def _attention(site: Site, *jets: Jet, found: Attention, inputs: Sequence[Value]) -> Any:
+    rules = site.interpreter.rules
+    others = replace(rules, patterns=[x for x in rules.patterns if x is not match])
+    site = replace(site, interpreter=replace(site.interpreter, rules=others))
+    reason = obstacle(site, [jet.jacobian for jet in jets if jet.tracked])
+    if any(jet.vanishes for jet in jets):
+        reason = "it is part of a derivative rule"
+    if not reason and math.prod(found.sizes[x] for x in found.group("pv", "o")) > _MOST_KEYS:
+        reason = f"attention has more than {_MOST_KEYS} keys"
+    if not reason and site.interpreter.kernels:
+        try:
+            return _fused(site, dict(zip(inputs, jets, strict=True)), found)
+        except _SparseOutputError:
+            reason = "its Jacobian stays sparse"
+    if reason:
+        site.interpreter.note(site.node, False, reason)
+    jaxpr = jax.make_jaxpr(partial(_output, found, {}, inputs))(*(x.aval for x in inputs))
+    return site.call(jaxpr, list(map(plain, jets)), inputs)
+
+
+def _output(found: Attention, env: Mapping[Value, Any], inputs: Any, *arrays: Array) -> Array:
+    env = {**env, **dict(zip(inputs, arrays, strict=True))}
+    return replay(found.nodes, env, found.nodes[-1].outputs)[0]
+
+
+def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
+    directions = site.interpreter.directions
+    # The body's masks follow from static conditions, so these are not operands that may change.
+    fixed = {x: static_value(x) for x in jets if x.static and not is_inexact(x.aval)}
+    inputs = [x for x in jets if x not in fixed]
+    moving = [x for x in inputs if jets[x].tracked]
+    axes = _Axes(found, directions.slots)
+    out, result = found.arranged["o"], (axes.queries, axes.heads, axes.features)
+    precise = is_precise(found.nodes[0]) or is_precise(found.nodes[-1])
+    mix = partial(
+        jnp.einsum, "hnm,hmg->nhg", precision=lax.Precision("highest" if precise else "default")
+    )
+
+    def body(site: Site, jacobians: list[Jacobian], arrays: list[Array]) -> Sequence[Array]:
+        own = dict(zip(moving, jacobians, strict=True))
+        items = [Jet(a, own[x]) if x in own else a for x, a in zip(inputs, arrays, strict=True)]
+        (y,) = site.call(jax.make_jaxpr(partial(_output, found, fixed, inputs))(*arrays), items)
+        if not (isinstance(y, Jet) and sparsity.is_dense(y.jacobian)):
+            raise _SparseOutputError
+        jacobian = axes.grouped(sparsity.densify(y.jacobian), (_D, *out), (_D,), *result)
+        return [jacobian, axes.grouped(y.full_laplacian(), out, *result)]
+
+    def prepare(jacobians: list[Jacobian], arrays: list[Array]) -> Any:
+        env = fixed | dict(zip(inputs, arrays, strict=True))
+        dense = {x: sparsity.densify(j) for x, j in zip(moving, jacobians, strict=True)}
+        return _arrays(found, axes, env, dense)
+
+    def finish(written: Sequence[Array], kept: Sequence[Array]) -> Sequence[Array]:
+        (jacobian, t, cross), (p, v) = written, kept
+        centred = p * (t - (p * t).sum(-1, keepdims=True))
+        return [jacobian, mix(centred, v) + 2 * cross.swapaxes(0, 1)]
+
+    operands = [jets[x].jacobian for x in moving], [jets[x].value for x in inputs]
+    jacobian, square = offered(site, "attention", precise, operands, body, prepare, finish)
+    jacobian = axes.restored(jacobian, (_D, *out), (_D,), *result)
+    square = directions.extrapolated(axes.restored(square, out, *result))
+    curved = {x: jet.laplacian for x, jet in jets.items() if jet.laplacian is not None}
+    values = {x: jet.value for x, jet in jets.items()}
+    fn = partial(_output, found, values, curved)
+    linear = jax.jvp(fn, [values[x] for x in curved], [*curved.values()])[1] if curved else None
+    return Jet(site.value, sparsity.from_dense(directions, jacobian), total(square, linear))
+
+
+class _Axes:
+    """The kernel's axes, each as the labels that it joins."""
+
+    def __init__(self, found: Attention, slots: int) -> None:
+        self.sizes = {**found.sizes, _D: slots, None: 1}
+        self.queries, self.keys = found.group("op", "kv"), found.group("pv", "o")
+        self.inner, self.features = found.group("qk", "p"), found.group("ov", "p")
+        self.heads = tuple(x for x in found.group("op") if x not in self.queries)
+
+    def grouped(self, array: Any, labels: Labels, *groups: Labels) -> Array:
+        """`array`, which may be constant along some axes, with one axis for each group."""
+        order = [x for group in groups for x in group]
+        own = [x for x, n in zip(labels, np.shape(array), strict=False) if n != 1]
+        array = jnp.squeeze(array).transpose(np.argsort([order.index(x) for x in own]).tolist())
+        shape = [self.sizes[x] for x in order]
+        array = lax.broadcast_in_dim(array, shape, sorted(map(order.index, own)))
+        return array.reshape([math.prod(map(self.sizes.__getitem__, group)) for group in groups])
+
+    def restored(self, array: Array, labels: Labels, *groups: Labels) -> Array:
+        order = [x for group in groups for x in group]
+        array = array.reshape([self.sizes[x] for x in order])
+        array = array.transpose([order.index(x) for x in labels if x is not None])
+        return array.reshape([self.sizes[x] for x in labels])
+
+
+def _arrays(
+    found: Attention, axes: _Axes, env: Mapping[Value, Any], dense: Mapping[Value, Array]
+) -> tuple[list[Array], list[Array]]:
+    """What the kernel reads, and p and v for the step after it."""
+    pairs = axes.heads, axes.queries, axes.keys
+    slots, dtype = axes.sizes[_D], found.p.dtype
+
+    def value(x: Value, labels: Labels, *groups: Labels) -> Array:
+        return axes.grouped(jnp.asarray(env.get(x, x.constant), x.dtype), labels, *groups)
+
+    def jacobian(x: Value, labels: Labels, *groups: Labels) -> Array:
+        array = dense.get(x, jnp.zeros(slots, dtype))
+        return axes.grouped(array, (_D, *labels), (_D,), *groups)
+
+    gain, bias = jnp.ones((), dtype), None  # The logits' Jacobian is gain · J(q kᵀ) + bias.
+    for node, side in found.steps:
+        labels, other = (
+            found.labels[node],
+            node.inputs[(3 if node.name == "select_n" else 1) - side],
+        )
+        extra = jacobian(other, labels, *pairs) if other in dense else None
+        if node.name in ("mul", "div"):
+            factor = value(other, labels, *pairs) if other.shape else env.get(other, other.constant)
+            factor = factor if node.name == "mul" else 1 / jnp.asarray(factor, dtype)
+            gain, bias = gain * factor, None if bias is None else bias * factor
+            continue
+        if node.name == "select_n":
+            chosen = value(node.inputs[0], labels, *pairs) == (side == 2)
+            gain = jnp.where(chosen, gain, 0)
+            bias = None if bias is None else jnp.where(chosen, bias, 0)
+            extra = None if extra is None else jnp.where(chosen, 0, extra)
+        elif node.name == "sub" and side:
+            gain, bias = -gain, None if bias is None else -bias
+        elif node.name == "sub" and extra is not None:
+            extra = -extra
+        bias = total(bias, extra)
+    (weights,) = replay(found.nodes[:-1], env, [found.p])
+    p = axes.grouped(weights, found.arranged["p"], *pairs)
+    three = [
+        (found.q, found.arranged["q"], axes.heads, axes.queries, axes.inner),
+        (found.k, found.arranged["k"], axes.heads, axes.keys, axes.inner),
+        (found.v, found.arranged["v"], axes.heads, axes.keys, axes.features),
+    ]
+    q, k, v = (value(*x) for x in three)
+    arrays = [q, k, v, p, jnp.broadcast_to(gain, p.shape), *(jacobian(*x) for x in three)]
+    return [*arrays, *([] if bias is None else [bias])], [p, v]

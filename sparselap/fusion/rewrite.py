@@ -1,0 +1,239 @@
+"""The pass that turns a walk's equations into regions, and runs the result."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
+
+from sparselap.fusion import rows
+from sparselap.fusion.plan import Fused
+from sparselap.interpreter import compat, regions
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.offers import Offer
+from sparselap.interpreter.walk import Interpreter
+from sparselap.interpreter.windows import CONTROL_FLOW, Walk
+from sparselap.kernels import attention, determinant, formulas
+from sparselap.kernels import rows as row_kernel
+from sparselap.kernels.writer import Writer, is_concrete
+
+_OFFERED = {"attention": attention.write, "determinant": determinant.write}
+_CHEAP = 1.25  # Several kernels may each recompute a value that reads this many times its size.
+
+
+@dataclass(eq=False)
+class _Region:
+    """Stands in for the nodes that make `outputs`."""
+
+    node: Node  # It lends its line.
+    inputs: list[Value]
+    outputs: Sequence[Value]
+    plan: Fused
+
+
+def fused(walk: Walk, interpreter: Interpreter) -> list[Any]:
+    """`walk(interpreter)`, with regions."""
+    if not interpreter.kernels:
+        return walk(interpreter)
+    jaxpr, shapes = jax.make_jaxpr(lambda: walk(interpreter), return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(shapes), _rewritten(interpreter, jaxpr))
+
+
+def _rewritten(interpreter: Interpreter, jaxpr: Any, *arrays: Array) -> list[Any]:
+    graph = flatten(jaxpr, [Value(var.aval) for var in compat.opened(jaxpr)[0].invars])
+    nodes = _without_repeats(graph)
+    for node in nodes:
+        if node.name in CONTROL_FLOW:
+            params = jax.tree.map(partial(_nested, interpreter), node.params)
+            node.eqn = node.eqn.replace(params=params)
+    made = {x: region for region in _regions(interpreter, nodes) for x in region.outputs}
+    effects = [node for node in nodes if node.eqn.effects]
+    steps = _in_order([*effects, *(made.get(x, x.node) for x in graph.outputs)], made)
+    read = [*(x for step in steps for x in step.inputs), *graph.outputs]
+    stored = list(dict.fromkeys(x for x in read if isinstance(x.constant, Array)))
+    # One `jit` frees arrays as it goes, and compiles once, even if the caller has none.
+    run = jax.jit(partial(_run, steps, [*graph.inputs, *stored], graph.outputs))
+    return run(*arrays, *(x.constant for x in stored))
+
+
+def _nested(interpreter: Interpreter, param: Any) -> Any:
+    if not hasattr(param, "eqns"):
+        return param
+    avals = [var.aval for var in compat.opened(param)[0].invars]
+    # The `jit` keeps the constants inside, since the enclosing equation has no operands for them.
+    jaxpr = jax.make_jaxpr(jax.jit(partial(_rewritten, interpreter, param)))(*avals)
+    return jaxpr if hasattr(param, "consts") else jaxpr.jaxpr
+
+
+def _without_repeats(graph: Graph) -> list[Node]:
+    """Rules multiply out one lazy term again for each use, and a region would store each copy."""
+    seen: dict[Hashable, Sequence[Value]] = {}
+    same: dict[Value, Value] = {}
+    nodes = []
+
+    def key(value: Value) -> Hashable:
+        scalar = is_concrete(value) and not value.shape
+        if scalar:
+            return value.aval, np.asarray(value.constant, value.dtype).tobytes()
+        return value if value.constant is None else id(value.constant)
+
+    for node in graph.nodes:
+        node.inputs = [same.get(x, x) for x in node.inputs]
+        if formulas.is_elemental(node):
+            name = node.name, repr(node.params), *map(key, node.inputs)
+            if (first := seen.setdefault(name, node.outputs)) is not node.outputs:
+                same.update(zip(node.outputs, first, strict=True))
+                continue
+        nodes.append(node)
+    graph.outputs = [same.get(x, x) for x in graph.outputs]
+    for value in (x for node in nodes for x in (*node.inputs, *node.outputs)):
+        value.users = []
+    for user, values in (*((node, node.inputs) for node in nodes), (None, graph.outputs)):
+        for value in dict.fromkeys(values):
+            value.users.append(user)
+    return nodes
+
+
+def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Region]:
+    found = rows.find(
+        nodes,
+        interpreter.directions.slots,
+        _reads(nodes, set()).__getitem__,
+        lambda node, reason: interpreter.note(node, False, reason),
+    )
+    stored = {x for region in found for x in region.outputs}
+    inside = {node for region in found for node in region.nodes}
+    reads = _reads(nodes, stored)
+
+    def is_stored(value: Value) -> bool:
+        shared = len(value.users) > 1 and value.node not in inside and value in reads
+        return value in stored or (shared and reads[value] > _CHEAP * math.prod(value.shape))
+
+    for region in found:
+        first = region.nodes[0]
+        writer = Writer("sparselap_rows", region.precise, is_stored)
+        parts = region.roles, region.nodes, region.dots, region.sums, region.outputs
+        row_kernel.write(writer, region.space, *parts)
+        work = [x for x in (*region.nodes, *writer.absorbed) if x.name not in formulas.MOVES]
+        if len(work) == 1 and not region.precise:
+            interpreter.note(first, False, "nothing follows this dot, so XLA's own is as fast")
+            continue
+        for node in region.nodes:
+            interpreter.note(node, True, "rows")
+        after = partial(_finish_rows, region)
+        yield _region(first, writer, region.nodes, region.outputs, [], after)
+    for node in nodes:
+        if node.name == regions.NAME and isinstance(offer := node.params["plan"], Offer):
+            prepared = flatten(offer.prepare, node.inputs, node)
+            count = len(prepared.outputs) - offer.kept
+            if node.params["mapped"] or not all(map(formulas.fits, prepared.outputs)):
+                interpreter.note(node, False, "an array has over 2³¹ elements for one walker")
+                continue
+            writer = Writer(f"sparselap_{offer.kernel}", offer.precise, is_stored)
+            _OFFERED[offer.kernel](writer, prepared.outputs[:count])
+            interpreter.note(node, True, offer.kernel)
+            kept = prepared.outputs[count:]
+            yield _region(node, writer, [node, *prepared.nodes], node.outputs, kept, offer.finish)
+
+
+def _finish_rows(region: rows.Rows, written: Sequence[Array], _: Any) -> list[Array]:
+    pairs = zip(written, region.outputs, strict=True)
+    return [row_kernel.finish(y, value, region.roles, region.sums) for y, value in pairs]
+
+
+class _Reads(dict[Value, int]):
+    def __missing__(self, value: Value) -> int:
+        return math.prod(value.shape)
+
+
+def _reads(nodes: Iterable[Node], stored: set[Value]) -> Mapping[Value, int]:
+    """How many elements come from memory if a value is recomputed as far back as it can be."""
+    leaves: dict[Value, frozenset[Value]] = {}
+    reads = _Reads()
+    for node in filter(formulas.is_elemental, nodes):
+        own = frozenset().union(*(leaves.get(x, [x]) for x in node.inputs))
+        count = sum(math.prod(x.shape) for x in own)
+        for value in set(node.outputs) - stored:
+            size = math.prod(value.shape)
+            reads[value] = min(count, size) if node.name in formulas.MOVES else count
+            if count <= _CHEAP * size or len(value.users) == 1:
+                leaves[value] = own
+    return reads
+
+
+def _region(
+    node: Node,
+    writer: Writer,
+    nodes: Sequence[Node],
+    outputs: Sequence[Value],
+    kept: Sequence[Value],
+    after: Callable[..., Sequence[Array]],
+) -> _Region:
+    inside = {*nodes, *writer.absorbed}
+    loaded = [operand.value for operand in writer.operands]
+    body, before = (
+        _in_order([x.node for x in wanted], {}, inside) for wanted in (outputs, [*loaded, *kept])
+    )
+    read = [*(x for step in (*body, *before) for x in step.inputs), *loaded, *kept]
+    # Masks and indices stay inside, where a trial on random operands leaves them alone.
+    fixed = {x for x in read if is_concrete(x) and not (x.shape and is_inexact(x.aval))}
+    inputs = list(dict.fromkeys(x for x in read if x.node not in inside and x not in fixed))
+
+    def prepare(*arrays: Array) -> list[Array]:
+        values = _run(before, inputs, [*loaded, *kept], *arrays)
+        pairs = zip(values, writer.operands, strict=False)
+        return [*(jax.numpy.transpose(x, own.order) for x, own in pairs), *values[len(loaded) :]]
+
+    plain, prepared = (
+        jax.make_jaxpr(fn)(*(x.aval for x in inputs))
+        for fn in (partial(_run, body, inputs, outputs, opened=True), prepare)
+    )
+    return _Region(
+        node, inputs, outputs, Fused(writer.source(), plain, prepared, after, node.location)
+    )
+
+
+def _in_order(
+    last: Sequence[Node | _Region | None],
+    made: Mapping[Value, _Region],
+    within: set[Node] | None = None,
+) -> list[Any]:
+    """`last`, each after all that it needs."""
+    done: dict[Node | _Region, None] = {}
+    pending = [(step, False) for step in reversed(last)]
+    while pending:
+        step, ready = pending.pop()
+        if step is None or step in done or (within is not None and step not in within):
+            continue
+        if ready:
+            done[step] = None
+        else:
+            pending += [(step, True), *((made.get(x, x.node), False) for x in step.inputs[::-1])]
+    return list(done)
+
+
+def _run(
+    steps: Iterable[Node | _Region],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    *arrays: Array,
+    opened: bool = False,
+) -> list[Any]:
+    """With `opened`, an offer runs as its body."""
+    env = dict(zip(inputs, arrays, strict=True))
+    for step in steps:
+        args = [env.get(x, x.constant) for x in step.inputs]
+        with (step.node if isinstance(step, _Region) else step).source():
+            if isinstance(step, _Region):
+                results = regions.bind(step.plan.body, step.plan, args)
+            elif opened and step.name == regions.NAME:
+                results = jaxpr_as_fun(step.params["body"])(*args)
+            else:
+                results = step.bind(*args)
+        env.update(zip(step.outputs, results, strict=True))
+    return [env.get(x, x.constant) for x in outputs]
