@@ -129,7 +129,7 @@ def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Regio
         yield _region(first, writer, region.nodes, region.outputs, [], after)
     for node in nodes:
         if node.name == regions.NAME and isinstance(offer := node.params["plan"], Offer):
-            prepared = flatten(offer.prepare, node.inputs, node)
+            prepared = _attached(offer.prepare, node)
             count = len(prepared.outputs) - offer.kept
             if node.params["mapped"] or not all(map(formulas.fits, prepared.outputs)):
                 interpreter.note(node, False, "an array has over 2³¹ elements for one walker")
@@ -139,6 +139,15 @@ def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Regio
             interpreter.note(node, True, offer.kernel)
             kept = prepared.outputs[count:]
             yield _region(node, writer, [node, *prepared.nodes], node.outputs, kept, offer.finish)
+
+
+def _attached(jaxpr: Any, node: Node) -> Graph:
+    """The graph of a function of `node`'s inputs, in which a kernel can look upstream of those."""
+    graph = flatten(jaxpr, [Value(x.aval) for x in node.inputs], node)
+    outer = dict(zip(graph.inputs, node.inputs, strict=True))
+    for inner in graph.nodes:
+        inner.inputs = [outer.get(x, x) for x in inner.inputs]
+    return Graph(node.inputs, graph.nodes, [outer.get(x, x) for x in graph.outputs])
 
 
 def _finish_rows(region: rows.Rows, written: Sequence[Array], _: Any) -> list[Array]:

@@ -77,9 +77,9 @@ def write(
             tile = writer.let(text.format(*(read(x, position(result)) for x in node.inputs)))
         else:
             tile = tiles[node.inputs[0]]
-        if node not in dots and "f" in roles.get(result, ""):
-            if not any("f" in roles[x] for x in node.inputs if x in tiles):
-                tile = writer.let(f"tl.broadcast_to({tile}, (D, F))")
+        narrow = not any("f" in roles[x] for x in node.inputs if x in tiles)
+        if narrow and node not in dots and "f" in roles.get(result, ""):
+            tile = writer.let(f"tl.broadcast_to({tile}, (D, F))")
         tiles[result] = tile
     for value in outputs:
         over_directions = value not in roles

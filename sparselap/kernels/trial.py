@@ -154,7 +154,7 @@ def try_out(
 
 
 def random_operands(candidate: Candidate, walkers: int) -> Iterator[Array]:
-    """Floats keep away from zero, since some are divisors. Integers are positions, so they are 0."""
+    """Floats keep away from zero, since some are divisors. Integers may be positions, so are 0."""
     rng = np.random.default_rng(0)
     for aval, own in candidate.operands:
         shape = (walkers, *aval.shape) if own else aval.shape
