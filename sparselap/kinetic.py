@@ -15,6 +15,8 @@ def kinetic(outputs: Any) -> Array:
     parts = list(outputs) if isinstance(outputs, tuple | list) and len(outputs) == 2 else [outputs]
     _check(outputs, [value_of(part) for part in parts])
     *phase, logarithm = parts
+    if phase and _varies(phase[0]):
+        _check_order(phase[0], logarithm)
     jets = [_log_phase(part) for part in phase if isinstance(part, Jet)]
     jets += [logarithm] if isinstance(logarithm, Jet) else []
     values = [value_of(part) for part in (logarithm, *jets)]
@@ -58,4 +60,26 @@ def _check(outputs: Any, values: list[Any]) -> None:
         TypeError,
         f"log_psi returned {found}. It must return log ψ as one floating array, or the pair "
         "(sign or phase, log|ψ|) with equal shapes; use `has_aux=True` for extra outputs.",
+    )
+
+
+def _varies(part: Jet | Array) -> bool:
+    return isinstance(part, Jet) and not (part.jacobian.is_zero and part.laplacian is None)
+
+
+def _check_order(first: Jet, second: Jet | Array) -> None:
+    """`logsumexp(return_sign=True)` returns (log|ψ|, sign), which would pass for an angle and a
+    logarithm."""
+    if not _varies(second):
+        found = "second part has no derivatives"
+    elif jnp.iscomplexobj(value_of(second)) and not jnp.iscomplexobj(first.value):
+        found = "second part is complex"
+    else:
+        return
+    raise arguments.error(
+        ValueError,
+        f"log_psi returned a pair whose first part has derivatives and whose {found}, but the "
+        "order is (sign or phase, log|ψ|). If the pair is (log|ψ|, sign), as from "
+        "`logsumexp(return_sign=True)`, swap it. If ψ is a pure phase, return log ψ as one complex "
+        "array: `1j * angle`, or `jnp.log(phase)`.",
     )

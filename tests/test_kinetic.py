@@ -30,11 +30,10 @@ def test_hookes_atom():
     "log_psi",
     [
         lambda r: 1j * r @ K,
-        lambda r: (jnp.exp(1j * r @ K), jnp.zeros(4)),
-        lambda r: (r @ K, jnp.zeros(4)),
+        lambda r: jnp.log(jnp.exp(1j * r @ K)),
         lambda r: [jnp.sign(jnp.cos(r @ K)), jnp.log(jnp.abs(jnp.cos(r @ K)))],
     ],
-    ids=["complex logarithm", "complex phase", "real angle", "standing wave"],
+    ids=["complex logarithm", "logarithm of a phase", "standing wave"],
 )
 def test_plane_waves_as_four_states(log_psi):
     assert_close(kinetic_energy(log_psi)(normal(3)), (K**2).sum(0) / 2)
@@ -78,3 +77,44 @@ def test_masses_follow_a_pytree_and_have_gradients():
 
 def test_constant_wave_function():
     assert kinetic_energy(lambda r: jnp.ones(2))(normal(3)).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("phase", [lambda angle: angle, lambda angle: jnp.exp(1j * angle)])
+def test_a_wave_packet_as_phase_and_logarithm(phase):
+    r = normal(3)
+    energy = kinetic_energy(lambda r: (phase(r @ K[:, 0]), -r @ r / 2))(r)
+    assert_close(energy, (3 - ((1j * K[:, 0] - r) ** 2).sum()) / 2)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize(
+    "log_psi",
+    [
+        lambda r: jax.nn.logsumexp(-(r**2), b=np.array([1, -2, 3]), return_sign=True),
+        lambda r: jax.nn.logsumexp(-(r**2), b=jnp.sign(r), return_sign=True),
+        lambda r: jax.nn.logsumexp(-(r**2), b=jnp.exp(1j * r), return_sign=True),
+        lambda r: jnp.linalg.slogdet(jnp.outer(r, r) + np.eye(3))[::-1],
+        lambda r: (r @ K, jnp.zeros(4)),
+    ],
+)
+def test_a_pair_in_the_wrong_order_is_refused(log_psi, chunk_size):
+    with pytest.raises(ValueError, match=r"test_kinetic.py:\d+: .*swap it.*pure phase"):
+        jax.eval_shape(kinetic_energy(log_psi, chunk_size=chunk_size), normal(3))
+
+
+@pytest.mark.core
+def test_a_complex_sign_is_a_phase_under_a_gradient_too():
+    def pair(k, r):
+        return jax.nn.logsumexp(-(r**2), b=jnp.exp(1j * k * r), return_sign=True)[::-1]
+
+    def whole(k, r):
+        return jnp.log(jnp.exp(1j * k * r - r**2).sum())
+
+    got, want = (
+        jax.jit(
+            lambda k, f=f: jax.jvp(lambda k: kinetic_energy(f, argnums=1)(k, normal(3)), [k], [k])
+        )
+        for f in (pair, whole)
+    )
+    assert_close(got(0.7), want(0.7))

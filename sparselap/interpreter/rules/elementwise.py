@@ -81,6 +81,21 @@ def _abs(site: Site, x: Jet) -> Any:
     return _piecewise_linear(site, x) if holomorphic else through_jvp(site, x)
 
 
+def _sign(site: Site, z: Jet) -> list[Jet | Any]:
+    """z / |z| for a complex z, which some releases of JAX give a zero derivative."""
+
+    def phase(z: Array) -> Array:
+        nonzero = jnp.where(z == 0, 1, z)
+        return jnp.where(z == 0, 0, nonzero / jnp.abs(nonzero))
+
+    return site.interpret(phase, z)
+
+
+def _fma(site: Site, *operands: Jet) -> Jet:
+    (result,) = site.interpret(lambda a, b, c: a * b + c, *operands)
+    return Jet(site.value, result.jacobian, result.laplacian)
+
+
 def _apply(node: Node, *args: Any) -> Array:
     return node.bind(*args)[0]
 
@@ -135,5 +150,5 @@ def _replay(nodes: Sequence[Node], operands: Sequence[Value], *args: Any) -> Arr
 RULES: dict[str, Rule] = (
     dict.fromkeys(_SMOOTH, _smooth)
     | dict.fromkeys(("max", "min", "clamp"), partial(_piecewise_linear, selects=True))
-    | {"abs": _abs, "rem": _piecewise_linear}
+    | {"abs": _abs, "fma": _fma, "sign": _sign, "rem": _piecewise_linear}
 )
