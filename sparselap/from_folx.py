@@ -4,6 +4,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from sparselap import arguments
@@ -51,12 +52,14 @@ def missing_attribute(name: str) -> NoReturn:
 
 
 def check_weights_keyword(f: Callable[..., Any]) -> None:
-    """folx takes `weights` in the call, where sparselap passes every keyword on to `f`."""
-    try:
-        inspect.signature(f).bind_partial(weights=None)
-    except TypeError:
-        raise arguments.error(
-            TypeError,
-            "the function takes no keyword `weights`. To weight the inputs, give it to the "
-            "transform: `forward_laplacian(f, weights=w)(x)`.",
-        ) from None
+    """folx takes `weights` in the call, where sparselap passes every keyword on to `f`, whose
+    `**kwargs` would swallow it."""
+    with suppress(TypeError, ValueError):  # Not every callable has a signature.
+        if "weights" in inspect.signature(f).parameters:
+            return
+    raise arguments.error(
+        TypeError,
+        "the function has no parameter called `weights`. To weight the inputs, give it to the "
+        "transform: `forward_laplacian(f, weights=w)(x)`. If it is meant for the function's "
+        "`**kwargs`, bind it with `functools.partial`.",
+    )

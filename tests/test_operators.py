@@ -100,7 +100,8 @@ def test_attributes_of_folx_point_to_their_replacements():
     assert not hasattr(sparselap, "register_function") and not hasattr(sparselap, "misspelt")
 
 
-def test_weights_in_the_call_point_to_the_option():
+@pytest.mark.parametrize("f", [lambda x: x, lambda x, **kwargs: x])
+def test_weights_in_the_call_point_to_the_option(f):
     with pytest.raises(TypeError, match=r"test_operators.py:\d+: .*\(f, weights=w\)"):
-        sparselap.forward_laplacian(lambda x: x)(X, weights=2.0)
+        sparselap.forward_laplacian(f)(X, weights=2.0)
     assert sparselap.laplacian(lambda x, weights: weights * x**2)(1.0, weights=3.0) == 6
