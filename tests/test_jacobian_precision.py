@@ -64,3 +64,24 @@ def test_complex_products_keep_their_imaginary_part():
 def test_bad_name():
     with pytest.raises(ValueError, match=r"precision.py:\d+: .*'tensorfloat32' or 'bfloat16'"):
         sparselap.laplacian(network, jacobian_precision="float16")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("options", [{}, {"threshold": 0}, {"threshold": 0, "chunk_size": 4}])
+@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_pair_of_precisions_turns_with_its_operands(side, rows, options):
+    w, pair = normal(rows, 7), (lax.Precision.HIGHEST, lax.Precision.DEFAULT)
+
+    def f(x):
+        h = jnp.tanh(x * x.sum())
+        return jnp.tanh(lax.dot(*[(w, h), (h.T, w.T)][side], precision=pair)).sum()
+
+    given = [
+        precision
+        for eqn in equations(traced(f, X, **options))
+        if eqn.primitive.name == "dot_general"
+        for var, precision in zip(eqn.invars, eqn.params["precision"], strict=True)
+        if sorted(var.aval.shape) == sorted(w.shape)
+    ]
+    assert len(given) >= 3 and set(given) == {pair[side]}

@@ -30,7 +30,7 @@ def contract(jacobian: Jacobian, constant: Array | None, spec: Contraction) -> J
     like = Jacobian(jacobian.directions, tuple(sizes[label] for label in spec.out), dtype)
     if jacobian.is_zero or 0 in sizes.values():
         return like
-    constants = [] if constant is None else [Factor.of(jnp.asarray(constant), spec.right)]
+    constants = [] if constant is None else [Factor.of(jnp.asarray(constant), spec.right, True)]
     spec = replace(spec, dtype=dtype)
     terms = (_contract(term, constants, spec, sizes, like.directions) for term in jacobian._terms)
     return summed(like, terms)

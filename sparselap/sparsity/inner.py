@@ -116,7 +116,9 @@ def _indexed_and_dense(
     """Pick from `b` the directions that `a` holds, unless making `a` dense is smaller."""
     assert a.mask
     if directions.window and not a.has_aliases:
-        dense = [Factor.of(x, (SLOT, *spec.right)) for x in (b.data, b.scale) if x is not None]
+        dense = [
+            Factor.of(x, (SLOT, *spec.right), True) for x in (b.data, b.scale) if x is not None
+        ]
         own = Factor.of(a.data, (SLOT, *spec.left))
         return multiply_in_window(a.mask.outline, own, dense, spec, sizes, directions)
     joint = _Joint(spec)
@@ -189,6 +191,10 @@ def _normalised(term: Term) -> Term:
 
 def _sum(a: Term, left: Labels, b: Term, right: Labels, spec: Contraction, sizes: Sizes) -> Array:
     # A dot's rule has just contracted `a.scale` with `b.data`, and XLA will reuse that product.
-    parts = ((a.scale, left), (b.data, right), (a.data, left), (b.scale, right))
-    factors = [Factor.of(part, (SLOT, *labels)) for part, labels in parts if part is not None]
+    parts = ((a.scale, False), (b.data, True), (a.data, False), (b.scale, True))
+    factors = [
+        Factor.of(part, (SLOT, *(right if side else left)), side)
+        for part, side in parts
+        if part is not None
+    ]
     return multiply_out(factors, spec.out, sizes | {SLOT: len(a.data)}, spec)

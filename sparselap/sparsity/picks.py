@@ -66,7 +66,8 @@ def multiply_in_window(
         ones = (None,) * len(rest)
         coordinates = {a: where[x][..., *ones] for a, x in enumerate(factor.labels) if x in where}
         kept = {axis: 2 + n for n, axis in enumerate(factor.axes(rest))}
-        return Factor(gather(factor.array, coordinates, kept, window.cut), (SLOT, _NTH, *rest))
+        array = gather(factor.array, coordinates, kept, window.cut)
+        return Factor(array, (SLOT, _NTH, *rest), factor.right)
 
     def short(factor: Factor) -> Factor:
         return Factor.of(*factor)

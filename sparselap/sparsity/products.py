@@ -37,7 +37,22 @@ class Contraction:
         return cls(left, right, out)
 
     def swapped(self) -> "Contraction":
-        return replace(self, left=self.right, right=self.left)
+        return replace(self.turned(), left=self.right, right=self.left)
+
+    def turned(self) -> "Contraction":
+        """With a precision that is given for each operand the other way round."""
+        precision = self.precision
+        if isinstance(precision, lax.DotAlgorithm):
+            left, right = precision.lhs_precision_type, precision.rhs_precision_type
+            precision = precision._replace(
+                lhs_precision_type=right,
+                rhs_precision_type=left,
+                lhs_component_count=precision.rhs_component_count,
+                rhs_component_count=precision.lhs_component_count,
+            )
+        elif isinstance(precision, tuple):
+            precision = precision[::-1]
+        return replace(self, precision=precision)
 
 
 class Factor(NamedTuple):
@@ -45,12 +60,13 @@ class Factor(NamedTuple):
 
     array: Array
     labels: Labels
+    right: bool = False  # It holds a part of the right operand, and takes that one's precision.
 
     @classmethod
-    def of(cls, array: Array, labels: Labels) -> "Factor":
+    def of(cls, array: Array, labels: Labels, right: bool = False) -> "Factor":
         long = [axis for axis, size in enumerate(array.shape) if size != 1]
         squeezed = array.reshape([array.shape[axis] for axis in long])
-        return cls(squeezed, tuple(labels[axis] for axis in long))
+        return cls(squeezed, tuple(labels[axis] for axis in long), right)
 
     def axes(self, labels: Sequence[Hashable]) -> list[int]:
         return [self.labels.index(label) for label in labels]
@@ -69,8 +85,8 @@ class Factor(NamedTuple):
             return self
         labels, (axis, *more) = tuple(x for x in self.labels if x in keep), dropped
         if more or self.labels[axis] != SLOT or not 1 < self.array.shape[axis] <= FEW:
-            return Factor(self.array.sum(dropped), labels)
-        return Factor(unrolled_sum(self.array, axis), labels)
+            return Factor(self.array.sum(dropped), labels, self.right)
+        return Factor(unrolled_sum(self.array, axis), labels, self.right)
 
 
 def unrolled_sum(array: Array, axis: int) -> Array:
@@ -104,14 +120,15 @@ def multiply_out(
             factors[i] = _cast(factor, options.dtype).summed(needed(i))
     while len(factors) > 1:
         i, j = min(combinations(range(len(factors)), 2), key=size)
-        factors[i] = _multiply(factors[i], factors[j], needed(i, j), options)
+        made = _multiply(factors[i], factors[j], needed(i, j), options)
+        factors[i] = made._replace(right=factors[i].right or factors[j].right)
         del factors[j]
     result = _cast(factors[0], options.dtype).arranged(out)
     return result if copies == 1 else result * copies
 
 
 def _cast(factor: Factor, dtype: np.dtype | None) -> Factor:
-    return factor if dtype is None else Factor(factor.array.astype(dtype), factor.labels)
+    return factor if dtype is None else factor._replace(array=factor.array.astype(dtype))
 
 
 def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -> Factor:
@@ -133,6 +150,7 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
         a, b = b, a
         inner.sort(key=lambda label: label == SLOT)  # The layout that other dots on `b` need.
     numbers = (a.axes(inner), b.axes(inner)), (a.axes(batch), b.axes(batch))
+    options = options.turned() if a.right and not b.right else options
     if options.operands is None:
         dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
     else:
