@@ -86,6 +86,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--runs must be at least 1")
     if options.walkers is not None and options.walkers < 1:
         parser.error("--walkers must be at least 1")
+    if options.memory_limit is not None and not options.memory_limit > 0:
+        parser.error("--memory-limit must be a positive number of GB")
     if min(options.folx_thresholds or [0]) < 0:
         parser.error("--folx-thresholds must not be negative")
     if options.deadline is not None and not options.deadline > 0:

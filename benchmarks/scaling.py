@@ -92,6 +92,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--memory-limit", type=float, default=8, metavar="GB", help="default: 8")
     parser.add_argument("--plot", type=Path, default=Path("scaling.png"), metavar="FILE")
     options = parser.parse_args(argv)
+    if not options.memory_limit > 0:
+        parser.error("--memory-limit must be a positive number of GB")
     if not options.plot.parent.is_dir():
         parser.error(f"--plot: the folder {options.plot.parent} does not exist")
     plot(run(options.models, options.largest, options.memory_limit * 1e9), options.plot)

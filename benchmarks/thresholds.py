@@ -53,6 +53,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--chunk-size", type=int, help="for all thresholds; default: none")
     parser.add_argument("--memory-limit", type=float, default=4, metavar="GB", help="default: 4")
     options = parser.parse_args(argv)
+    if not options.memory_limit > 0:
+        parser.error("--memory-limit must be a positive number of GB")
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"no workload is called {unknown[0]}; choose from {', '.join(WORKLOADS)}")
     if options.runs < 1:

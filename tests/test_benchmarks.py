@@ -237,3 +237,11 @@ def test_example_agrees_with_autodiff(capsys):
         float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "error" in line
     ]
     assert len(errors) == 2 and max(errors) < 1e-8
+
+
+@pytest.mark.parametrize("command", [main, scaling.main, thresholds.main])
+@pytest.mark.parametrize("limit", ["0", "-1", "nan"])
+def test_a_memory_limit_must_be_positive(capsys, command, limit):
+    with pytest.raises(SystemExit):
+        command([f"--memory-limit={limit}"])
+    assert "--memory-limit must be a positive" in capsys.readouterr().err

@@ -34,6 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     runs = {file: results.load(file) for file in options.files}
     first, image = runs[options.files[0]], options.plot or options.files[0].with_suffix(".png")
+    # matplotlib adds a suffix to a name that has none.
+    written = image if image.suffix else image.with_suffix(".png")
+    if written.exists() and any(map(written.samefile, runs)):
+        raise Failure(f"the plot would overwrite the results in {written}; name another --plot")
     if len(runs) > 1 or any(Key.parse(name).walkers for name in _workloads(first)):
         print(merged_table(runs))
         draw, caption = partial(merged.plot, merged.entries(runs)), "Speed-ups"

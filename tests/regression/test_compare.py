@@ -214,3 +214,13 @@ def test_report_gives_a_table_and_a_plot(tmp_path, capsys):
         "1.03 (0.96-1.11)",
     ]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("plot", [None, "run.png", "run", "link.png"])
+def test_report_never_overwrites_its_input(tmp_path, capsys, plot):
+    (file := tmp_path / "run.png").write_bytes(RECORDED.read_bytes())
+    (tmp_path / "link.png").symlink_to(file)
+    with pytest.raises(SystemExit):
+        main(["report", str(file), *(["--plot", str(tmp_path / plot)] if plot else [])])
+    assert "would overwrite" in capsys.readouterr().err
+    assert file.read_bytes() == RECORDED.read_bytes()
