@@ -102,3 +102,10 @@ def test_only_its_own_module_imports_netket():
 def test_the_docs_example():
     scope = run_examples("docs/netket.md")
     assert np.isfinite(scope["energy"].mean)
+
+
+def test_operators_are_equal_only_with_equal_options():
+    options = [{}, {"chunk_size": 2}, {"sparsity_threshold": 1}, {"sparsity_threshold": 1.0}]
+    first, second = ([KineticEnergy(FREE, 1.0, **given) for given in options] for _ in range(2))
+    assert [[a == b for a in first] for b in second] == np.eye(4, dtype=bool).tolist()
+    assert len({*first, *second}) == 4

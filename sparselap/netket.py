@@ -38,6 +38,11 @@ class KineticEnergy(netket.operator.KineticEnergy):
         super().__init__(hilbert, _per_coordinate(np.asarray(mass), hilbert), dtype)
         self._energy(np.sum)  # Bad masses and options fail here, and not inside NetKet's `jit`.
 
+    @property
+    def _attrs(self) -> tuple[Hashable, ...]:
+        """What NetKet compares and hashes. The thresholds 1 and 1.0 differ only in type."""
+        return *super()._attrs, *((name, type(x), x) for name, x in self._options)
+
     def _energy(self, log_psi: Callable[[Array], Any]) -> Callable[[Array], Array]:
         options: dict[str, Any] = dict(self._options)
         return kinetic_energy(log_psi, self.mass.real, argnums=0, has_aux=False, **options)
