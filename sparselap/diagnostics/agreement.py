@@ -61,9 +61,12 @@ def epsilon(subject: Subject, jaxpr: Any) -> float:
     with derivatives to."""
     inputs = [Value(aval, tracked=i < len(subject.inputs)) for i, aval in enumerate(jaxpr.in_avals)]
     tracked = (n.eqn for n in flatten(jaxpr, inputs).nodes if any(v.tracked for v in n.outputs))
+    equations = [eqn for outer in tracked for eqn in compat.equations(outer)]
     avals: list[Any] = [value.aval for value in inputs if value.tracked]
-    avals += [var.aval for outer in tracked for e in compat.equations(outer) for var in e.outvars]
+    avals += [var.aval for eqn in equations for var in eqn.outvars]
     sizes = [float(jnp.finfo(dtype).eps) for dtype in {a.dtype for a in avals if is_inexact(a)}]
+    rounding = (eqn for eqn in equations if eqn.primitive is jax.lax.reduce_precision_p)
+    sizes += [2.0 ** -eqn.params["mantissa_bits"] for eqn in rounding]
     return max(EPSILON.get(subject.options["jacobian_precision"], 2.0**-52), *sizes, 0)
 
 

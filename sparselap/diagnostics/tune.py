@@ -5,14 +5,15 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-import jax
-
 from sparselap import arguments
 from sparselap.diagnostics.display import amount
+from sparselap.diagnostics.memory import free_bytes
 from sparselap.diagnostics.search import Search, describe
 from sparselap.diagnostics.subject import Subject
 from sparselap.diagnostics.trials import Setting
 from sparselap.diagnostics.tuning import Candidate, Tuning
+
+_NOISY = 0.05  # A tie at more noise than this may hide a difference that is worth having.
 
 
 def tune(
@@ -39,7 +40,7 @@ def tune(
         batch_size: The number of walkers that you compute in one call. Each candidate then runs on
             that many copies of the differentiated arguments.
         memory_limit: In bytes. A candidate that needs more for its temporaries and results is not
-            run. By default, what the device has free.
+            run. By default, what the device has free, within the limits of the process.
         **options: Those of `forward_laplacian`. They are not varied, and are part of `best`.
     """
     from rich.console import Console
@@ -57,7 +58,12 @@ def tune(
     subject = Subject("tune", f, args, options)
     subject.plain()  # Checks the arguments.
     device = min(subject.arrays()[0][0].devices(), key=lambda device: device.id)
-    limit = memory_limit or _free_bytes(device)
+    if (limit := memory_limit or free_bytes(device)) is None:
+        raise arguments.error(
+            ValueError,
+            f"the device {device.device_kind} does not report its free memory, so `tune` cannot "
+            "tell which candidates fit. Pass `memory_limit`, in bytes.",
+        )
     start = Setting(subject.options["sparsity_threshold"], subject.options["chunk_size"], None)
 
     # No thread redraws the display while a candidate is timed. The lines also reach a log file.
@@ -90,14 +96,6 @@ def tune(
     title = f"{subject.name} on {device.device_kind}"
     title += f", {batch_size} walkers" if batch_size else ""
     return _tuning(search, start, options, f"{title}, memory limit {amount(limit, 'B')}", doubts)
-
-
-def _free_bytes(device: jax.Device) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    import psutil  # A CPU device has no statistics of its own.
-
-    return psutil.virtual_memory().available
 
 
 def _doubts(search: Search) -> list[str]:
@@ -136,6 +134,12 @@ def _tuning(
         verdict = f"The best is {min(untuned) / timed[best].seconds:.2f}x as fast as the defaults."
     else:
         verdict = "The defaults do not fit into the memory limit."
+    noise = max(timed[setting].noise for setting in tied) / fastest.seconds
+    if len(tied) > 1 and noise > _NOISY:
+        verdict += (
+            f" Noise of {noise:.0%} leaves no winner among {len(tied)} candidates: tune again when "
+            "the machine is idle."
+        )
 
     def row(setting: Setting) -> Candidate:
         trial = search.trials[setting]

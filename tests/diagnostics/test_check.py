@@ -102,3 +102,8 @@ def test_the_reference_follows_the_options(f, args, options):
 def test_shapes_alone_are_refused():
     with pytest.raises(TypeError, match="needs values"):
         check(jnp.sin, jax.ShapeDtypeStruct((3,), float))
+
+
+def test_reduce_precision_counts_as_a_narrow_type():
+    with pytest.warns(UserWarning, match="says little.*narrow type"):
+        check(lambda x: jnp.sin(jax.lax.reduce_precision(jnp.exp(x), 8, 7)).sum() ** 2, X)

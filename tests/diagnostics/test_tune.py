@@ -2,14 +2,18 @@
 
 import io
 import itertools
+import sys
+from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 
 import sparselap
 from sparselap import tune
-from sparselap.diagnostics import candidates
+from sparselap.diagnostics import candidates, memory
 from sparselap.diagnostics.search import Search
 from sparselap.diagnostics.subject import Subject
 from sparselap.diagnostics.trials import Trial
@@ -47,6 +51,7 @@ def test_finds_the_fastest_and_its_options_can_be_passed_on(clock, capsys):
     assert tuned.best == {"argnums": 1, "sparsity_threshold": "auto", "chunk_size": 9}
     assert tuned.max_batch_size == 3 and tuned.rows[0].note == "best"
     assert "1.30x as fast as the defaults" in str(tuned) and "Compile" in str(tuned)
+    assert "no winner" not in str(tuned)
     assert "chunk_size=9" in capsys.readouterr().err
     assert len(set(sampled[-len(tuned.rows) :])) == len(tuned.rows)  # The last round has each once.
     walkers = normal(9, 6, 3)
@@ -65,6 +70,7 @@ def test_differences_within_noise_keep_the_defaults(clock):
     tuned = tune(model, W, X, argnums=1, chunk_size=18)
     assert tuned.best == {"argnums": 1, "sparsity_threshold": "auto", "chunk_size": 18}
     assert tuned.max_batch_size is None and "All differences in time are noise" in str(tuned)
+    assert "leaves no winner among 3 candidates" in " ".join(str(tuned).split())
     # A threshold of 3 gives the program of "auto", and so is no candidate.
     assert {row.sparsity_threshold for row in tuned.rows} == {"auto", 0, 1}
 
@@ -127,3 +133,49 @@ def test_window_and_batch_sizes_span_their_range(count):
 def test_bad_options_are_named(bad):
     with pytest.raises(ValueError, match=rf"test_tune.py.*{next(iter(bad))}"):
         tune(jnp.sin, X, **bad)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "names"),
+    [
+        ("0::/job/step", "", "memory.max memory.current inactive_file"),
+        (
+            "4:cpu,memory:/job/step",
+            "memory",
+            "memory.limit_in_bytes memory.usage_in_bytes total_inactive_file",
+        ),
+    ],
+)
+def test_the_limit_of_an_enclosing_cgroup_counts(monkeypatch, tmp_path, line, folder, names):
+    (limit, usage, cache), job = names.split(), tmp_path / folder / "job"
+    (job / "step").mkdir(parents=True)
+    files = {
+        limit: 9000,
+        usage: 3000,
+        "memory.stat": f"anon 1\n{cache} 500",
+        f"step/{limit}": "max",
+    }
+    for name, text in files.items():
+        (job / name).write_text(f"{text}\n")
+    (tmp_path / "cgroup").write_text(f"2:pids:/other\n{line}\n")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_MOUNT", tmp_path)
+    assert memory.free_bytes(jax.devices("cpu")[0]) == 6500
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="psutil reads limits on Linux")
+def test_the_limit_of_the_process_counts(monkeypatch):
+    def rlimit(_, kind):
+        return 9000 if kind == psutil.RLIMIT_DATA else psutil.RLIM_INFINITY, psutil.RLIM_INFINITY
+
+    monkeypatch.setattr(psutil.Process, "rlimit", rlimit)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(data=10, vms=99))
+    assert memory.free_bytes(jax.devices("cpu")[0]) == 8990
+
+
+@pytest.mark.parametrize("stats", [None, {"bytes_in_use": 5}])
+def test_the_hosts_memory_is_not_taken_for_a_gpus(monkeypatch, stats):
+    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    monkeypatch.setattr("sparselap.diagnostics.tune.free_bytes", lambda _: memory.free_bytes(gpu))
+    with pytest.raises(ValueError, match=r"test_tune.py:\d+: .*Pass `memory_limit`"):
+        tune(jnp.sin, X)
