@@ -60,6 +60,9 @@ def _launches(computations: Computations, name: str, repeats: int) -> Iterator[L
             yield from _launches(computations, _called(op, "body"), repeats * trips)
         elif op.code == "call":
             yield from _launches(computations, _called(op, "to_apply"), repeats)
+        elif op.code == "fusion" and "dynamic_slice_fusion" in op.rest:  # Its slices are pointers.
+            inner = _launches(computations, _called(op, "calls"), repeats)
+            yield from (launch for launch in inner if launch.kind not in _PARTIAL)
         elif op.code not in _FREE and not op.code.endswith("-done"):
             yield _launch(op, computations[name], computations, repeats)
 

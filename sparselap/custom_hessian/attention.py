@@ -51,7 +51,10 @@ def _attention(site: Site, *jets: Jet, found: Attention, inputs: Sequence[Value]
         reason = f"attention has more than {_MOST_KEYS} keys"
     if not reason and site.interpreter.kernels:
         try:
-            return _fused(site, dict(zip(inputs, jets, strict=True)), found)
+            result = _fused(site, dict(zip(inputs, jets, strict=True)), found)
+            for node in found.nodes:
+                site.interpreter.note(node, True, "attention")
+            return result
         except _SparseOutputError:
             reason = "its Jacobian stays sparse"
     if reason:

@@ -1,8 +1,10 @@
-"""The thresholds, window sizes and batch sizes that are worth a trial."""
+"""The values of each option that are worth a trial."""
 
 import math
 from dataclasses import replace
+from importlib.util import find_spec
 
+import jax
 import numpy as np
 
 from sparselap.diagnostics.listening import Listening
@@ -26,6 +28,11 @@ def thresholds(subject: Subject) -> tuple[int, list[int]]:
     while len(found) > _MOST_THRESHOLDS:  # Drop the one whose neighbours are closest in ratio.
         del found[min(range(2, len(found) - 1), key=lambda i: found[i + 1] / found[i - 1])]
     return count, found
+
+
+def kernels() -> list[bool]:
+    """Anywhere but on a GPU, a region runs as plain JAX."""
+    return [True] if jax.default_backend() == "gpu" and find_spec("triton") else []
 
 
 def chunk_sizes(count: int) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from sparselap.diagnostics import flops
+from sparselap.diagnostics.fusions import fusions
 from sparselap.diagnostics.places import Place
 from sparselap.diagnostics.reasons import explanation
 from sparselap.diagnostics.report import Report, Row
@@ -59,7 +60,8 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Report:
         for step in steps
         if step.end or (step in kept and not step.nested)
     ]
-    return Report(subject.name, recorder.count, tuple(rows), threshold, tuple(course))
+    fused = fusions(subject) if subject.options["kernels"] else None
+    return Report(subject.name, recorder.count, tuple(rows), fused, threshold, tuple(course))
 
 
 def _row(steps: Sequence[Step], flops: int, threshold: Threshold) -> Row:

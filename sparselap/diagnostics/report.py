@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sparselap.diagnostics import display
 from sparselap.diagnostics.display import amount
+from sparselap.diagnostics.fusions import Fusion
 from sparselap.diagnostics.places import Place
 from sparselap.diagnostics.reasons import Reason
 from sparselap.sparsity import Threshold
@@ -55,11 +56,13 @@ class Report(display.Printable):
         name: The function's name.
         inputs: `D`, the number of differentiated scalars.
         rows: A `Row` for each line that derivatives pass through, in the order of first use.
+        fusions: With `kernels=True`, a `Fusion` for each line that a kernel might take.
     """
 
     name: str
     inputs: int
     rows: tuple[Row, ...]
+    fusions: tuple[Fusion, ...] | None
     _threshold: Threshold
     # For each operation in turn: its row, its width, and whether sparsity ends there.
     _course: tuple[tuple[int, int, bool], ...]
@@ -73,7 +76,21 @@ class Report(display.Printable):
             return Text(f"{title}\nNo operation has derivatives.")
         total, largest = sum(row.flops for row in self.rows), max(row.bytes for row in self.rows)
         sizes = f"About {amount(total, 'FLOP')} a call; largest Jacobian {amount(largest, 'B')}"
-        return Group(Text(title, "bold"), Text(sizes), "", *self._costs(total), "", *self._ends())
+        parts = *self._costs(total), "", *self._ends(), *self._kernels()
+        return Group(Text(title, "bold"), Text(sizes), "", *parts)
+
+    def _kernels(self) -> Iterator["RenderableType"]:
+        from rich.text import Text
+
+        if self.fusions is None:
+            return
+        none = "No kernel applies: there is no dense Jacobian in a dot or a determinant."
+        yield Text("\nKernels" if self.fusions else f"\n{none}", "bold")
+        for row in self.fusions:
+            verdict = f"fused ({row.kernel})" if row.kernel else f"plain JAX: {row.reason}"
+            yield Text(f"{_line(row)}  {verdict}")
+            if row.source:
+                yield Text(f"  > {row.source}", "dim", no_wrap=True, overflow="ellipsis")
 
     def _costs(self, total: int) -> Iterator["RenderableType"]:
         from rich.text import Text
@@ -141,5 +158,5 @@ class Report(display.Printable):
         return figure
 
 
-def _line(row: Row) -> str:
+def _line(row: Row | Fusion) -> str:
     return str(Place(row.file, row.line, row.function))

@@ -54,6 +54,7 @@ class Search:
         count, thresholds = candidates.thresholds(self._subject)
         self._vary_batch(start)
         for name, values in (
+            ("kernels", candidates.kernels()),
             ("sparsity_threshold", thresholds[::-1]),
             ("chunk_size", candidates.chunk_sizes(count)),
         ):
@@ -63,7 +64,7 @@ class Search:
         self._vary_batch(self._leader())  # Windows change how many walkers fit.
         if self.timed:
             bound = _HOPELESS * self.timed[self._leader()].seconds
-            close = [t for s, t in self.timed.items() if t.seconds < bound or s[:2] == start[:2]]
+            close = [t for s, t in self.timed.items() if t.seconds < bound or s.options == start.options]
             interleave([t for t in close if t.seconds < 2 * bound], _ROUNDS, self._report)
 
     @property
@@ -122,12 +123,10 @@ class Search:
         self._done(setting, "disagrees" if difference else amount(trial.seconds, "s"))
 
     def _function(self, setting: Setting) -> Callable[..., Any]:
-        threshold, chunk_size, size = setting
+        size = setting.max_batch_size
 
         def candidate(inputs: Sequence[Array], constants: Sequence[Array]) -> Any:
-            one = partial(
-                self._subject.transformed, sparsity_threshold=threshold, chunk_size=chunk_size
-            )
+            one = partial(self._subject.transformed, **setting.options)
             return (batched_vmap(one, size, (0, None)) if size else one)(inputs, constants)
 
         return candidate
@@ -155,4 +154,4 @@ class Search:
 
 def describe(setting: Setting) -> str:
     named = setting._asdict().items()
-    return ", ".join(f"{name}={value!r}" for name, value in named if value is not None)
+    return ", ".join(f"{name}={value!r}" for name, value in named if value is not None and value is not False)

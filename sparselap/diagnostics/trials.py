@@ -19,6 +19,12 @@ class Setting(NamedTuple):
     sparsity_threshold: Threshold
     chunk_size: int | None
     max_batch_size: int | None
+    kernels: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of `forward_laplacian`."""
+        return {name: x for name, x in self._asdict().items() if name != "max_batch_size"}
 
 
 @dataclass(eq=False)

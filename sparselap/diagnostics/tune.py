@@ -31,6 +31,7 @@ def tune(
     >>> batched_vmap(one, tuned.max_batch_size)(walkers).laplacian.shape
     (3,)
 
+    On a GPU with the `kernels` extra, it tries `kernels=True` too.
     Each candidate is compiled, warmed up and compared with the first one, and the close ones are
     then timed in turns. Progress goes to standard error.
 
@@ -64,7 +65,8 @@ def tune(
             f"the device {device.device_kind} does not report its free memory, so `tune` cannot "
             "tell which candidates fit. Pass `memory_limit`, in bytes.",
         )
-    start = Setting(subject.options["sparsity_threshold"], subject.options["chunk_size"], None)
+    given = subject.options
+    start = Setting(given["sparsity_threshold"], given["chunk_size"], None, given["kernels"])
 
     # No thread redraws the display while a candidate is timed. The lines also reach a log file.
     console = Console(stderr=True, force_jupyter=False, highlight=False, soft_wrap=True)
@@ -122,13 +124,13 @@ def _tuning(
     fastest = min(timed.values(), key=lambda trial: trial.seconds)
     tied = [setting for setting, trial in timed.items() if trial.ties_with(fastest)]
     # The defaults adapt to other sizes and devices, so they win a tie. After that, memory decides.
-    best = min(tied, key=lambda setting: (setting[:2] != start[:2], timed[setting].bytes))
-    untuned = [trial.seconds for setting, trial in timed.items() if setting[:2] == start[:2]]
+    best = min(tied, key=lambda setting: (setting.options != start.options, timed[setting].bytes))
+    untuned = [trial.seconds for setting, trial in timed.items() if setting.options == start.options]
     if len(search.trials) == 1:
         verdict = "No option that was left to vary changes the program."
     elif len(tied) == len(timed) > 1:
         verdict = "All differences in time are noise."
-    elif best[:2] == start[:2]:
+    elif best.options == start.options:
         verdict = "No other options beat the defaults by more than noise."
     elif untuned:
         verdict = f"The best is {min(untuned) / timed[best].seconds:.2f}x as fast as the defaults."
@@ -143,12 +145,13 @@ def _tuning(
 
     def row(setting: Setting) -> Candidate:
         trial = search.trials[setting]
+        costs = trial.bytes, trial.compile_seconds
         if setting not in timed:
             note = search.skipped.get(setting, "disagrees")
-            return Candidate(*setting, None, None, trial.bytes, trial.compile_seconds, note)
+            return Candidate(*setting[:3], None, None, *costs, note, setting.kernels)
         note = "best" if setting == best else "within noise" * (setting in tied)
         return Candidate(
-            *setting, trial.seconds, trial.noise, trial.bytes, trial.compile_seconds, note
+            *setting[:3], trial.seconds, trial.noise, *costs, note, setting.kernels
         )
 
     rows = sorted(map(row, search.trials), key=lambda r: (r.seconds is None, r.seconds or r.bytes))
@@ -156,4 +159,5 @@ def _tuning(
         "sparsity_threshold": best.sparsity_threshold,
         "chunk_size": best.chunk_size,
     }
+    chosen |= {"kernels": True} if best.kernels else {}
     return Tuning(chosen, best.max_batch_size, tuple(rows), title, (verdict, *doubts))

@@ -26,6 +26,7 @@ class Candidate(NamedTuple):
         bytes: The memory for its temporaries and results.
         compile_seconds: XLA's compile time.
         note: `"best"`, `"within noise"` of the fastest, why it was not timed, or empty.
+        kernels: Its option of that name.
     """
 
     sparsity_threshold: Threshold
@@ -36,6 +37,7 @@ class Candidate(NamedTuple):
     bytes: int
     compile_seconds: float
     note: str
+    kernels: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +70,7 @@ class Tuning(display.Printable):
                 f"{(row.noise or 0) / row.seconds:.0%}" if row.seconds else "-",
                 amount(row.bytes, "B"),
                 f"{row.compile_seconds:.1f} s",
-                row.note,
+                ", ".join(filter(None, ["kernels" * row.kernels, row.note])),
                 style="bold" if row.note == "best" else None,
             )
         chosen = f"best = {self.best}"
@@ -92,6 +94,7 @@ class Tuning(display.Printable):
         memory.barh(positions, [row.bytes / 1e6 for row in self.rows], color=colours)
         labels = [
             ", ".join(f"{n} {v}" for n, v in zip(names, row, strict=False) if v is not None)
+            + ", kernels" * row.kernels
             for row in self.rows
         ]
         times.set_yticks(positions, labels)

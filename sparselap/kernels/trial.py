@@ -60,7 +60,7 @@ def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None
     if platform != "cuda":
         return None
     device = gpu()
-    capability = int(device.compute_capability.replace(".", "")) if device else _H100
+    capability = capability_of(device) if device else _H100
     if capability < _OLDEST:
         return None
     if device:
@@ -79,6 +79,10 @@ def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None
 
 def gpu() -> Any:
     return next((x for x in jax.local_devices() if x.platform == "gpu"), None)
+
+
+def capability_of(device: Any) -> int:
+    return int(device.compute_capability.replace(".", ""))
 
 
 def _launch(candidate: Candidate, tiling: int, capability: int) -> Launch:

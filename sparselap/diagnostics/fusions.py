@@ -1,0 +1,56 @@
+"""Which lines run in fused kernels, and why others do not."""
+
+import linecache
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+
+from sparselap.diagnostics.places import Place, origin
+from sparselap.diagnostics.steps import SCOPE
+from sparselap.diagnostics.subject import Subject
+from sparselap.interpreter.graph import Node
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.walk import Apply, Site
+
+
+class Fusion(NamedTuple):
+    """What `kernels=True` does with a line. One that runs several times may have several.
+
+    Attributes:
+        file: The file's path.
+        line: The line's number.
+        function: The function that the line is in.
+        source: The line's text, if the file can be read.
+        kernel: `"rows"`, `"attention"` or `"determinant"`; None if it runs as plain JAX.
+        reason: Why it does.
+    """
+
+    file: str
+    line: int
+    function: str
+    source: str
+    kernel: str | None
+    reason: str | None
+
+
+def fusions(subject: Subject) -> tuple[Fusion, ...]:
+    """The pass that fuses sees our equations, so each rule's carry its place's number as a scope."""
+    places: list[Place] = []
+    found: set[Fusion] = set()
+
+    def observe(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Jet | Any]:
+        places.append(origin(site.node).place)
+        with jax.named_scope(f"sparselap.step{len(places) - 1}"):
+            return apply(site, operands)
+
+    def note(node: Node, fused: bool, text: str) -> None:
+        stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
+        steps = SCOPE.findall("/".join(stacks))
+        place = places[int(steps[-1])] if steps else origin(node).place
+        source = linecache.getline(place.file, place.line).strip()
+        found.add(Fusion(*place, source, *((text, None) if fused else (None, text))))
+
+    subject.trace(lambda interpreter: replace(interpreter, observe=observe, note=note), kernels=True)
+    return tuple(sorted(found, key=lambda row: (*row[:2], row.kernel or "", row.reason or "")))
