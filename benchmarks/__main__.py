@@ -22,7 +22,7 @@ from benchmarks.plans import CPU, GPU, PLANS, Job, Plan
 from benchmarks.regression import commands
 from benchmarks.workloads import ALL_CASES, CASES, DEEPQMC_CASES
 
-_INSTALL = 'run `pip install ".[bench]"` in the checkout'
+_INSTALL = 'run `pip install ".[bench,kernels]"` in the checkout'
 _FOR_OUTPUT = ("cpuinfo", "msgspec", "scipy")
 
 
@@ -97,7 +97,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     ):
         parser.error(f"--output: {file} cannot be written; name a file in a folder that exists")
     options.plan = _plan(options)
-    for package in {*options.plan.peers, *(_FOR_OUTPUT if file else ())} - {"loop"}:
+    kernels = ["triton"] * options.plan.gpu
+    for package in {*options.plan.peers, *kernels, *(_FOR_OUTPUT if file else ())} - {"loop"}:
         if not importlib.util.find_spec(package):
             parser.error(f"{package} is not installed: {_INSTALL}")
     if DEEPQMC_CASES.keys() & options.workloads and not importlib.util.find_spec("deepqmc"):
@@ -163,10 +164,13 @@ def _run(jobs: list[Job], options: argparse.Namespace) -> list[Result]:
                 lost = "saved" if result.measurements else "timed"
                 result.notes.append(f"the device ran out of memory; not {lost}")
             results.append(result)
-            best = filter(None, map(result.rows()[0].best, methods))
-            log.print(
-                f"{label}: " + ", ".join(f"{m.setting.method} {m.best * 1e3:.1f} ms" for m in best)
-            )
+            best = {
+                m.setting.label: m.best
+                for row in result.rows()
+                for m in map(row.best, methods)
+                if m
+            }
+            log.print(f"{label}: " + ", ".join(f"{x} {s * 1e3:.1f} ms" for x, s in best.items()))
     return results
 
 
@@ -184,7 +188,7 @@ def _print(results: list[Result], skipped: list[Job], options: argparse.Namespac
     out.print(tables.run_times(rows, peers, plan.gpu), tables.costs(rows, peers))
     lines = [f"{result.job}: {note}" for result in results for note in result.notes]
     if not options.small:
-        lines += tables.goals(rows, plan.goals) + ([] if plan.gpu else tables.means(rows))
+        lines += tables.goals(rows, plan) + ([] if plan.gpu else tables.means(rows))
     if skipped:
         names = ", ".join(map(str, skipped))
         lines.append(f"Skipped after the --deadline of {plan.deadline:g} minutes: {names}")

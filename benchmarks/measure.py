@@ -58,18 +58,18 @@ class Result:
         return min(found, key=lambda m: m.best, default=None)
 
     def rows(self) -> list["Result"]:
-        """One for each `jacobian_precision`, with the same peers in all."""
+        """One for each variant, with the same peers in all."""
         return [
             replace(
                 self,
-                job=self.job._replace(jacobians=(jacobian,)),
+                job=self.job._replace(variants=(variant,)),
                 measurements=[
                     m
                     for m in self.measurements
-                    if m.setting.method != "sparselap" or m.setting.jacobian == jacobian
+                    if m.setting.method != "sparselap" or m.setting.variant == variant
                 ],
             )
-            for jacobian in self.job.jacobians
+            for variant in self.job.variants
         ]
 
 
@@ -93,8 +93,8 @@ def measure(
     workload, result = make(), Result(job, [], [])
     with matmul_precision(job.matmul):
         for method in methods:
-            for jacobian in job.jacobians if method == "sparselap" else (None,):
-                candidates = plan.settings(method, jacobian)
+            for variant in job.variants if method == "sparselap" else (None,):
+                candidates = plan.settings(method, variant)
                 result.measurements += contenders(
                     candidates, workload, memory_limit, result.notes, report, plan.gpu
                 )
@@ -109,8 +109,8 @@ def measure(
             report(f"tracing {winner.setting.method} from cold caches")
             winner.tracing_seconds = time_tracing(winner.setting, workload)
     report("comparing in float64")
-    # `jacobian_precision` would round float64 too.
-    settings = [winner.setting._replace(jacobian=None, chunk=None) for winner in winners]
+    # No kernel takes float64.
+    settings = [winner.setting._replace(variant=None, chunk=None) for winner in winners]
     for method, error in _disagreements(make, settings, {} if exact is None else exact):
         result.notes.append(f"{method} differs from sparselap by {error:.1e} in float64; not timed")
         result.measurements = [m for m in result.measurements if m.setting.method != method]
@@ -176,7 +176,8 @@ def _trial(setting: Setting, workload: Workload, memory_limit: float) -> Measure
         start = time.perf_counter()
         traced = jax.jit(setting.batched(workload.fn)).trace(workload.params, workload.walkers)
         tracing, lowered = time.perf_counter() - start, traced.lower()
-        start = time.perf_counter()
+        # Kernels are built and tried while the program is lowered.
+        start = start + tracing if setting.variant else time.perf_counter()
         program: Any = lowered.compile()
         size = program.memory_analysis().temp_size_in_bytes
         if size > memory_limit:

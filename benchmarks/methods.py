@@ -2,22 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import Array
 
 import sparselap
-from sparselap.options import JacobianPrecision
 
 Function = Callable[[Array], Array]
 Derivatives = tuple[Array, Array, Array]
+Variant = Literal["kernels"] | None  # Of sparselap.
 BATCHINGS = ("vmap", "map")
 FOLX_THRESHOLDS = (0, 4, 6, 8)
 
 
-def with_sparselap(f: Function, x: Array, jacobian: JacobianPrecision) -> Derivatives:
-    return sparselap.value_grad_and_laplacian(f, jacobian_precision=jacobian)(x)
+def with_sparselap(f: Function, x: Array, kernels: bool, windows: bool) -> Derivatives:
+    chunk_size = None if windows else x.size
+    return sparselap.value_grad_and_laplacian(f, chunk_size=chunk_size, kernels=kernels)(x)
 
 
 def with_folx(f: Function, x: Array, threshold: int) -> Derivatives:
@@ -36,8 +37,9 @@ class Setting(NamedTuple):
     method: str  # "sparselap", "folx" or "loop"
     batching: str
     threshold: int | None = None  # folx's. sparselap runs on its default.
-    jacobian: JacobianPrecision = None  # sparselap's.
+    variant: Variant = None
     chunk: int | None = None  # The most walkers under one `vmap`.
+    windows: bool = True  # Without them, a CPU traces only what a GPU would.
 
     def __str__(self) -> str:
         batching = f"chunks of {self.chunk}" if self.chunk else self.batching
@@ -45,12 +47,12 @@ class Setting(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.method} + {self.jacobian}" if self.jacobian else self.method
+        return f"{self.method} + {self.variant}" if self.variant else self.method
 
     def batched(self, fn: Callable[[Any, Array], Array]) -> Callable[[Any, Array], Derivatives]:
         """`(params, walkers) -> derivatives`, as a fresh function that JAX has not traced yet."""
         methods: dict[str, Callable[..., Derivatives]] = {
-            "sparselap": partial(with_sparselap, jacobian=self.jacobian),
+            "sparselap": partial(with_sparselap, kernels=bool(self.variant), windows=self.windows),
             "folx": partial(with_folx, threshold=self.threshold or 0),
             "loop": with_loop,
         }

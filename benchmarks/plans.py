@@ -7,10 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchmarks.methods import BATCHINGS, FOLX_THRESHOLDS, Setting
+from benchmarks.methods import BATCHINGS, FOLX_THRESHOLDS, Setting, Variant
 from benchmarks.models import Workload
 from benchmarks.workloads import ALL_CASES, CASES
-from sparselap.options import JacobianPrecision
 
 _HOST_BYTES = 8e9
 _DEVICE_SHARE = 0.8  # The rest is for arguments, results and the libraries' workspaces.
@@ -21,7 +20,7 @@ class Job(NamedTuple):
 
     name: str
     matmul: str | None = None  # None leaves JAX's setting alone.
-    jacobians: Sequence[JacobianPrecision] = (None,)
+    variants: Sequence[Variant] = (None,)
 
     def __str__(self) -> str:
         return f"{self.name} at {self.matmul}" if self.matmul else self.name
@@ -29,10 +28,10 @@ class Job(NamedTuple):
 
 class Plan(NamedTuple):
     gpu: bool
-    goals: Mapping[str, float]  # The least speed-up over folx.
+    goals: Mapping[str, float]  # The least speed-up over folx; on a GPU, with kernels.
     peers: Sequence[str]
     thresholds: Sequence[int]
-    precisions: Mapping[str | None, Sequence[JacobianPrecision]]  # By matmul precision.
+    precisions: Mapping[str | None, Sequence[Variant]]  # By matmul precision.
     walkers: int | None = None  # None keeps each workload's own batch.
     deadline: float = math.inf  # Minutes.
 
@@ -42,9 +41,9 @@ class Plan(NamedTuple):
         jobs = [Job(name, *precision) for precision in self.precisions.items() for name in names]
         return sorted(jobs, key=lambda job: job.name not in self.goals)
 
-    def settings(self, method: str, jacobian: JacobianPrecision = None) -> list[Setting]:
+    def settings(self, method: str, variant: Variant = None) -> list[Setting]:
         return [
-            Setting(method, batching, threshold, jacobian)
+            Setting(method, batching, threshold, variant)
             for threshold in (self.thresholds if method == "folx" else (None,))
             for batching in (("vmap",) if self.gpu else BATCHINGS)
         ]
@@ -69,10 +68,10 @@ CPU = Plan(
 )
 GPU = Plan(
     gpu=True,
-    goals={"psiformer-42": 1.5, "lapnet-42": 2.0, "ferminet-42": 2.0},
+    goals={"psiformer-42": 2.5, "lapnet-42": 2.5, "ferminet-42": 2.0},
     peers=("folx",),
     thresholds=(8,),  # Each costs half a minute a job, and 8 keeps the most sparsity.
-    precisions={"default": (None, "bfloat16"), "highest": (None, "tensorfloat32")},
+    precisions={"default": (None, "kernels"), "highest": (None, "kernels")},
     walkers=256,
     deadline=8,  # The job that is under way then may take two minutes more.
 )

@@ -35,9 +35,9 @@ class Recording:
             seconds = fastest(plain, params, walkers) if result.measurements else 0
         name = f"{result.job.name}{' (small)' * self.small}"
         for row in result.rows():
-            (jacobian,) = row.job.jacobians
-            for method in ["sparselap"] if jacobian else methods:
-                label = Setting(method, "vmap", jacobian=jacobian).label
+            (variant,) = row.job.variants
+            for method in ["sparselap"] if variant else methods:
+                label = Setting(method, "vmap", variant=variant).label
                 key = str(Key(name, str(len(walkers)), matmul, label))
                 self.release.workloads[key] = _measurement(row, method, workload, seconds)
                 if best := row.best(method):

@@ -1,12 +1,13 @@
 """Results as tables that read well in a terminal and paste into Markdown."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 from rich import box
 from rich.table import Table
 
 from benchmarks.measure import Measurement, Result
+from benchmarks.plans import Plan
 
 
 def run_times(results: Sequence[Result], peers: Sequence[str], gpu: bool) -> Table:
@@ -60,19 +61,18 @@ def means(results: Sequence[Result]) -> list[str]:
     return lines
 
 
-def goals(results: Sequence[Result], targets: Mapping[str, float]) -> list[str]:
-    """A goal is for equal precision, so rows with a `jacobian_precision` have none."""
+def goals(results: Sequence[Result], plan: Plan) -> list[str]:
     lines = []
     for result in results:
-        goal, ratio = targets.get(result.job.name), _speed_up(result, "folx")
-        if goal and ratio and not any(result.job.jacobians):
+        goal, ratio = plan.goals.get(result.job.name), _speed_up(result, "folx")
+        if goal and ratio and any(result.job.variants) == plan.gpu:
             verdict = "met" if ratio >= goal else "MISSED"
-            lines.append(f"{result.job}: goal of {goal}x over folx {verdict} ({ratio:.2f}x)")
+            lines.append(f"{_title(result)}: goal of {goal}x over folx {verdict} ({ratio:.2f}x)")
     return lines
 
 
 def _title(result: Result) -> str:
-    return " + ".join([str(result.job), *filter(None, result.job.jacobians)])
+    return " + ".join([str(result.job), *filter(None, result.job.variants)])
 
 
 def _speed_up(result: Result, peer: str, batching: str | None = None) -> float | None:

@@ -12,6 +12,8 @@ if jax.__version_info__ < (0, 11):  # XLA's older code generator, since removed,
     os.environ.setdefault(
         "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
+# Triton reads this when it is imported, so one process either interprets or compiles.
+os.environ.setdefault("TRITON_INTERPRET", "0" if jax.default_backend() == "gpu" else "1")
 gc.set_threshold(200_000)  # Tracing makes many objects, and few of them are garbage.
 
 # `--hypothesis-profile long` tries fresh programs on every run.

@@ -72,33 +72,33 @@ def test_the_memory_limit_is_a_share_of_the_device(monkeypatch):
     assert (GPU.memory_limit(), CPU.memory_limit()) == (40e9, 8e9)
 
 
-def test_goals_are_judged_at_equal_precision():
-    def timed(method, jacobian, seconds):
-        return Measurement(Setting(method, "vmap", None, jacobian), print, 0, 0, 0, 0, [seconds])
+def test_a_gpus_goals_are_judged_with_kernels():
+    def timed(method, variant, seconds):
+        return Measurement(Setting(method, "vmap", None, variant), print, 0, 0, 0, 0, [seconds])
 
-    times = [timed("sparselap", None, 2), timed("sparselap", "bfloat16", 1), timed("folx", None, 3)]
-    rows = [row for job in GPU.jobs([])[:2] for row in Result(job, times, []).rows()]
-    assert tables.goals(rows, GPU.goals) == [
-        "psiformer-42 at default: goal of 1.5x over folx met (1.50x)",
-        "lapnet-42 at default: goal of 2.0x over folx MISSED (1.50x)",
+    times = [timed("sparselap", None, 2), timed("sparselap", "kernels", 1), timed("folx", None, 2)]
+    rows = [row for job in GPU.jobs([])[1:3] for row in Result(job, times, []).rows()]
+    assert tables.goals(rows, GPU) == [
+        "lapnet-42 at default + kernels: goal of 2.5x over folx MISSED (2.00x)",
+        "ferminet-42 at default + kernels: goal of 2.0x over folx met (2.00x)",
     ]
 
 
 def test_each_precision_reaches_the_program(monkeypatch):
     seen, real = set(), methods.sparselap.value_grad_and_laplacian
 
-    def spy(f, jacobian_precision):
-        seen.add((jax.config.jax_default_matmul_precision, jacobian_precision))
-        return real(f, jacobian_precision=jacobian_precision)
+    def spy(f, chunk_size, kernels):
+        seen.add((jax.config.jax_default_matmul_precision, kernels))
+        return real(f, chunk_size=chunk_size, kernels=kernels)
 
     monkeypatch.setattr(methods.sparselap, "value_grad_and_laplacian", spy)
     for job in GPU.jobs(["pinn"]):
         measure(job, small, ["sparselap"], 1, 1e9, print, GPU)
-    assert seen - {(None, None)} == {
-        ("default", None),
-        ("default", "bfloat16"),
-        ("highest", None),
-        ("highest", "tensorfloat32"),
+    assert seen - {(None, False)} == {
+        ("default", False),
+        ("default", True),
+        ("highest", False),
+        ("highest", True),
     }
 
 
@@ -166,10 +166,10 @@ def test_report_merges_runs_and_compares_within_each(saved, capsys):
         ("[1]", "2", "default", "loop", ""),
         ("[2]", "5", "default", "sparselap", "loop"),
         ("[2]", "5", "default", "loop", ""),
-        ("[2]", "5", "default", "sparselap + bfloat16", "loop"),
+        ("[2]", "5", "default", "sparselap + kernels", "loop"),
         ("[2]", "5", "highest", "sparselap", "loop"),
         ("[2]", "5", "highest", "loop", ""),
-        ("[2]", "5", "highest", "sparselap + tensorfloat32", "loop"),
+        ("[2]", "5", "highest", "sparselap + kernels", "loop"),
     ]
     assert float(rows[5][7].partition("x")[0]) == pytest.approx(
         float(rows[6][6]) / float(rows[5][6]), rel=0.02, abs=0.01
@@ -180,7 +180,7 @@ def test_report_merges_runs_and_compares_within_each(saved, capsys):
 
 def test_compare_pairs_only_like_with_like(saved, capsys):
     assert main(["compare", saved[1], saved[1]]) == 0
-    assert "5 walkers, highest: sparselap + tensorfloat32" in capsys.readouterr().out
+    assert "5 walkers, highest: sparselap + kernels" in capsys.readouterr().out
     for files, message in ((saved, "no workload is in both"), (saved[:1], "Pass NEW too")):
         with pytest.raises(SystemExit, match="2"):
             main(["compare", *files])

@@ -106,7 +106,9 @@ def _dims(shape: str) -> list[int]:
 
 
 def _size(shape: str) -> int:
-    widths = ((m, 8 if m[1] == "pred" else int(_first(r"\d+", m[1]))) for m in _ARRAY.finditer(shape))
+    widths = (
+        (m, 8 if m[1] == "pred" else int(_first(r"\d+", m[1]))) for m in _ARRAY.finditer(shape)
+    )
     return sum(bits // 8 * math.prod(_dims(m[0])) for m, bits in widths)
 
 

@@ -50,7 +50,8 @@ def find(second: Node) -> Attention | None:
 
 
 def _find(second: Node, side: int) -> Attention | None:
-    moves, p = [], second.inputs[side]
+    moves: list[Node] = []
+    p = second.inputs[side]
     while p.node and _is_move(p.node):
         moves, p = [p.node, *moves], p.node.inputs[0]
     if not (p.node and p.tracked and (softmax := softmax_of(p.node))):

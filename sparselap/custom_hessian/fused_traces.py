@@ -27,7 +27,7 @@ def traces(site: Site, jacobian: Jacobian, *factors: Array) -> Traces:
     directions = interpreter.directions
 
     def body(site: Site, jacobians: list[Jacobian], arrays: list[Array]) -> Sequence[Array]:
-        g, h, square = Traces.of(site, *jacobians, *arrays)
+        g, h, square = Traces.of(site, jacobians[0], *arrays)
         assert square is not None
         rows = (sparsity.densify(j).reshape(directions.slots, -1) for j in (g, h))
         return [*rows, jnp.broadcast_to(square, batch).reshape(-1)]

@@ -36,7 +36,7 @@ class Fusion(NamedTuple):
 
 
 def fusions(subject: Subject) -> tuple[Fusion, ...]:
-    """The pass that fuses sees our equations, so each rule's carry its place's number as a scope."""
+    """The pass that fuses sees only our equations, so a scope ties each to its rule's place."""
     places: list[Place] = []
     found: set[Fusion] = set()
 
@@ -52,5 +52,7 @@ def fusions(subject: Subject) -> tuple[Fusion, ...]:
         source = linecache.getline(place.file, place.line).strip()
         found.add(Fusion(*place, source, *((text, None) if fused else (None, text))))
 
-    subject.trace(lambda interpreter: replace(interpreter, observe=observe, note=note), kernels=True)
+    subject.trace(
+        lambda interpreter: replace(interpreter, observe=observe, note=note), kernels=True
+    )
     return tuple(sorted(found, key=lambda row: (*row[:2], row.kernel or "", row.reason or "")))

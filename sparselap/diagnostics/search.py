@@ -53,18 +53,21 @@ class Search:
         self._report("tracing")
         count, thresholds = candidates.thresholds(self._subject)
         self._vary_batch(start)
-        for name, values in (
-            ("kernels", candidates.kernels()),
-            ("sparsity_threshold", thresholds[::-1]),
-            ("chunk_size", candidates.chunk_sizes(count)),
-        ):
+        choices: dict[str, Sequence[Any]] = {
+            "kernels": candidates.kernels(),
+            "sparsity_threshold": thresholds[::-1],
+            "chunk_size": candidates.chunk_sizes(count),
+        }
+        for name, values in choices.items():
             leader = self._leader()
             for value in () if name in fixed else values:
                 self._try(leader._replace(**{name: value}))
         self._vary_batch(self._leader())  # Windows change how many walkers fit.
         if self.timed:
             bound = _HOPELESS * self.timed[self._leader()].seconds
-            close = [t for s, t in self.timed.items() if t.seconds < bound or s.options == start.options]
+            close = [
+                t for s, t in self.timed.items() if t.seconds < bound or s.options == start.options
+            ]
             interleave([t for t in close if t.seconds < 2 * bound], _ROUNDS, self._report)
 
     @property
@@ -154,4 +157,6 @@ class Search:
 
 def describe(setting: Setting) -> str:
     named = setting._asdict().items()
-    return ", ".join(f"{name}={value!r}" for name, value in named if value is not None and value is not False)
+    return ", ".join(
+        f"{name}={value!r}" for name, value in named if value is not None and value is not False
+    )

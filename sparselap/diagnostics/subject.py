@@ -96,13 +96,14 @@ class Subject:
         return jax.make_jaxpr(run)(self.inputs, self.constants)
 
     def trace(
-        self, adapt: Callable[[Interpreter], Interpreter], read: Callable[[Any], Any] = lambda y: y, kernels: bool = False,
+        self,
+        adapt: Callable[[Interpreter], Interpreter],
+        read: Callable[[Any], Any] = lambda y: y,
+        kernels: bool = False,
     ) -> Any:
         """The jaxpr of `read(outputs)` under an adapted interpreter, without default windows."""
         chunk_size = self.options["chunk_size"] or ONE_WINDOW
-        options = Options(
-            self.options["sparsity_threshold"], chunk_size, kernels=kernels
-        )
+        options = Options(self.options["sparsity_threshold"], chunk_size, kernels=kernels)
 
         def run(inputs: list[Array], constants: list[Array]) -> Any:
             call = self.call(inputs, constants)

@@ -125,7 +125,9 @@ def _tuning(
     tied = [setting for setting, trial in timed.items() if trial.ties_with(fastest)]
     # The defaults adapt to other sizes and devices, so they win a tie. After that, memory decides.
     best = min(tied, key=lambda setting: (setting.options != start.options, timed[setting].bytes))
-    untuned = [trial.seconds for setting, trial in timed.items() if setting.options == start.options]
+    untuned = [
+        trial.seconds for setting, trial in timed.items() if setting.options == start.options
+    ]
     if len(search.trials) == 1:
         verdict = "No option that was left to vary changes the program."
     elif len(tied) == len(timed) > 1:
@@ -150,9 +152,7 @@ def _tuning(
             note = search.skipped.get(setting, "disagrees")
             return Candidate(*setting[:3], None, None, *costs, note, setting.kernels)
         note = "best" if setting == best else "within noise" * (setting in tied)
-        return Candidate(
-            *setting[:3], trial.seconds, trial.noise, *costs, note, setting.kernels
-        )
+        return Candidate(*setting[:3], trial.seconds, trial.noise, *costs, note, setting.kernels)
 
     rows = sorted(map(row, search.trials), key=lambda r: (r.seconds is None, r.seconds or r.bytes))
     chosen = options | {

@@ -80,7 +80,8 @@ def as_sum(node: Node, known: Mapping[Value, Roles], space: Space) -> tuple[Sum,
     if any(x.dtype != "float32" for x in (*node.inputs, *node.outputs)):
         return None
     roles = known[total.operand]
-    if total.factor in known and known[total.factor] != _picked(roles, total.factor_axes):
+    held = known.get(total.factor) if total.factor else None
+    if held and held != _picked(roles, total.factor_axes):
         return None
     summed, left = ({roles[a] for a in axes} for axes in (total.axes, total.kept))
     if "d" in summed:

@@ -72,7 +72,7 @@ def offered(
 
     def traced(fn: Callable[..., Any]) -> tuple[Any, Any]:
         def flat(*leaves: Array) -> Any:
-            parts, arrays = structure.unflatten(leaves)
+            parts, arrays = jax.tree.unflatten(structure, leaves)
             return fn(rebuild(parts), arrays)
 
         return jax.make_jaxpr(flat, return_shape=True)(*leaves)

@@ -65,7 +65,7 @@ class Index:
 
     def within(self, start: int, size: int) -> tuple["Index", str]:
         """The position in the piece from `start` on, and the condition that it lies there."""
-        guard = f"(({self} >= {start}) & ({self} < {start + size}))"
+        guard = as_mask(f"(({self} >= {start}) & ({self} < {start + size}))", self.spans)
         digit = Digit(f"({self} - {start})", size, self.spans, self.guards | {guard})
         return Index.of(digit), guard
 
@@ -76,6 +76,12 @@ class Index:
             return high, low
         remainder = Digit(f"({low} % {n})", n, low.spans, low.guards, low)
         return _sum([high, Index.of(_quotient(low, n))]), Index.of(remainder)
+
+
+def as_mask(condition: str, spans: Iterable[Span]) -> str:
+    """Triton's interpreter takes a comparison of scalars for an integer, which cannot mask."""
+    scalar = all(span.dimension is None for span in spans)
+    return f"tl.where({condition}, True, False)" if scalar else condition
 
 
 def _quotient(index: Index, n: int) -> Digit:

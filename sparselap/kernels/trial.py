@@ -34,10 +34,6 @@ _REPEATS = 5
 _TOLERANCE = {False: 1e-2, True: 2e-4}
 
 
-class KernelWarning(RuntimeWarning):
-    """A kernel was dropped, and its region runs as plain JAX."""
-
-
 class Candidate(NamedTuple):
     source: Source
     mapped: tuple[bool, ...]  # Which of the kernel's inputs differ between walkers.
@@ -71,7 +67,7 @@ def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None
         warnings.warn(
             f"{candidate.location}: the kernel {source.name} {verdict.problem}, so this part runs "
             "as plain JAX. Results are not affected. Please report it to sparselap.",
-            KernelWarning,
+            RuntimeWarning,
             stacklevel=1,
         )
     return None if verdict.tiling is None else _launch(candidate, verdict.tiling, capability)
@@ -93,7 +89,7 @@ def _launch(candidate: Candidate, tiling: int, capability: int) -> Launch:
 
 def _fitting(candidate: Candidate, capability: int) -> Iterator[tuple[int, Launch]]:
     for i in range(len(candidate.source.tilings)):
-        if (launch := _launch(candidate, i, capability)).built and launch.built.fits:
+        if not (launch := _launch(candidate, i, capability)).built or launch.built.fits:
             yield i, launch
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from sparselap.interpreter.graph import Node, Value
 from sparselap.kernels import formulas
 from sparselap.kernels.formulas import Position
-from sparselap.kernels.indices import Digit, Index, Span, ravel
+from sparselap.kernels.indices import Digit, Index, Span, as_mask, ravel
 from sparselap.kernels.source import Axis, Dot, Input, Load, Output, Shape, Source, Tiling
 
 DIRECTIONS = "d"  # The name of that axis in every kernel.
@@ -244,7 +244,7 @@ class Writer:
         # A condition saves reading what it rules out, unless it would make the tile larger.
         useful = [x for x in needed if {s.dimension for s in x.spans} - {None} <= lanes]
         useful = useful if lanes - {None} else []
-        mask = _all([*flat.guards, *(x.text for x in useful)])
+        mask = _all([*flat.guards, *(as_mask(*x) for x in useful)])
         text = f"tl.load(x{number} + {flat}{mask and f', {mask}, 0'})"
         own = {span.axis for span in flat.spans}
         elements = min(math.prod(axis.size for axis in own), math.prod(value.shape))

@@ -63,6 +63,8 @@ ROWS = {
     "per row": lambda h, f: jnp.tanh(jnp.einsum("nk,nkf->nf", h, matrix(*h.shape, f))),
     "softmax": lambda h, f: jax.nn.softmax(dense(h, f)),
     "masked": lambda h, f: jnp.where(matrix(len(h), f) > 0, jnp.sin(dense(h, f)), 1.0),
+    "stacked": lambda h, f: jnp.tanh(dense(jnp.concatenate([h, jnp.sin(h[:1])]), f)),
+    "masked rows": lambda h, f: jnp.sin(dense(jnp.where(h[:, :1] > 0, h, 0), f)),
     "joined": lambda h, f: jnp.tanh(dense(jnp.concatenate([h, h[::-1] - h.mean(0)], 1), f)),
 }
 

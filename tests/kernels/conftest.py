@@ -1,13 +1,10 @@
 """On a GPU these tests run the compiled kernels, and anywhere else Triton's interpreter."""
 
-import os
 from dataclasses import dataclass, field
 
 import jax
 import pytest
 
-# Triton reads this when it is imported, so one process either interprets or compiles.
-os.environ.setdefault("TRITON_INTERPRET", "0" if jax.default_backend() == "gpu" else "1")
 pytest.importorskip("triton")
 
 from sparselap.kernels import trial
@@ -42,7 +39,9 @@ def forced(monkeypatch):
         if is_interpreted():
             return Launch(source, tilings[0], mapped, None)
         capability = trial.capability_of(trial.gpu())
-        launches = (Launch(source, t, mapped, build(source, t, mapped, capability)) for t in tilings)
+        launches = (
+            Launch(source, t, mapped, build(source, t, mapped, capability)) for t in tilings
+        )
         return next(launch for launch in launches if launch.built.fits)
 
     monkeypatch.setattr(trial, "choose", choose)

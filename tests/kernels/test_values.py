@@ -68,7 +68,9 @@ def test_each_spelling_of_attention(forced, name, sparse):
 @example("masked", 2, 256, 256, 1, 3, 2, 0)
 @example("moving bias", 2, 18, 70, 2, 80, 70, 3)
 @example("plain", 67, 2, 2, 1, 2, 2, 0)
-def test_attention_of_any_size(forced, name, directions, queries, keys, heads, inner, width, tiling):
+def test_attention_of_any_size(
+    forced, name, directions, queries, keys, heads, inner, width, tiling
+):
     def fn(x):
         q, k = mixed(x, queries, heads * inner, 1), mixed(x, keys, heads * inner, 2)
         return blocks.ATTENTION[name](q, k, mixed(x, keys, heads * width), heads)
@@ -77,7 +79,13 @@ def test_attention_of_any_size(forced, name, directions, queries, keys, heads, i
 
 
 @few
-@given(st.sampled_from(list(blocks.DETERMINANTS)), st.integers(2, 9), st.integers(1, 3), st.integers(4, 40), tilings)
+@given(
+    st.sampled_from(list(blocks.DETERMINANTS)),
+    st.integers(2, 9),
+    st.integers(1, 3),
+    st.integers(4, 40),
+    tilings,
+)
 @example("slogdet", 2, 1, 100, 0)
 @example("det", 67, 2, 5, 1)
 @example("transposed", 3, 2, 17, 2)

@@ -1,0 +1,150 @@
+"""What Triton and XLA make of the kernels for a GPU, which need not be there."""
+
+import re
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from benchmarks import models
+from benchmarks.h100 import __main__ as command
+from benchmarks.h100 import device, launches
+from sparselap.kernels import launch
+from sparselap.kernels.build import build, function
+from tests.kernels import blocks
+from tests.kernels.blocks import block, fused, plans, point
+
+pytestmark = pytest.mark.cuda
+
+
+def sources(fn, *args, **options):
+    return list(dict.fromkeys(plan.source for plan in plans(fused(fn, **options), *args)))
+
+
+def built(source, capability):
+    """The first tiling that fits and spills nothing in a loop."""
+    mapped = (True,) * len(source.inputs)
+    each = (build(source, tiling, mapped, capability) for tiling in source.tilings)
+    return next((x for x in each if x.fits and not x.spills), None)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize(
+    ("model", "n"), [(models.psiformer, 42), (models.lapnet, 100), (models.ferminet, 30)]
+)
+def test_every_kernel_fits_without_spilling(model, n, precision, capability):
+    fn, params, walkers = model(n, 1, layers=2)
+    with jax.default_matmul_precision(precision):
+        found = sources(fn, params, walkers[0], argnums=1)
+    assert len(found) > 2 and not [x.name for x in found if not built(x, capability)]
+
+
+@pytest.mark.parametrize("rows", [2, 256])
+def test_attention_fits_at_any_size(rows):
+    def fn(x):
+        return blocks.ATTENTION["masked"](*(blocks.mixed(x, rows, 128, i) for i in range(3)), 2)
+
+    (source,) = sources(fn, point(8))
+    assert built(source, 80) and built(source, 90)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_products_are_rounded_or_split(capability):
+    def ptx(precision):
+        with jax.default_matmul_precision(precision):
+            return {x.name: built(x, capability).ptx for x in sources(block, point(5))}
+
+    def products(text):
+        return len(re.findall(r"mma\S*\.tf32", text))
+
+    loose, precise = ptx("default"), ptx("highest")
+    assert loose["sparselap_determinant"] == precise["sparselap_determinant"]
+    for name in ("sparselap_rows", "sparselap_attention"):
+        assert "cvt.rna.tf32.f32" in loose[name] and "cvt.rna.tf32.f32" in precise[name]
+        assert products(precise[name]) >= 1.5 * products(loose[name]) > 0
+
+
+def test_each_operand_of_a_tf32_dot_is_rounded_first():
+    found = [x for x in sources(block, point(5)) if not x.precise]
+    for source in found:
+        text = "\n".join(source.lines)
+        for operand in np.ravel(re.findall(r"tl.dot\((\w+), (\w+),", text)):
+            (made,) = re.findall(rf"\b{operand} = (.*)", text)
+            load = re.match(r"tl.load\(x(\d+)", made)
+            assert source.inputs[int(load[1])].rounded if load else made.startswith("to_tf32(")
+    assert len(found) > 1
+    assert "reduce_precision" in device.lower(fused(block), point(5)).as_text()
+
+
+def test_an_h100_gets_each_kernel_once_and_a_tpu_none():
+    fn, xs = jax.vmap(fused(block)), point(8, 5)
+    kinds = [x.kind for x in launches.launches(device.lower(fn, xs).compile().as_text())]
+    assert sorted(x for x in kinds if "sparselap" in x) == sorted(map(repr, plans(fn, xs)))
+    assert "triton" not in jax.jit(fn).trace(xs).lower(lowering_platforms=["tpu"]).as_text()
+
+
+def test_a_cpu_runs_the_bodies():
+    x = jax.device_put(point(5), jax.devices("cpu")[0])
+    assert "custom_call @triton" not in jax.jit(fused(block)).lower(x).as_text()
+    blocks.assert_near(jax.jit(fused(block))(x), blocks.exact(block, x))
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_sharded_walkers_need_no_collective(how):
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh, spec = Mesh(device.mesh(4).devices, "gpu", axis_types=(kind,)), PartitionSpec("gpu")
+    fn = jax.vmap(fused(block))
+    if how == "shard_map":
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec)
+    xs = jax.ShapeDtypeStruct((44, 5), np.float32, sharding=NamedSharding(mesh, spec))
+    text = jax.jit(fn).lower(xs).compile().as_text()
+    calls = re.findall(r"= \(?f32\[(\d+),.*triton_kernel_call", text)
+    assert len(calls) >= 3 and set(calls) == {"11"}
+    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
+
+
+def test_the_call_is_the_one_that_jax_triton_makes(monkeypatch):
+    """`jaxlib.gpu_triton` is not public, and jax-triton is its makers' own client."""
+    import jax_triton
+    from jaxlib import gpu_triton
+
+    (source,) = sources(lambda x: jnp.tanh(blocks.dense(blocks.mixed(x, 3, 16), 16)), point(16))
+    tiling, mapped = source.tilings[0], (False,) * len(source.inputs)
+    ours, heard = build(source, tiling, mapped, 90), []
+    make = gpu_triton.TritonKernel
+
+    def kernel(*args):
+        heard.append(args)
+        return make(*args[:4], ours.ptx, "", *args[6:])  # It compiles its own, with other options.
+
+    monkeypatch.setattr(gpu_triton, "TritonKernel", kernel)
+    monkeypatch.setattr(gpu_triton, "get_compute_capability", lambda _: 90)
+
+    def theirs(*arrays):
+        return jax_triton.triton_call(
+            *arrays,
+            kernel=function(source.text(tiling, mapped), source.name),
+            out_shape=[jax.ShapeDtypeStruct((n,), np.float32) for n in source.written(tiling)],
+            grid=3,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+
+    module = device.lower(theirs, *(point(x.size) for x in source.inputs)).compiler_ir()
+    (call,) = (op for op in module.body.operations[0].regions[0].blocks[0] if "triton" in str(op))
+    opaque = zlib.decompress(call.attributes["backend_config"].value_bytes)
+    assert opaque == zlib.decompress(launch.opaque(ours, tiling.warps, 3, len(source.arrays)))
+    assert heard[0] == (*heard[1][:4], heard[0][4], heard[0][5], *heard[1][6:])
+
+
+def test_the_model_charges_a_kernel_its_work(capsys):
+    command.main("psiformer-42 --small --walkers 4096 --methods kernels --top 99".split())
+    lines = capsys.readouterr().out.splitlines()
+    rows = [x.split(" | ") for x in lines if x.startswith("| `")]
+    assert "not a measurement" in lines[0] and [row[1] for row in rows] == ["default", "highest"]
+    assert float(rows[0][3]) > 0 and float(rows[0][6]) < float(rows[1][6])
+    assert {"sparselap_rows", "sparselap_attention"} < {word for x in lines for word in x.split()}

@@ -1,0 +1,172 @@
+"""What is fused, what a kernel moves, and what `explain` says of the rest."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sparselap
+from benchmarks import models
+from sparselap.interpreter import compat
+from tests.kernels import blocks
+from tests.kernels.blocks import block, dense, fused, matrix, mixed, plans, point
+
+D, N, F = 40, 16, 64
+
+
+def passes(plan, size):
+    """How many times a kernel moves an array of `size`."""
+    source = plan.source
+    return source.cost(source.tilings[0], [True] * len(source.inputs), 1).memory_bytes / (4 * size)
+
+
+def seeded(fn, **options):
+    """`fn` of an `(N, F)` array with a dense Jacobian, and then one more dot, which stays XLA's."""
+
+    def run(jacobian):
+        h = sparselap.Triple(jacobian[0], jacobian, jacobian[1])
+        return fused(lambda h: dense(fn(h), F, seed=7), **options)(h)
+
+    return plans(run, point(D, N, F))
+
+
+@pytest.mark.parametrize(
+    ("fn", "least"),
+    [
+        (lambda h: jnp.tanh(dense(h, F)), 2),
+        (lambda h: h + jax.nn.gelu(dense(h, F)), 3),
+        (lambda h: jax.nn.silu(dense(h, F)) * dense(h, F, seed=2), 3),
+        (lambda h: blocks.layer_norm(h + jnp.tanh(dense(h, F))), 3),
+        (lambda h: blocks.fast_layer_norm(h + dense(h, F)), 3),
+        (lambda h: blocks.rms_norm(h + dense(h, F)), 3),
+    ],
+    ids=["tanh", "residual", "gate", "layer norm", "fast norm", "rms norm"],
+)
+def test_a_layer_stores_one_jacobian(fn, least):
+    plan, *_ = seeded(fn)
+    assert least <= passes(plan, D * N * F) < least + 0.5
+    assert sum(y.shape == (D, N, F) for y in plan.source.outputs) == 1
+
+
+@pytest.mark.parametrize("name", ["plain", "masked", "constant bias", "gain by head"])
+def test_attention_stores_no_jacobian_of_the_logits(name):
+    (plan,) = seeded(lambda h: blocks.ATTENTION[name](h, h, h, 2).reshape(N, F))
+    assert repr(plan) == "sparselap_attention" and 4 <= passes(plan, D * N * F) < 4.3
+
+
+def test_row_local_queries_and_keys_are_read_as_they_are_stored():
+    def fn(x):
+        q = blocks.local(x, F)
+        return blocks.ATTENTION["plain"](q, q, mixed(x, N, F), 2)
+
+    (plan,) = plans(fused(fn), point(N, 3))
+    assert passes(plan, 3 * N * N * F) < 2.4
+
+
+def test_a_determinant_reads_its_orbitals_once():
+    (plan,) = plans(fused(lambda x: jnp.linalg.slogdet(blocks.matrices(x, 4, N))[1]), point(D))
+    assert repr(plan) == "sparselap_determinant" and passes(plan, D * 4 * N * N) < 1.3
+
+
+def test_equal_layers_share_their_kernels():
+    def count(layers):
+        fn, params, walkers = models.psiformer(4, 1, width=16, layers=layers, dets=2)
+        return len({plan.source for plan in plans(fused(fn, argnums=1), params, walkers[0])})
+
+    assert count(4) == count(2)
+
+
+@pytest.mark.parametrize(
+    ("precision", "precise"),
+    [
+        ("default", False),
+        ("high", False),
+        ("highest", True),
+        ("float32", True),
+        ("F32_F32_F32", True),
+    ],
+)
+def test_a_kernel_follows_its_dots_precision(precision, precise):
+    with jax.default_matmul_precision(precision):
+        found = {(repr(plan), plan.source.precise) for plan in plans(fused(block), point(5))}
+    assert {("sparselap_attention", precise), ("sparselap_rows", precise)} <= found
+    assert ("sparselap_determinant", True) in found and ("sparselap_rows", not precise) not in found
+
+
+def test_nvidias_switch_forbids_tf32(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert {plan.source.precise for plan in plans(fused(block), point(5))} == {True}
+
+
+def test_kernels_are_off_by_default():
+    assert not plans(sparselap.forward_laplacian(block), point(5))
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(
+        ImportError, match=r'test_regions.py:\d+.*pip install "sparselap\[kernels\]"'
+    ):
+        sparselap.laplacian(block, kernels=True)
+    with pytest.raises(TypeError, match="True or False"):
+        sparselap.laplacian(block, kernels="yes")
+
+
+def model(x):
+    h = mixed(x, 4, 6)
+    h = jnp.tanh(h @ matrix(6, 6))
+    logits = h @ h.T
+    h = jax.nn.softmax(logits) @ h
+    a = h @ matrix(6, 4)
+    return jnp.linalg.slogdet(a)[1]
+
+
+def verdicts(fn, x):
+    report = sparselap.explain(fn, x, kernels=True)
+    assert all(
+        (row.kernel or row.reason) in " ".join(str(report).split()) for row in report.fusions
+    )
+    return {row.source: row.kernel or row.reason for row in report.fusions}
+
+
+def test_explain_names_the_fused_lines():
+    assert verdicts(model, point(5)) == {
+        "h = jnp.tanh(h @ matrix(6, 6))": "rows",
+        "logits = h @ h.T": "attention",
+        "h = jax.nn.softmax(logits) @ h": "attention",
+        "a = h @ matrix(6, 4)": "nothing follows this dot, so XLA's own is as fast",
+        "return jnp.linalg.slogdet(a)[1]": "determinant",
+    }
+    assert sparselap.explain(model, point(5)).fusions is None
+
+
+def test_other_types_run_as_plain_jax():
+    def spun(x):
+        return model(x * (1 + 0.1j))
+
+    assert set(verdicts(spun, point(5)).values()) == {"kernels take float32, not complex64"}
+    blocks.assert_near(jax.jit(fused(spun))(point(5)), blocks.exact(spun, point(5)), 1e-3)
+    with compat.x64(True):
+        x = np.float64(point(5))
+        assert set(verdicts(model, x).values()) == {"kernels take float32, not float64"}
+        blocks.assert_near(jax.jit(fused(model))(x), blocks.exact(model, x), 1e-9)
+
+
+def test_shapes_that_do_not_fit_run_as_plain_jax():
+    def fn(x):
+        h = mixed(x, 600, 2)
+        return jax.nn.softmax(h[:2] @ h.T) @ h, jnp.linalg.slogdet(mixed(x, 130, 130))[1]
+
+    reasons = {row.reason for row in sparselap.explain(fn, point(2), kernels=True).fusions}
+    assert {"attention has more than 512 keys", "a matrix has more than 128 rows"} <= reasons
+
+
+def test_local_attention_keeps_its_sparse_rules():
+    def fn(x):
+        h = blocks.local(x, 4).reshape(12, 2, 4)
+        return jax.nn.softmax(h @ h.mT) @ h
+
+    assert list(verdicts(fn, point(24, 2)).values()) == ["its Jacobian stays sparse"]
+    blocks.assert_near(jax.jit(fused(fn))(point(24, 2)), blocks.exact(fn, point(24, 2)))
