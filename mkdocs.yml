@@ -19,6 +19,7 @@ nav:
   - Guide:
       - Transforms and options: api.md
       - Memory and precision: memory.md
+      - Fused GPU kernels: kernels.md
       - Devices and hosts: devices.md
       - Operators for PDEs and SDEs: pde.md
       - Neighbour lists and graphs: graphs.md

@@ -11,7 +11,7 @@ import sparselap
 
 pytestmark = pytest.mark.core
 PACKAGE = Path(sparselap.__file__).parent
-LAYERS = ["sparsity", "interpreter", "custom_hessian"]
+LAYERS = ["sparsity", "interpreter", "custom_hessian", "kernels", "fusion"]
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
@@ -50,6 +50,11 @@ def test_no_private_jax():
     assert not [path for path in SOURCES if re.search(r"\b_src\b", path.read_text("utf-8"))]
 
 
+def test_one_file_uses_jaxlib():
+    users = [path.name for path in SOURCES if any("jaxlib" in name for name in imports(path))]
+    assert users == ["launch.py"]
+
+
 def test_only_compat_asks_what_this_jax_has():
     asking = re.compile(r"(has|get)attr\((jax|jnp|lax|core)\b|__version")
     assert [path.name for path in SOURCES if asking.search(path.read_text("utf-8"))] == [
@@ -63,7 +68,7 @@ import logging, sys, jax
 before = dict(jax.config.values), list(logging.root.handlers)
 import sparselap
 assert before == (dict(jax.config.values), logging.root.handlers)
-assert not {"rich", "matplotlib"} & sys.modules.keys()
+assert not {"rich", "matplotlib", "triton"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
 

@@ -18,7 +18,7 @@ jobs:
         with:
           python-version: "3.x" # An older Python would hold JAX back.
       - run: pip install --upgrade jax ".[test]"
-      - run: python -m pytest -n auto -m ""
+      - run: python -m pytest -n auto -m "not cuda"
 
   speed:
     runs-on: ubuntu-latest

@@ -63,6 +63,7 @@ def _find(second: Node, side: int) -> Attention | None:
     labels: dict[Node, Labels] = {}
     for node, _ in path:
         now = labels[node] = _moved(node, now) if _is_move(node) else now
+    now = tuple(now[axis] for axis in softmax.order) or now
     keys, weights = {now[axis] for axis in softmax.axes} - {None}, now
     for node in moves:
         now = _moved(node, now)

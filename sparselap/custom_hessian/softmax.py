@@ -22,6 +22,12 @@ from sparselap.sparsity import Jacobian
 Axes = tuple[int, ...]
 
 
+class Softmax(NamedTuple):
+    operand: Value
+    axes: Axes  # Of the result.
+    order: Axes = ()  # `vmap` may transpose the operand inside a `custom_jvp` function.
+
+
 def _centred(
     site: Site, logits: Jet, p: Array, axes: Axes
 ) -> tuple[Jacobian, Jacobian, Array | None]:
@@ -35,9 +41,14 @@ def _centred(
     return mean, centred, total(logits.laplacian, site.inner(centred, centred))
 
 
-def _softmax(site: Site, logits: Jet, *, axes: Axes) -> Jet:
+def _softmax(site: Site, logits: Jet, *, axes: Axes, order: Axes) -> Jet:
     """J = p c,  L = p (t - Σ p t)."""
     p = site.value
+    if order:
+        moved = None if logits.laplacian is None else logits.laplacian.transpose(order)
+        logits = Jet(
+            logits.value.transpose(order), sparsity.transpose(logits.jacobian, order), moved
+        )
     _, centred, t = _centred(site, logits, p, axes)
     laplacian = None if t is None else p * (t - (p * t).sum(axes, keepdims=True))
     return Jet(p, sparsity.scale(centred, p), laplacian)
@@ -53,16 +64,13 @@ def _logsumexp(site: Site, logits: Jet, *, axes: Axes) -> Jet:
 
 def match_softmax(node: Node) -> Match | None:
     found = softmax_of(node)
-    return found and Match(partial(_softmax, axes=found.axes), [found.operand])
+    return found and Match(partial(_softmax, axes=found.axes, order=found.order), [found.operand])
 
 
-def softmax_of(node: Node) -> "_Sum | None":
-    """The logits and the axes of exp(a) / Σ exp(a), or of a `custom_jvp` function with that body
-    and a softmax's rule."""
-    if spelled := _spelled_softmax(node):
-        return spelled
-    axes = _custom_softmax(node)
-    return None if axes is None else _Sum(node.inputs[0], axes)
+def softmax_of(node: Node) -> Softmax | None:
+    """exp(a) / Σ exp(a), or a `custom_jvp` function with that body and a softmax's rule."""
+    spelled = _spelled_softmax(node)
+    return Softmax(*spelled) if spelled else _custom_softmax(node)
 
 
 def match_logsumexp(node: Node) -> Match | None:
@@ -82,7 +90,7 @@ def match_logsumexp(node: Node) -> Match | None:
             and p
             and p.node
             and p.node.inputs == graph.inputs[:1]
-            and _custom_softmax(p.node) == summed.axes
+            and _custom_softmax(p.node) == Softmax(graph.inputs[0], summed.axes)
         ):
             return Match(partial(_logsumexp, axes=summed.axes), node.inputs)
     return None
@@ -158,15 +166,24 @@ def _is_unary_custom(node: Node) -> bool:
     return real and not node.params["num_consts"] and {"exp", "reduce_sum"} <= names
 
 
-def _other_factor(product: Value, factor: Value) -> Value | None:
-    if (node := product.made_by("mul")) and factor in node.inputs:
-        other = node.inputs[node.inputs[0] is factor]
-        return other if other.shape == factor.shape else None
+def _order(value: Value, base: Value) -> Axes | None:
+    """The order of `base`'s axes in `value`, if that is `base` or a transpose of it."""
+    if (node := value.made_by("transpose")) and node.inputs[0] is base:
+        return tuple(map(int, node.params["permutation"]))
+    return () if value is base else None
+
+
+def _other_factor(product: Value, factor: Value, order: Axes = ()) -> Value | None:
+    node = product.made_by("mul")
+    for own, other in (node.inputs, node.inputs[::-1]) if node else ():
+        if _order(own, factor) == order and other.shape == own.shape:
+            return other
     return None
 
 
-def _softmax_rule(node: Node) -> tuple[Node, Axes] | None:
-    """If the rule is p (t - Σ p t), with p a call on the same operand: that call and the axes."""
+def _softmax_rule(node: Node) -> tuple[Node, Softmax] | None:
+    """If the rule is p (t - Σ p t), with p a call on the same operand: that call, and the softmax
+    that the rule is of."""
     if not _is_unary_custom(node):
         return None
     graph = derivative_graph(node, [0])
@@ -175,13 +192,13 @@ def _softmax_rule(node: Node) -> tuple[Node, Axes] | None:
     for p, centred in (product.inputs, product.inputs[::-1]) if product else ():
         if (
             (sub := centred.made_by("sub"))
-            and sub.inputs[0] is t
+            and (order := _order(sub.inputs[0], t)) is not None
             and p.node
             and p.node.inputs == [x]
         ):
             summed = _sum_behind(sub.inputs[1], keepdims=True)
-            if summed and _other_factor(summed.operand, t) is p and _same_body(node, p.node):
-                return p.node, summed.axes
+            if summed and _other_factor(summed.operand, t, order) is p and _same_body(node, p.node):
+                return p.node, Softmax(node.inputs[0], summed.axes, order)
     return None
 
 
@@ -189,12 +206,14 @@ def _same_body(a: Node, b: Node) -> bool:
     return a.name == b.name and str(a.params["call_jaxpr"]) == str(b.params["call_jaxpr"])
 
 
-def _custom_softmax(node: Node) -> Axes | None:
-    """The axes, if the body is a softmax (the closed form needs Σ p = 1), and so are the rule and
-    the rule of the call inside it, which give the first and the second derivative."""
+def _custom_softmax(node: Node) -> Softmax | None:
+    """If the body is a softmax (the closed form needs Σ p = 1), and so are the rule and the rule
+    of the call inside it, which give the first and the second derivative."""
     if not (first := _softmax_rule(node)):
         return None
-    (call, axes), graph = first, body(node)
+    (call, found), graph = first, body(node)
     last, second = graph.outputs[0].node, _softmax_rule(call)
-    spelled = last is not None and _spelled_softmax(last) == (graph.inputs[0], axes)
-    return axes if spelled and second and second[1] == axes else None
+    if not (second and last and (spelled := _spelled_softmax(last))):
+        return None
+    in_body = spelled.axes, _order(spelled.operand, graph.inputs[0])
+    return found if found[1:] == second[1][1:] == in_body else None

@@ -59,10 +59,15 @@ def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None
     capability = capability_of(device) if device else _H100
     if capability < _OLDEST:
         return None
-    if device:
-        verdict = _remembered(candidate, device, capability, math.prod(walkers))
-    else:
-        verdict = _untried(candidate, capability)
+    try:
+        if device:
+            verdict = _remembered(candidate, device, capability, math.prod(walkers))
+        else:
+            verdict = _untried(candidate, capability)
+        launch = None if verdict.tiling is None else _launch(candidate, verdict.tiling, capability)
+    except Exception as error:  # It may pass, as a lack of memory does, so it is not stored.
+        problem = f"failed to build or to run ({str(error).strip()[-300:]})"
+        launch, verdict = None, Verdict(None, problem)
     if verdict.problem:
         warnings.warn(
             f"{candidate.location}: the kernel {source.name} {verdict.problem}, so this part runs "
@@ -70,7 +75,7 @@ def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None
             RuntimeWarning,
             stacklevel=1,
         )
-    return None if verdict.tiling is None else _launch(candidate, verdict.tiling, capability)
+    return launch
 
 
 def gpu() -> Any:
@@ -94,15 +99,8 @@ def _fitting(candidate: Candidate, capability: int) -> Iterator[tuple[int, Launc
 
 
 def _untried(candidate: Candidate, capability: int) -> Verdict:
-    try:
-        found = (i for i, x in _fitting(candidate, capability) if x.built and not x.built.spills)
-        return Verdict(next(found, None))
-    except Exception as error:
-        return _failed(error)
-
-
-def _failed(error: Exception) -> Verdict:
-    return Verdict(None, f"failed to build or to run ({str(error).strip()[-300:]})")
+    found = (i for i, x in _fitting(candidate, capability) if x.built and not x.built.spills)
+    return Verdict(next(found, None))
 
 
 def _remembered(candidate: Candidate, device: Any, capability: int, walkers: int) -> Verdict:
@@ -124,11 +122,8 @@ def _remembered(candidate: Candidate, device: Any, capability: int, walkers: int
         with compat.x64(wide), jax.default_device(device):
             return try_out(candidate, _fitting(candidate, capability), walkers, timed)
 
-    try:
-        with ThreadPoolExecutor(1) as thread:  # A new thread is inside no trace and no mesh.
-            verdict = thread.submit(apart).result()
-    except Exception as error:  # It may pass, as a lack of memory does, so it is not stored.
-        return _failed(error)
+    with ThreadPoolExecutor(1) as thread:  # A new thread is inside no trace and no mesh.
+        verdict = thread.submit(apart).result()
     stored = json.dumps({"version": _VERSION, "verdict": verdict._asdict()})
     cache.put(stored, "sparselap.json", binary=False)
     return verdict

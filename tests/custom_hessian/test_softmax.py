@@ -77,6 +77,13 @@ def test_closed_forms_are_found(axis):
     )
 
 
+@pytest.mark.core
+def test_a_softmax_is_found_under_a_vmap_of_an_inner_axis():
+    f, x = jax.vmap(nn.softmax, 1), normal(3, 3, 3)
+    assert matches(softmax.match_softmax, f, x)
+    assert_agrees(lambda x: f(jnp.sin(x) * x[0]), x)
+
+
 @jax.custom_jvp
 def softmax_plus_one(a):
     return jnp.exp(a) / (1 + jnp.exp(a).sum(1, keepdims=True))

@@ -98,6 +98,9 @@ ATTENTION = {
     "constant bias": lambda q, k, v, n: _attend(q, k, v, n, lambda s: s + matrix(len(q), len(k))),
     "moving bias": lambda q, k, v, n: _attend(q, k, v, n, lambda s: 0.7 * (_pairs(q, k) - s)),
     "gain by head": lambda q, k, v, n: _attend(q, k, v, n, lambda s: s * matrix(n, 1, 1)),
+    "grouped": lambda q, k, v, n: jax.nn.dot_product_attention(
+        _split(jnp.tile(q, 2), 2 * n), _split(k, n), _split(k * v[:, :1], n), is_causal=True
+    ),
     "shared keys": lambda q, k, v, n: jnp.einsum(
         "hij,jd->hid",
         jax.nn.softmax(jnp.einsum("ihd,jd->hij", _split(q, n), _split(k, n)[:, 0])),
