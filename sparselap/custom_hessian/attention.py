@@ -24,7 +24,6 @@ from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Match, Site, plain
 from sparselap.sparsity import Jacobian
 
-_MOST_KEYS = 512  # A program holds all the keys of 16 queries at least.
 _D = "directions"
 
 
@@ -47,8 +46,6 @@ def _attention(site: Site, *jets: Jet, found: Attention, inputs: Sequence[Value]
     reason = obstacle(site, [jet.jacobian for jet in jets if jet.tracked])
     if any(jet.vanishes for jet in jets):
         reason = "it is part of a derivative rule"
-    if not reason and math.prod(found.sizes[x] for x in found.group("pv", "o")) > _MOST_KEYS:
-        reason = f"attention has more than {_MOST_KEYS} keys"
     if not reason and site.interpreter.kernels:
         try:
             result = _fused(site, dict(zip(inputs, jets, strict=True)), found)
@@ -77,9 +74,6 @@ def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
     axes = _Axes(found, directions.slots)
     out, result = found.arranged["o"], (axes.queries, axes.heads, axes.features)
     precise = is_precise(found.nodes[0]) or is_precise(found.nodes[-1])
-    mix = partial(
-        jnp.einsum, "hnm,hmg->nhg", precision=lax.Precision("highest" if precise else "default")
-    )
 
     def body(site: Site, jacobians: list[Jacobian], arrays: list[Array]) -> Sequence[Array]:
         own = dict(zip(moving, jacobians, strict=True))
@@ -96,9 +90,8 @@ def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
         return _arrays(found, axes, env, dense)
 
     def finish(written: Sequence[Array], kept: Sequence[Array]) -> Sequence[Array]:
-        (jacobian, t, cross), (p, v) = written, kept
-        centred = p * (t - (p * t).sum(-1, keepdims=True))
-        return [jacobian, mix(centred, v) + 2 * cross.swapaxes(0, 1)]
+        (jacobian, square, mean), (y,) = written, kept
+        return [jacobian, 2 * (square - mean[..., None] * y)]
 
     operands = [jets[x].jacobian for x in moving], [jets[x].value for x in inputs]
     jacobian, square = offered(site, "attention", precise, operands, body, prepare, finish)
@@ -139,7 +132,7 @@ class _Axes:
 def _arrays(
     found: Attention, axes: _Axes, env: Mapping[Value, Any], dense: Mapping[Value, Array]
 ) -> tuple[list[Array], list[Array]]:
-    """What the kernel reads, and p and v for the step after it."""
+    """What the kernel reads, and the output's value for the step after it."""
     pairs = axes.heads, axes.queries, axes.keys
     slots, dtype = axes.sizes[_D], found.p.dtype
 
@@ -172,7 +165,7 @@ def _arrays(
         elif node.name == "sub" and extra is not None:
             extra = -extra
         bias = total(bias, extra)
-    (weights,) = replay(found.nodes[:-1], env, [found.p])
+    weights, y = replay(found.nodes, env, [found.p, *found.nodes[-1].outputs])
     p = axes.grouped(weights, found.arranged["p"], *pairs)
     three = [
         (found.q, found.arranged["q"], axes.heads, axes.queries, axes.inner),
@@ -181,4 +174,5 @@ def _arrays(
     ]
     q, k, v = (value(*x) for x in three)
     arrays = [q, k, v, p, jnp.broadcast_to(gain, p.shape), *(jacobian(*x) for x in three)]
-    return [*arrays, *([] if bias is None else [bias])], [p, v]
+    y = axes.grouped(y, found.arranged["o"], axes.queries, axes.heads, axes.features)
+    return [*arrays, *([] if bias is None else [bias])], [y]

@@ -1,82 +1,94 @@
-"""The kernel for attention. A program takes some queries of one head, all its keys and a share of
-the directions, so the Jacobian of the logits never leaves the chip. For each direction,
+"""The kernel for attention. A program takes some queries of one head and a share of the directions,
+so the Jacobian of the logits never leaves the chip. For each direction, with sums over the keys,
 
     s = gain (Jq kᵀ + q Jkᵀ) + Jbias,    c = s - Σ p s,    J = (p c) v + p Jv,
+    b = gain Jq Jkᵀ,                     t = c² / 2 + b - Σ p b,
 
-and over the directions it sums  c² + 2 gain Jq Jkᵀ  and  (p c) Jv.
+and over the directions it sums  (p t) v + (p c) Jv  and  Σ p t. Centring b keeps both sums small
+when the softmax saturates. Keys that do not fit in one tile are passed over twice, first for the
+two means.
 """
 
 from collections.abc import Sequence
 
 from sparselap.interpreter.graph import Value
 from sparselap.kernels.indices import Index
-from sparselap.kernels.source import SMALLEST_TILE, Axis, Tiling, padded
+from sparselap.kernels.source import Axis, Tiling, padded, share
 from sparselap.kernels.writer import Writer
-
-_AREA = 2**12  # Six tiles of this size are alive at once.
-_SHARE = 64  # At most this many directions for a program, so that a few walkers fill a GPU.
 
 
 def write(writer: Writer, values: Sequence[Value]) -> None:
     """q, k and v are `(heads, rows, features)`, p and the gain `(heads, queries, keys)`, and the
-    Jacobians have the directions in front. J is written as `(directions, queries, heads, ·)`."""
+    Jacobians have the directions in front. Outputs have the queries before the heads."""
     q, k, v, p, gain, jq, jk, jv, *jbias = values
     shares, heads, queries, inner = map(Axis, "shne", jq.shape)
     keys, features = map(Axis, "mg", v.shape[1:])
-    tilings = _tilings(shares.size, queries.size, keys.size, inner.size, features.size)
-    writer.start(tilings, heads, shares, queries, features)
-    h, n = writer.along(heads), writer.along(queries, 0)
-    m, g, key = writer.along(keys, 1), writer.along(features, 1), writer.along(keys, 0)
+    sizes = (axis.size for axis in (shares, queries, keys, inner, features))
+    writer.start(_tilings(*sizes, writer.precise), heads, shares, queries, features)
+    h, n, g = writer.along(heads), writer.along(queries, 0), writer.along(features, 1)
 
     def tile(value: Value, rows: Index, columns: Index, *d: Index, flip: bool = False) -> str:
         position = (*d, h, columns, rows) if flip else (*d, h, rows, columns)
         return writer.factor(writer.filled(writer.read(value, position), rows, columns))
 
-    def query_and_key(left: Value, right: Value, *d: Index) -> tuple[str, str]:
-        across, down = writer.along(inner, 1), writer.along(inner, 0)
-        return tile(left, n, across, *d), tile(right, down, m, *d, flip=True)
-
-    # Values stay on the chip if they are small, and otherwise come from the cache each time.
-    resident = keys.size <= 64 and writer.is_whole(inner)
-    held = (query_and_key(q, k), tile(v, key, g)) if resident else None
-    weights, scale = writer.filled(writer.read(p, (h, n, m)), n, m), writer.read(gain, (h, n, m))
-    second, cross = writer.zeros(queries, keys), writer.zeros(queries, features)
-    with writer.directions(shares) as d:
-        s, both = writer.zeros(queries, keys), writer.zeros(queries, keys)
+    def logits(d: Index) -> tuple[str, str, str]:
+        """p, s and b for the current keys."""
+        m, s, b = writer.along(keys, 1), writer.zeros(queries, keys), writer.zeros(queries, keys)
         with writer.loop(inner):
-            moved = query_and_key(jq, jk, d)
-            fixed = held[0] if held else query_and_key(q, k)
-            writer.dot(moved[0], fixed[1], s, queries, keys, inner)
-            writer.dot(fixed[0], moved[1], s, queries, keys, inner)
-            writer.dot(*moved, both, queries, keys, inner)
+            across, down = writer.along(inner, 1), writer.along(inner, 0)
+            left, right = tile(jq, n, across, d), tile(jk, down, m, d, flip=True)
+            writer.dot(left, right, b, queries, keys, inner)
+            writer.dot(tile(q, n, across), right, s, queries, keys, inner)
+            writer.dot(left, tile(k, down, m, flip=True), s, queries, keys, inner)
+        scale = writer.read(gain, (h, n, m))
         bias = "".join(f" + {writer.read(x, (d, h, n, m))}" for x in jbias)
-        s = writer.cleared(writer.let(f"{scale} * {s}{bias}"), m)
-        c = writer.let(f"{s} - tl.sum({weights} * {s}, 1, keep_dims=True)")
-        writer.line(f"{second} += {c} * {c} + 2 * {scale} * {both}")
-        jp = writer.factor(writer.cleared(writer.let(f"{weights} * {c}"), m))
-        out, moved_v = writer.zeros(queries, features), tile(jv, key, g, d)
-        writer.dot(jp, moved_v, cross, queries, features, keys)
-        writer.dot(writer.factor(weights), moved_v, out, queries, features, keys)
-        writer.dot(jp, held[1] if held else tile(v, key, g), out, queries, features, keys)
+        both = (writer.let(text) for text in (f"{scale} * {s}{bias}", f"{scale} * {b}"))
+        s, b = (writer.cleared(x, m) for x in both)
+        return writer.filled(writer.read(p, (h, n, m)), n, m), s, b
+
+    square, total = writer.zeros(queries, features), writer.zeros(queries)
+    with writer.directions(shares) as d:
+        if writer.is_whole(inner):  # Read once, ahead of both passes.
+            writer.read(jq, (d, h, n, writer.along(inner, 1)))
+        mean_s, mean_b = writer.zeros(queries), writer.zeros(queries)
+        with writer.loop(keys):
+            weights, s, b = logits(d)
+            writer.line(f"{mean_s} += tl.sum({weights} * {s}, 1, keep_dims=True)")
+            writer.line(f"{mean_b} += tl.sum({weights} * {b}, 1, keep_dims=True)")
+        out = writer.zeros(queries, features)
+        with writer.loop(keys):
+            weights, s, b = (weights, s, b) if writer.is_whole(keys) else logits(d)
+            c, key = writer.let(f"{s} - {mean_s}"), writer.along(keys, 0)
+            pt = writer.let(f"{weights} * (0.5 * {c} * {c} + ({b} - {mean_b}))")
+            writer.line(f"{total} += tl.sum({pt}, 1, keep_dims=True)")
+            pc, fixed = writer.factor(writer.let(f"{weights} * {c}")), tile(v, key, g)
+            writer.dot(writer.factor(pt), fixed, square, queries, features, keys)
+            writer.dot(pc, fixed, out, queries, features, keys)
+            moved = tile(jv, key, g, d)
+            writer.dot(pc, moved, square, queries, features, keys)
+            writer.dot(writer.factor(weights), moved, out, queries, features, keys)
         writer.store(out, (d, n, h, g), (shares.size, queries.size, heads.size, features.size))
-    writer.store(second, (h, n, m), p.shape, shares)  # The same from each tile of features.
-    writer.store(cross, (h, n, g), (heads.size, queries.size, features.size), shares)
+    writer.store(square, (n, h, g), (queries.size, heads.size, features.size), shares)
+    writer.store(total, (n, h), (queries.size, heads.size), shares)  # Alike in each tile of g.
 
 
-def _tilings(directions: int, queries: int, keys: int, inner: int, features: int) -> list[Tiling]:
-    m, share = padded(keys), -(-directions // -(-directions // _SHARE))
+def _tilings(
+    directions: int, queries: int, keys: int, inner: int, features: int, precise: bool
+) -> list[Tiling]:
+    """Registers are the limit: Triton gives each warp all of a dot's inner axis, and a precise dot
+    holds each operand twice."""
 
-    def tiling(area: int, depth: int, warps: int, stages: int) -> Tiling:
-        n = min(padded(queries), max(SMALLEST_TILE, area // m), 64)
-        e = min(padded(inner), 64 if m <= 64 else max(SMALLEST_TILE, 2 * _AREA // m))
-        g = min(padded(features), max(SMALLEST_TILE, depth))
-        return Tiling.of(warps if n * m > _AREA // 4 else 4, stages, s=share, n=n, m=m, e=e, g=g)
+    def tiling(n: int, m: int, g: int, e: int, warps: int = 8, stages: int = 1) -> Tiling:
+        n, m, g, e = map(min, (n, m, g, e), map(padded, (queries, keys, features, inner)))
+        return Tiling.of(warps, stages, s=share(directions), n=n, m=m, e=e, g=g)
 
-    depth = min(64, 4 * _AREA // m)
-    return [
-        tiling(_AREA, depth, 8, 1),
-        tiling(_AREA, depth, 8, 2),
-        tiling(_AREA // 2, depth, 8, 1),
-        tiling(_AREA // 2, depth // 2, 8, 1),
-        tiling(_AREA // 4, depth // 4, 8, 1),
-    ]
+    e = 64 if inner <= 64 and not precise else 32
+    if precise and keys <= 64:
+        sides = [(32, 64, 64, e), (16, 64, 64, e), (16, 64, 64, 16, 4), (16, 64, 32, 16, 4)]
+    elif precise:
+        sides = [(32, 32, 64, e), (32, 16, 64, e), (64, 16, 32, e, 4), (16, 16, 32, e, 4)]
+    elif keys <= 64:
+        sides = [(64, 64, 64, e), (32, 64, 64, e), (16, 64, 64, e, 4), (64, 64, 64, e, 8, 2)]
+    else:
+        sides = [(128, 16, 64, e), (64, 32, 64, e), (16, 32, 64, e, 4), (128, 16, 64, e, 8, 2)]
+    return [tiling(*x) for x in sides]

@@ -7,7 +7,8 @@ import re
 import subprocess
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from sparselap.kernels.source import Source, Tiling
 
 _PTX_VERSION = 83  # Enough for sm_90, and old enough for any CUDA that JAX supports.
 _NEWER_PTX_VERSION = 88  # For later chips.
+_MOST_SPILLED = 256  # Bytes for each thread.
 _MODULE = """\
 import triton
 import triton.language as tl
@@ -38,7 +40,7 @@ class Built(NamedTuple):
     ptx: str
     capability: int
     shared_bytes: int
-    spills: bool  # Inside a loop.
+    spills: bool
 
     @property
     def fits(self) -> bool:
@@ -48,6 +50,14 @@ class Built(NamedTuple):
 
 def is_interpreted() -> bool:
     return triton.knobs.runtime.interpret
+
+
+@contextmanager
+def cache_folder() -> Iterator[None]:
+    """Importing jax-triton empties the name of Triton's cache, without which nothing builds."""
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = triton.knobs.cache.dir or triton.knobs.cache.get_triton_dir("cache")
+        yield
 
 
 @cache
@@ -67,29 +77,36 @@ def build(source: Source, tiling: Tiling, mapped: tuple[bool, ...], capability: 
     signature = {name: f"*{dtype}" for name, dtype in zip(source.arrays, types, strict=True)}
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types))}
     kernel = function(source.text(tiling, mapped), source.name)
-    compiled = triton.compile(
-        triton.compiler.ASTSource(kernel, signature, {}, aligned),
-        GPUTarget("cuda", capability, 32),
-        {
-            "num_warps": tiling.warps,
-            "num_stages": tiling.stages,
-            "ptx_version": _PTX_VERSION if capability <= 90 else _NEWER_PTX_VERSION,
-            "enable_fp_fusion": True,
-        },
-    )
+    with cache_folder():
+        compiled = triton.compile(
+            triton.compiler.ASTSource(kernel, signature, {}, aligned),
+            GPUTarget("cuda", capability, 32),
+            {
+                "num_warps": tiling.warps,
+                "num_stages": tiling.stages,
+                "ptx_version": _PTX_VERSION if capability <= 90 else _NEWER_PTX_VERSION,
+                "enable_fp_fusion": True,
+            },
+        )
     ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
     return Built(compiled.name, ptx, capability, compiled.metadata.shared, _spills(cubin))
 
 
 def _spills(cubin: bytes) -> bool:
-    """Whether local memory is read or written between a branch and an earlier target."""
-    if "STACK:0" in _dumped(cubin, "-res-usage"):
-        return False
+    """Whether registers spill in an innermost loop of products, or by more than a few anywhere."""
+    stack = int(re.findall(r"STACK:(\d+)", _dumped(cubin, "-res-usage"))[0])
+    if not 0 < stack <= _MOST_SPILLED:
+        return bool(stack)
     code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dumped(cubin, "-sass"))
+
+    def addresses(pattern: str) -> set[int]:
+        return {int(at, 16) for at, text in code if re.search(pattern, text)}
+
     jumps = ((at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in code)
-    loops = [range(int(target[1], 16), int(at, 16)) for at, target in jumps if target]
-    local = [int(at, 16) for at, text in code if re.search(r"\b(LDL|STL)\b", text)]
-    return any(at in loop for at in local for loop in loops)
+    spans = (set(range(int(target[1], 16), int(at, 16), 16)) for at, target in jumps if target)
+    products, local = addresses(r"\bHG?MMA\b"), addresses(r"\b(LDL|STL)\b")
+    loops = [span for span in spans if span & products]
+    return any(loop & local for loop in loops if not any(inner < loop for inner in loops))
 
 
 def _dumped(cubin: bytes, option: str) -> str:
@@ -98,7 +115,7 @@ def _dumped(cubin: bytes, option: str) -> str:
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
         tools = {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
-        return subprocess.check_output(command, text=True, env=os.environ | tools)
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, env=os.environ | tools)
 
 
 def interpret(

@@ -7,10 +7,9 @@ so M = J G is never stored. With u = J v, it writes  tr M  and  wᵀ u  for each
 from collections.abc import Sequence
 
 from sparselap.interpreter.graph import Value
-from sparselap.kernels.source import Axis, Tiling, padded
+from sparselap.kernels.source import Axis, Tiling, padded, share
 from sparselap.kernels.writer import Writer
 
-_SHARE = 64  # At most this many directions for a program, so that a few walkers fill a GPU.
 
 
 def write(writer: Writer, values: Sequence[Value]) -> None:
@@ -18,22 +17,17 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
     jacobian, g, v, w, alpha = values
     shares, matrices, rows, columns = map(Axis, "sbij", jacobian.shape)
     inner, side = Axis("k", rows.size), padded(rows.size)
-    share = -(-shares.size // -(-shares.size // _SHARE))
-    warps = min(16, max(2, side // 8))
+    warps = max(2, side // 16)
     tilings = [
-        Tiling.of(count, stages, s=share, i=side, j=side, k=min(side, depth))
-        for count, stages, depth in (
-            (warps, 1, 64 if side <= 64 else 16),
-            (warps, 2, 16),
-            (4, 1, 16),
-        )
+        Tiling.of(count, stages, s=share(shares.size), i=side, j=side, k=16)
+        for count, stages in ((warps, 1), (warps, 2), (2 * warps, 2))
     ]
     writer.start(tilings, matrices, shares)
     b, i, j = writer.along(matrices), writer.along(rows, 0), writer.along(columns, 1)
     w_i, w_j, scale = writer.read(w, (b, i)), writer.read(w, (b, j)), writer.read(alpha, (b,))
-    square = writer.let("tl.zeros((I, 1), tl.float32)")
+    square = writer.zeros(rows)
     with writer.directions(shares) as d:
-        m, u = writer.zeros(rows, columns), writer.let("tl.zeros((I, 1), tl.float32)")
+        m, u = writer.zeros(rows, columns), writer.zeros(rows)
         with writer.loop(inner):
             across, down = writer.along(inner, 1), writer.along(inner, 0)
             left = writer.filled(writer.read(jacobian, (d, b, i, across)), i, across)

@@ -14,6 +14,11 @@ def padded(size: int) -> int:
     return max(SMALLEST_TILE, 1 << (size - 1).bit_length())
 
 
+def share(directions: int) -> int:
+    """How many directions one program loops over: few enough that a few walkers fill a GPU."""
+    return -(-directions // -(-directions // 64))
+
+
 class Axis(NamedTuple):
     """A range that a kernel's programs share, or that each of them loops over."""
 

@@ -22,7 +22,7 @@ from jax import Array
 from triton.runtime.cache import get_cache_manager
 
 from sparselap.interpreter import compat
-from sparselap.kernels.build import build, is_interpreted
+from sparselap.kernels.build import build, cache_folder, is_interpreted
 from sparselap.kernels.launch import Launch
 from sparselap.kernels.source import Shape, Source
 
@@ -112,7 +112,8 @@ def _remembered(candidate: Candidate, device: Any, capability: int, walkers: int
     timed = jax.process_count() == 1
     versions = _VERSION, jax.__version__, triton.__version__, device.device_kind
     facts = versions, candidate.source, candidate.mapped, candidate.identity, walkers, timed
-    cache = get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
+    with cache_folder():
+        cache = get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
     if path := cache.get_file("sparselap.json"):
         with open(path) as file:
             return Verdict(**json.load(file)["verdict"])

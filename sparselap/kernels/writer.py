@@ -83,8 +83,9 @@ class Writer:
         self.line(f"{name} = {text}")
         return name
 
-    def zeros(self, rows: Axis, columns: Axis) -> str:
-        return self.let(f"tl.zeros(({rows.name.upper()}, {columns.name.upper()}), tl.float32)")
+    def zeros(self, rows: Axis, columns: Axis | None = None) -> str:
+        sides = rows.name.upper(), columns.name.upper() if columns else "1"
+        return self.let(f"tl.zeros(({', '.join(sides)}), tl.float32)")
 
     @contextmanager
     def loop(self, axis: Axis) -> Iterator[None]:
@@ -101,13 +102,15 @@ class Writer:
         axis, side = Axis(DIRECTIONS, shares.size), shares.name.upper()
         start = f"{shares.name}_step * {side}"
         self._open.remove(shares)
-        with self._loop(axis, f"{start}, tl.minimum({start} + {side}, {axis.size})"):
+        end = f"tl.minimum({start} + {side}, {axis.size})"
+        # Hoisted out of this loop, addresses would fill the registers that the tiles need.
+        with self._loop(axis, f"{start}, {end}, disable_licm=True"):
             yield self.along(axis)
         self._open.append(shares)
 
     @contextmanager
     def _loop(self, axis: Axis, bounds: str) -> Iterator[None]:
-        self.line(f"for {axis.name}_step in range({bounds}):")
+        self.line(f"for {axis.name}_step in tl.range({bounds}):")
         self._known = self._known.new_child()
         self._open.append(axis)
         yield

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 
 import sparselap
 from tests.kernels import blocks
@@ -45,6 +45,15 @@ BATCHINGS = {
 def test_walkers_join_the_grid(forced, name):
     xs = point(4, 5)
     assert_near(jax.jit(BATCHINGS[name](fused(block)))(xs), jax.jit(jax.vmap(plain(block)))(xs))
+    assert set(forced.names) == ALL
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="vmap lacks rules for an Explicit axis")
+def test_walkers_on_an_explicit_axis(forced):
+    xs = point(4, 5)
+    with jax.set_mesh(Mesh(mesh().devices, "x", axis_types=(AxisType.Explicit,))):
+        got = jax.jit(jax.vmap(fused(block)))(jax.device_put(xs, PartitionSpec("x")))
+    assert_near(got, jax.jit(jax.vmap(plain(block)))(xs))
     assert set(forced.names) == ALL
 
 

@@ -25,7 +25,7 @@ def sources(fn, *args, **options):
 
 
 def built(source, capability):
-    """The first tiling that fits and spills nothing in a loop."""
+    """The first tiling that fits and spills nothing in its inner loop."""
     mapped = (True,) * len(source.inputs)
     each = (build(source, tiling, mapped, capability) for tiling in source.tilings)
     return next((x for x in each if x.fits and not x.spills), None)
@@ -84,7 +84,7 @@ def test_an_h100_gets_each_kernel_once_and_a_tpu_none():
     fn, xs = jax.vmap(fused(block)), point(8, 5)
     kinds = [x.kind for x in launches.launches(device.lower(fn, xs).compile().as_text())]
     assert sorted(x for x in kinds if "sparselap" in x) == sorted(map(repr, plans(fn, xs)))
-    assert "triton" not in jax.jit(fn).trace(xs).lower(lowering_platforms=["tpu"]).as_text()
+    assert "triton" not in jax.jit(fn).trace(xs).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_a_cpu_runs_the_bodies():
@@ -101,7 +101,9 @@ def test_sharded_walkers_need_no_collective(how):
     if how == "shard_map":
         fn = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec)
     xs = jax.ShapeDtypeStruct((44, 5), np.float32, sharding=NamedSharding(mesh, spec))
-    text = jax.jit(fn).lower(xs).compile().as_text()
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(fn).trace(xs)
+    text = traced.lower(lowering_platforms=("cuda",)).compile().as_text()
     calls = re.findall(r"= \(?f32\[(\d+),.*triton_kernel_call", text)
     assert len(calls) >= 3 and set(calls) == {"11"}
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
@@ -130,12 +132,13 @@ def test_the_call_is_the_one_that_jax_triton_makes(monkeypatch):
             kernel=function(source.text(tiling, mapped), source.name),
             out_shape=[jax.ShapeDtypeStruct((n,), np.float32) for n in source.written(tiling)],
             grid=3,
+            name=source.name,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
 
     module = device.lower(theirs, *(point(x.size) for x in source.inputs)).compiler_ir()
-    (call,) = (op for op in module.body.operations[0].regions[0].blocks[0] if "triton" in str(op))
+    (call,) = (op for op in list(module.body)[-1].regions[0].blocks[0] if "triton" in str(op))
     opaque = zlib.decompress(call.attributes["backend_config"].value_bytes)
     assert opaque == zlib.decompress(launch.opaque(ours, tiling.warps, 3, len(source.arrays)))
     assert heard[0] == (*heard[1][:4], heard[0][4], heard[0][5], *heard[1][6:])

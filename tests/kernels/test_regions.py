@@ -154,13 +154,12 @@ def test_other_types_run_as_plain_jax():
         blocks.assert_near(jax.jit(fused(model))(x), blocks.exact(model, x), 1e-9)
 
 
-def test_shapes_that_do_not_fit_run_as_plain_jax():
+def test_a_shape_that_does_not_fit_runs_as_plain_jax():
     def fn(x):
-        h = mixed(x, 600, 2)
-        return jax.nn.softmax(h[:2] @ h.T) @ h, jnp.linalg.slogdet(mixed(x, 130, 130))[1]
+        return jnp.linalg.slogdet(mixed(x, 130, 130))[1]
 
     reasons = {row.reason for row in sparselap.explain(fn, point(2), kernels=True).fusions}
-    assert {"attention has more than 512 keys", "a matrix has more than 128 rows"} <= reasons
+    assert "a matrix has more than 128 rows" in reasons
 
 
 def test_local_attention_keeps_its_sparse_rules():
