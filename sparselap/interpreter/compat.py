@@ -60,6 +60,13 @@ def on_mesh_of(avals: Sequence[Any]) -> AbstractContextManager[Any]:
     return use(meshes[0]) if meshes and use else nullcontext()
 
 
+def without_explicit_axes() -> AbstractContextManager[Any]:
+    """Inside, the compiler chooses how new arrays are sharded."""
+    mesh, use = jax.sharding.get_abstract_mesh(), getattr(jax.sharding, "use_abstract_mesh", None)
+    auto = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
+    return use(mesh.update_axis_types(auto)) if auto and use else nullcontext()
+
+
 def x64(enabled: bool) -> AbstractContextManager[Any]:
     home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # Moved in 0.8.
     return home.enable_x64(enabled)

@@ -15,6 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Rule, Site, plain
 
@@ -55,7 +56,8 @@ def _lower(
         [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         for avals in (ctx.avals_in, ctx.avals_out)
     ]
-    return mlir.lower_fun(fn)(ctx.replace(avals_in=bare[0], avals_out=bare[1]), *args)
+    with compat.without_explicit_axes():
+        return mlir.lower_fun(fn)(ctx.replace(avals_in=bare[0], avals_out=bare[1]), *args)
 
 
 def _jvp(primals: Any, tangents: Any, *, body: Any, **_: Any) -> tuple[Any, Any]:

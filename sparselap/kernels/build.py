@@ -56,7 +56,9 @@ def is_interpreted() -> bool:
 def cache_folder() -> Iterator[None]:
     """Importing jax-triton empties the name of Triton's cache, without which nothing builds."""
     with triton.knobs.cache.scope():
-        triton.knobs.cache.dir = triton.knobs.cache.dir or triton.knobs.cache.get_triton_dir("cache")
+        triton.knobs.cache.dir = triton.knobs.cache.dir or triton.knobs.cache.get_triton_dir(
+            "cache"
+        )
         yield
 
 
@@ -115,7 +117,9 @@ def _dumped(cubin: bytes, option: str) -> str:
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
         tools = {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, env=os.environ | tools)
+        return subprocess.check_output(
+            command, text=True, stderr=subprocess.DEVNULL, env=os.environ | tools
+        )
 
 
 def interpret(

@@ -11,7 +11,6 @@ from sparselap.kernels.source import Axis, Tiling, padded, share
 from sparselap.kernels.writer import Writer
 
 
-
 def write(writer: Writer, values: Sequence[Value]) -> None:
     """J is `(directions, matrices, n, n)`, and G, v, w and α have the matrices in front."""
     jacobian, g, v, w, alpha = values

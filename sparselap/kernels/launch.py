@@ -33,6 +33,8 @@ class Launch(NamedTuple):
             flat.append(rounded.reshape(*(walkers if own else ()), kind.size))
         if not any(self.mapped):  # Only the plain body reads what differs between walkers.
             written = [lax.broadcast(y, walkers) for y in self._on_one_device(*flat)]
+        elif not self.built:  # A partitioned call cannot hold a callback.
+            written = self._on_one_device(*flat)
         else:
             written = self._partitioned(len(walkers))(*flat)
         return [
