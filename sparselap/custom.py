@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import update_wrapper
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
@@ -51,6 +52,10 @@ class custom_laplacian(Generic[P, R]):
         """
         self._rule = rule
         return rule
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, the function and its rule both get the instance first."""
+        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         leaves = jax.tree.leaves((args, kwargs))

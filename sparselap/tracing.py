@@ -13,6 +13,7 @@ from sparselap import arguments, custom_hessian, from_folx
 from sparselap.interpreter import compat, rules, schedule
 from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
+from sparselap.interpreter.location import our_fault, user_line, users_fault
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.options import Options
@@ -102,7 +103,8 @@ class Call:
         seeded = [leaves[i] for i in moving]
         seeds_vary = seed.varying(seeded)
         values = [compat.vary(x, seeds_vary) for x in moving.values()]
-        jaxpr = jax.make_jaxpr(flat)(*values)
+        with users_fault():
+            jaxpr = jax.make_jaxpr(flat)(*values)
         out_structure, aux_structure, rest = traced
         graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
         split = out_structure.num_leaves
@@ -158,7 +160,9 @@ def transform(
     def transformed(*args: Any, **kwargs: Any) -> Any:
         if "weights" in kwargs:
             from_folx.check_weights_keyword(f)
-        result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
+        # Indices and masks are worked out on the host, which is no transfer of the user's data.
+        with jax.transfer_guard("allow"), our_fault(user_line, f"in `{name}`"):
+            result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
         return (result, aux) if has_aux else result
 
     transformed.__name__ = transformed.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"

@@ -104,6 +104,8 @@ def _check(options: argparse.Namespace, names: list[str]) -> None:
             )
     if min(options.rounds, options.runs) < 1:
         raise Failure("--rounds and --runs must be at least 1.")
+    if not options.memory_limit > 0:
+        raise Failure("--memory-limit must be a positive number of GB.")
     if options.output.is_dir() or not os.access(options.output.parent, os.W_OK):
         raise Failure(f"--output: {options.output} cannot be written. Name a file in a folder.")
 

@@ -13,10 +13,8 @@ from jax.extend import core, source_info_util
 from sparselap.custom_hessian.marker import marker_p
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node
-from sparselap.interpreter.location import user_line
+from sparselap.interpreter.location import folders, user_line
 
-# Their layers are called from the user's lines, which say more than the layer's own.
-_LIBRARIES = ("sparselap", "einops", "equinox", "flax", "haiku", "jaxtyping", "kfac_jax", "optax")
 _FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \(([^()]*)\)")
 _PACKAGE = Path(__file__).parents[1]
 # Beyond a frame in one of these lies the code that called us, and not the traced function.
@@ -39,13 +37,9 @@ class Origin(NamedTuple):
 
 
 def origin(node: Node) -> Origin:
-    folders = tuple(
-        folder + os.sep
-        for name in _LIBRARIES
-        for folder in getattr(sys.modules.get(name), "__path__", ())
-    )
+    libraries = folders()  # The user's line that calls a layer says more than the layer's own.
     frames = [(eqn, place) for eqn in (node.eqn, *node.callers) for place in _frames(eqn)]
-    own = [(eqn, place) for eqn, place in frames if not place.file.startswith(folders)]
+    own = [(eqn, place) for eqn, place in frames if not place.file.startswith(libraries)]
     if not own:  # The function is a library's own.
         file, _, line = user_line().rpartition(":")
         own = frames[:1] or [(node.eqn, Place(file, int(line) if file else 0, ""))]
@@ -55,9 +49,9 @@ def origin(node: Node) -> Origin:
 
 
 def _called(eqn: core.JaxprEqn) -> str:
-    if eqn.primitive.name == "jit":
+    if compat.name(eqn) == "jit":
         return eqn.params["name"]
-    body = eqn.params.get("call_jaxpr")  # That of a function with a derivative rule of its own.
+    body = compat.params(eqn).get("call_jaxpr")  # Of a function with a derivative rule of its own.
     for inner in body.eqns if body else [eqn]:
         if inner.primitive is marker_p:
             return inner.params["mark"].name

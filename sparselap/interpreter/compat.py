@@ -8,12 +8,65 @@ import jax
 import jax.experimental
 from jax.extend import core
 
+# JAX's next implementations of these, which its upgrade flags turn on, are classes.
+_SUCCESSORS = {
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "remat2",
+}
+_EXPORTED = {
+    primitive
+    for module in (core.primitives, jax.lax, jax.lax.linalg)
+    for primitive in vars(module).values()
+    if isinstance(primitive, core.Primitive)
+}
+# JAX's primitives that some release does not export, each with a parameter that it has.
+_UNEXPORTED = {
+    "bcoo_dot_general": "lhs_spinfo",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "name": "name",
+    "pvary": "axes",
+    "remat2": "prevent_cse",
+}
+
+
+def name(eqn: core.JaxprEqn) -> str:
+    """What rules know an equation by. Anyone may call a primitive `round`, so the name of one that
+    is neither JAX's nor ours gets a prefix."""
+    primitive = eqn.primitive
+    if "_prim" in eqn.params:
+        kind = type(eqn.params["_prim"])
+        own, found = kind.__module__.startswith("jax."), kind.__name__
+        return _SUCCESSORS.get(found, found) if own else f"other:{found}"
+    ours = (getattr(primitive.impl, "__module__", None) or "").startswith("sparselap.")
+    known = ours or primitive in _EXPORTED or _UNEXPORTED.get(primitive.name) in eqn.params
+    return primitive.name if known else f"other:{primitive.name}"
+
+
+def params(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """An equation's parameters; for a successor, under the keys of the primitive it replaces."""
+    if (prim := eqn.params.get("_prim")) is None:
+        return eqn.params
+    if name(eqn) not in ("custom_jvp_call", "custom_vjp_call"):
+        return {"prevent_cse": True} | prim.params
+    # Closed-over values come first, as a list.
+    closed = prim.in_avals[0] if isinstance(prim.in_avals[0], list) else ()
+    return {"call_jaxpr": prim.traced.jaxpr, "num_consts": len(closed)}
+
+
+def scan_is_unsound() -> bool:
+    """Under `jax_scan3` a carry is a mutable array, and `jit` can drop the loop that writes it."""
+    return bool(jax.config.values.get("jax_scan3"))
+
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Apply an equation's primitive to new operands."""
     got: Any = eqn.primitive.get_bind_params(eqn.params)
-    subfunctions, params = got if isinstance(got, tuple) else ((), got)  # A pair before 0.10.
-    result = eqn.primitive.bind(*subfunctions, *args, **params)
+    subfunctions, keywords = got if isinstance(got, tuple) else ((), got)  # A pair before 0.10.
+    result = eqn.primitive.bind(*subfunctions, *args, **keywords)
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
@@ -25,7 +78,7 @@ def opened(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
 def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     """An equation, and all that are nested in it."""
     yield eqn
-    for param in jax.tree.leaves(eqn.params):
+    for param in jax.tree.leaves(params(eqn)):
         if hasattr(param, "eqns"):
             for inner in opened(param)[0].eqns:
                 yield from equations(inner)
@@ -33,9 +86,9 @@ def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 def inlined_body(eqn: core.JaxprEqn) -> Any | None:
     """The jaxpr of an equation that is nothing more than a call."""
-    if eqn.primitive.name == "jit":
+    if name(eqn) == "jit":
         return eqn.params["jaxpr"]
-    if eqn.primitive.name in ("closed_call", "core_call", "eval_jaxpr"):
+    if name(eqn) in ("closed_call", "core_call", "eval_jaxpr"):
         return eqn.params["call_jaxpr"]
     return None
 

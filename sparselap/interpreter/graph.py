@@ -1,11 +1,10 @@
 """A jaxpr as one flat graph, in which a rule can look at what produced its operands."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,11 +13,12 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.location import user_line
+from sparselap.interpreter.location import line_of, our_fault
 
 _PIECEWISE_CONSTANT = frozenset({"stop_gradient", "floor", "ceil", "round"})
 # Their results can differ between trace time and run time, although their operands do not.
 _NEVER_STATIC = frozenset({"axis_index", "platform_index", "pure_callback", "rng_uniform", "psum"})
+_WIDE = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 
 
 @dataclass(eq=False)
@@ -57,19 +57,23 @@ class Node:
     callers: tuple[core.JaxprEqn, ...]  # The equations around this one, innermost first.
     outputs: list[Value] = field(default_factory=list)
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return compat.name(self.eqn)
 
     @property
+    def label(self) -> str:
+        """The name, for messages."""
+        return self.name.removeprefix("other:")
+
+    @cached_property
     def params(self) -> dict[str, Any]:
-        return self.eqn.params
+        return compat.params(self.eqn)
 
     @property
     def location(self) -> str:
         """The user's `file:line`. Equations inside JAX's own functions have only their caller's."""
-        lines = (source_info_util.summarize(eqn.source_info) for eqn in (self.eqn, *self.callers))
-        return next((line for line in lines if line and _PACKAGE not in line), None) or user_line()
+        return line_of((self.eqn, *self.callers))
 
     @property
     def has_reference(self) -> bool:
@@ -82,17 +86,30 @@ class Node:
         return any(type(effect).__name__ != "NamedAxisEffect" for effect in self.eqn.effects)
 
     def bind(self, *args: Any) -> list[Any]:
-        with self.eqn.ctx.manager:
+        with self.eqn.ctx.manager, holding((*self.inputs, *self.outputs)):
             return compat.bind(self.eqn, args)
 
-    def source(self) -> AbstractContextManager[None]:
-        """Inside, new equations carry this one's line and name, for profiles and for errors."""
+    def blamed(self) -> AbstractContextManager[None]:
+        return our_fault(lambda: self.location, f"on `{self.label}`")
+
+    @contextmanager
+    def source(self) -> Iterator[None]:
+        """Inside, new equations carry this one's line and name, for profiles and for errors, and
+        may have its types."""
         info = self.eqn.source_info
         stack = source_info_util.current_name_stack() + info.name_stack
-        return source_info_util.user_context(info.traceback, name_stack=stack)
+        with (
+            source_info_util.user_context(info.traceback, name_stack=stack),
+            holding((*self.inputs, *self.outputs)),
+        ):
+            yield
 
 
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+def holding(arrays: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Inside, JAX does not narrow the types of `arrays`: a function may turn on 64 bits for a few
+    of its steps."""
+    narrows = not jax.config.read("jax_enable_x64")
+    return compat.x64(True) if narrows and any(x.dtype in _WIDE for x in arrays) else nullcontext()
 
 
 @dataclass
@@ -119,7 +136,7 @@ def flatten(
     """Inline every `jit`, and drop dead code. Without `effects`, prints count as dead too."""
     nodes: list[Node] = []
     outputs = _inline(jaxpr, inputs, nodes, (caller.eqn, *caller.callers) if caller else ())
-    live = ancestors(outputs, [n for n in nodes if n.eqn.effects and (effects or n.has_reference)])
+    live = ancestors(outputs, [n for n in nodes if n.has_reference or (effects and n.eqn.effects)])
     for node in live:
         for value in node.inputs:
             value.users.append(node)
@@ -183,7 +200,7 @@ def _inline(
             nodes.append(node := Node(eqn, operands, len(nodes), callers))
             tracked = any(value.tracked for value in operands) and not _is_flat(node)
             static = all(v.static for v in operands) and not (
-                eqn.effects or node.name in _NEVER_STATIC
+                eqn.effects or node.label in _NEVER_STATIC
             )
             node.outputs = outputs = [
                 Value(var.aval, node, tracked=tracked and is_inexact(var.aval), static=static)

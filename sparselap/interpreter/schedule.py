@@ -16,7 +16,8 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.devices import Devices
 from sparselap.interpreter.graph import Graph, Value
 from sparselap.interpreter.jet import Jet, is_jet
-from sparselap.interpreter.walk import Apply, Interpreter, Site
+from sparselap.interpreter.location import user_line
+from sparselap.interpreter.walk import Apply, Interpreter, Site, unsound_scan
 from sparselap.interpreter.windows import CONTROL_FLOW, Walk, in_windows
 from sparselap.sparsity import Jacobian
 
@@ -45,6 +46,8 @@ def run(
     loops = chunk_size is not None and chunk_size < count
     if not (loops or (devices and count)):
         return walk(interpreter)
+    if loops and compat.scan_is_unsound():
+        raise unsound_scan(user_line(), "`chunk_size`")
     if loops:
         _refuse_repeated_callbacks(graph)
     return in_windows(interpreter, walk, int(chunk_size or count), devices)
@@ -60,6 +63,7 @@ def _may_loop(interpreter: Interpreter, graph: Graph) -> bool:
         and not is_symbolic_dim(count)
         and count >= _FEWEST_WINDOWS * _FEWEST_DIRECTIONS
         and jax.default_backend() == "cpu"
+        and not compat.scan_is_unsound()
         and not any(value.aval.sharding.mesh.explicit_axes for value in graph.inputs)
         and not any(node.eqn.effects or node.name in CONTROL_FLOW for node in graph.nodes)
     )
@@ -134,6 +138,6 @@ def _refuse_repeated_callbacks(graph: Graph) -> None:
             e.primitive.name == "io_callback" for e in nested
         ):
             raise NotImplementedError(
-                f"{node.location}: `{node.name}` holds an `io_callback`, which each window of "
+                f"{node.location}: `{node.label}` holds an `io_callback`, which each window of "
                 "directions would call again. Move the callback out of it, or drop `chunk_size`."
             )

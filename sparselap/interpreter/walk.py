@@ -74,6 +74,8 @@ class Interpreter:
         Nodes in `first_order` skip their Laplacians, values in `vanishing` are known to be zero,
         and only the outputs in `wanted` (by default, all) need derivatives.
         """
+        for node in sorted(graph.nodes, key=lambda node: node.name != "Scan3"):
+            _refuse_references(node)
         matches = self._plan(graph, set(graph.outputs if wanted is None else wanted))
         reads = {
             node: [*node.inputs, *matches.get(node, _NO_MATCH).operands] for node in graph.nodes
@@ -86,10 +88,9 @@ class Interpreter:
             return env[value] if value.constant is None else value.constant
 
         for node in graph.nodes:
-            _refuse_references(node)
             values = [value_of(read(value)) for value in node.inputs]
             rule, operands = matches.get(node, _NO_MATCH)
-            with node.source():
+            with node.source(), node.blamed():
                 if any(isinstance(read(value), Jet) for value in operands):
                     jets = [self.as_jet(read(v), v, v in vanishing) for v in operands]
                     inner = replace(self, second_order=False) if node in first_order else self
@@ -113,7 +114,8 @@ class Interpreter:
         matches = {}
         for node in reversed(graph.nodes):
             if any(value.tracked and value in wanted for value in node.outputs):
-                matches[node] = self.rules.match(node)
+                with node.blamed():
+                    matches[node] = self.rules.match(node)
                 wanted.update(matches[node].operands)
         return matches
 
@@ -136,7 +138,7 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
         if not any(any(aval.sharding.spec) for aval in avals if is_inexact(aval)):
             raise
         raise site.error(
-            f"the derivatives of `{site.node.name}` cannot follow an array that is sharded over "
+            f"the derivatives of `{site.node.label}` cannot follow an array that is sharded over "
             f"an Explicit mesh axis ({str(error).strip().partition(chr(10))[0].rstrip('.')})",
             "Shard only the walkers, with `jax.vmap` around the transform, or make the axis Auto.",
         ) from error
@@ -207,11 +209,20 @@ def plain(jet: Jet) -> Jet | Any:
     return jet if jet.tracked else jet.value
 
 
+def unsound_scan(location: str, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{location}: {what} needs `lax.scan`, but under `jax_scan3` JAX can drop a scan from the "
+        "compiled program, and cannot batch one. Turn `jax_scan3` off."
+    )
+
+
 def _refuse_references(node: Node) -> None:
     """What is written to a mutable array would come back without its derivatives."""
+    if node.name == "Scan3" and (node.has_reference or any(v.tracked for v in node.inputs)):
+        raise unsound_scan(node.location, "this loop")
     if node.has_reference and any(value.tracked for value in node.inputs):
         raise NotImplementedError(
-            f"{node.location}: `{node.name}` puts a value that depends on the input into a mutable "
+            f"{node.location}: `{node.label}` puts a value that depends on the input into a mutable "
             "array reference, where its derivatives cannot be followed. Use `array.at[...]` "
             "instead, or store `jax.lax.stop_gradient(value)`."
         )

@@ -101,7 +101,7 @@ def _run(
         (node for node in graph.nodes if node in varying and node.has_side_effect), None
     ):
         raise NotImplementedError(
-            f"{node.location}: `{node.name}` has a side effect on derivatives, of which "
+            f"{node.location}: `{node.label}` has a side effect on derivatives, of which "
             "`chunk_size` and `axis_name` hold only a window. Remove the effect, or the option."
         )
     if len(starts) == 1:

@@ -144,7 +144,7 @@ def take(
         return joined(
             rest, to, rows, wide if where is None else select(wide, _pick(where, to, rows))
         )
-    at = _inverse(hubs.rows, jacobian.shape[hubs.axis])[at]
+    at = np.asarray(_inverse(hubs.rows, jacobian.shape[hubs.axis])[at])
     hits = (at >= 0) & (where if isinstance(where, np.ndarray) else True)
     if not hits.any():
         return rest

@@ -101,6 +101,7 @@ def test_a_workload_over_the_memory_limit_is_not_run():
         ("latest --workload missing.py:make", "psiformer-42"),
         ("latest --output nowhere/out.json", "cannot be written"),
         ("latest --rounds 0", "at least 1"),
+        ("latest --memory-limit 0", "must be a positive"),
     ],
 )
 def test_bad_arguments(folder, capsys, arguments, message):

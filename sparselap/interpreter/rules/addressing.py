@@ -69,4 +69,9 @@ class Addressing(NamedTuple):
                 coordinates[axis] = start.clip(0, last).astype(np.int32) + (
                     0 if along is None else grid[along].astype(np.int32)
                 )
-        return coordinates, inside
+        return {axis: _as_array(at) for axis, at in coordinates.items()}, _as_array(inside)
+
+
+def _as_array(x: Any) -> Any:
+    """NumPy's arithmetic turns an array of rank 0 into a scalar, which would not count as static."""
+    return np.asarray(x) if isinstance(x, np.generic) else x

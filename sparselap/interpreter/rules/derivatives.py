@@ -151,7 +151,7 @@ def _refuse_mixing_inputs(site: Site) -> None:
     shared = compat.varying(site.node.inputs[0].aval) - site.interpreter.varying
     if axes := named_axes(site.node.eqn) - shared:
         raise site.error(
-            f"`{site.node.name}` combines values along the axis {axes.pop()!r}, on which each "
+            f"`{site.node.label}` combines values along the axis {axes.pop()!r}, on which each "
             "position may have its own input, so it is unclear what the Laplacian is taken of",
             "Move it out of the function, pass its operand through `jax.lax.stop_gradient`, or "
             "replicate the input along that axis in a `jax.shard_map` with `check_vma=True`.",

@@ -151,4 +151,5 @@ RULES: dict[str, Rule] = (
     dict.fromkeys(_SMOOTH, _smooth)
     | dict.fromkeys(("max", "min", "clamp"), partial(_piecewise_linear, selects=True))
     | {"abs": _abs, "fma": _fma, "sign": _sign, "rem": _piecewise_linear}
+    | {"Ldexp": _piecewise_linear}
 )

@@ -26,7 +26,7 @@ def differentiating(site: Site) -> Iterator[None]:
             yield
     except (NotImplementedError, TypeError, ValueError) as error:
         raise site.error(
-            f"JAX cannot differentiate `{site.node.name}` twice "
+            f"JAX cannot differentiate `{site.node.label}` twice "
             f"({str(error).strip().rstrip('.') or type(error).__name__})",
             "Give the function that calls it a `jax.custom_jvp` rule, or, if no derivative "
             "should flow, pass its operands through `jax.lax.stop_gradient`.",
