@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,19 +18,21 @@ from sparselap.sparsity.terms import Term
 _MOST_TERMS = 4
 
 
-def add(*jacobians: Jacobian) -> Jacobian:
-    """The sum of Jacobians of one shape."""
+def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
+    """The sum of Jacobians of one shape. With `cancelling`, dense terms that cross are merged."""
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
-    if len(present) <= 1:
+    terms = [term for jacobian in present for term in jacobian._terms]
+    cancelling = cancelling and any(_cross(*pair) for pair in combinations(terms, 2))
+    if len(present) <= 1 and not cancelling:
         return (present or jacobians)[0]
-    return summed(together(present), (term for jacobian in present for term in jacobian._terms))
+    return summed(together(present), terms, cancelling)
 
 
 def made_dense(jacobian: Jacobian) -> Jacobian:
     return summed(jacobian, (term.aligned(None, jacobian.directions) for term in jacobian._terms))
 
 
-def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
+def summed(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -> Jacobian:
     """A Jacobian of terms that may overlap."""
     directions = like.directions
     pending = _share_data(like._with(terms)._terms)
@@ -49,9 +51,9 @@ def summed(like: Jacobian, terms: Iterable[Term]) -> Jacobian:
     kept: list[Term] = []
     while pending:
         term = pending.pop(0)
-        if partner := next(
-            (other for other in kept if _worth_merging(other, term, directions)), None
-        ):
+        crossing = (other for other in kept if cancelling and _cross(other, term))
+        fitting = (other for other in kept if _worth_merging(other, term, directions))
+        if partner := next(chain(crossing, fitting), None):
             kept.remove(partner)
             pending.insert(0, _merge(directions, partner, term))
         else:
@@ -95,6 +97,18 @@ def _growth(a: Term, b: Term, directions: Directions) -> int:
         (t.mask.width if t.mask else directions.count) * math.prod(t.data.shape[1:]) for t in (a, b)
     )
     return width * math.prod(np.broadcast_shapes(a.extent, b.extent)) - sum(held)
+
+
+def _cross(a: Term, b: Term) -> bool:
+    """Whether both are dense, and each is broadcast along an axis on which the other is not.
+
+    Those of x[:, None] - x are, and on the diagonal they are equal and opposite. Left apart, they
+    would cancel only after being squared, or scaled by a large slope. A softmax's mean crosses
+    nothing: it varies along fewer axes than the logits do, and along no others.
+    """
+    shapes = (a.data.shape, b.data.shape), (a.extent, b.extent)
+    differences = (np.subtract(*pair) for pair in shapes)
+    return not (a.mask or b.mask) and any((d < 0).any() and (d > 0).any() for d in differences)
 
 
 def _worth_merging(a: Term, b: Term, directions: Directions) -> bool:

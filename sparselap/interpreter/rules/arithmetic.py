@@ -20,6 +20,11 @@ def spread(site: Site, jet: Jet) -> Jacobian:
     )
 
 
+def cancelled(site: Site, jet: Jet) -> Jacobian:
+    """`spread`, for a rule that squares the Jacobian or scales it by what may be huge."""
+    return add(spread(site, jet), cancelling=True)
+
+
 def _combination(*coefficients: complex) -> Rule:
     """y = Σ cᵢ xᵢ."""
 
@@ -29,7 +34,8 @@ def _combination(*coefficients: complex) -> Rule:
             jet = jet.astype(site.node.outputs[0].dtype) if jet.tracked else jet
             jacobians.append(spread(site, jet) if c == 1 else scale(spread(site, jet), c))
             laplacians.append(jet.laplacian if c == 1 else times(c, jet.laplacian))
-        return Jet(site.value, add(*jacobians), total(*laplacians))
+        jacobian = add(*jacobians, cancelling=site.node.name == "sub")
+        return Jet(site.value, jacobian, total(*laplacians))
 
     return rule
 
@@ -38,8 +44,9 @@ def _mul(site: Site, a: Jet, b: Jet) -> Jet:
     """J = Ja b + a Jb,  L = La b + a Lb + 2 Σ Ja Jb."""
     same = a.jacobian is b.jacobian
     a, b = (jet.astype(site.node.outputs[0].dtype) for jet in (a, b))
-    ja = spread(site, a)
-    jb = ja if same else spread(site, b)
+    read = cancelled if a.tracked and b.tracked else spread
+    ja = read(site, a)
+    jb = ja if same else read(site, b)
     halves = [
         (j, jet.laplacian, other.value)
         for j, jet, other in ((ja, a, b), (jb, b, a))
@@ -57,8 +64,9 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
 
     `y` is the last scale on `Jb`, so a denominator that is broadcast keeps its small Jacobian.
     """
-    reciprocal, jb = 1 / b.value, spread(site, b)
-    jacobian, laplacian = scale(spread(site, a), reciprocal), a.laplacian
+    reciprocal, jb = 1 / b.value, cancelled(site, b)
+    ja = cancelled(site, a) if b.tracked else spread(site, a)
+    jacobian, laplacian = scale(ja, reciprocal), a.laplacian
     if b.tracked and not a.vanishes:
         jacobian = add(jacobian, scale(scale(jb, -reciprocal), site.value))
         laplacian = total(laplacian, times(-site.value, b.laplacian))

@@ -48,7 +48,10 @@ def _dot(site: Site, a: Jet, b: Jet) -> Jet:
     """J = Ja·b + a·Jb,  L = La·b + a·Lb + 2 Σ Ja·Jb."""
     spec = contraction_of(site.node)
     jacobians = [Jacobian(a.jacobian.directions, site.shape, site.node.outputs[0].dtype)]
-    left, right = sparsity.for_product(a.jacobian, b.jacobian, spec)
+    left, right = a.jacobian, b.jacobian
+    if left is right:
+        left = right = sparsity.add(left, cancelling=True)
+    left, right = sparsity.for_product(left, right, spec)
     parts = [times(2, site.inner(left, right, spec))]
     if not b.vanishes:
         jacobians.append(sparsity.contract(left, b.value, with_constant(site, spec, b)))

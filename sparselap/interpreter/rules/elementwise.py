@@ -12,7 +12,7 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.interpreter.graph import Node, Value, replay
 from sparselap.interpreter.jet import Jet, times, total
-from sparselap.interpreter.rules.arithmetic import spread
+from sparselap.interpreter.rules.arithmetic import cancelled, spread
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import differentiating
 from sparselap.interpreter.walk import Match, Rule, Site
@@ -45,7 +45,7 @@ def _smooth(site: Site, *operands: Jet, fn: Function | None = None) -> Jet:
     """J = Σᵢ fᵢ Jᵢ,  L = Σᵢ fᵢ Lᵢ + Σᵢⱼ fᵢⱼ Σ Jᵢ Jⱼ."""
     fn = fn or partial(_apply, site.node)
     args = [jet.value for jet in operands]
-    jacobians = {i: spread(site, jet) for i, jet in enumerate(operands) if jet.tracked}
+    jacobians = {i: cancelled(site, jet) for i, jet in enumerate(operands) if jet.tracked}
     with differentiating(site):
         slopes = {i: _partial(fn, i)(*args) for i in jacobians}
         parts = [times(slope, operands[i].laplacian) for i, slope in slopes.items()]
