@@ -15,6 +15,7 @@ from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.location import our_fault, user_line, users_fault
 from sparselap.interpreter.pushforwards import replaced
+from sparselap.interpreter.static import pin
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.options import Options
 from sparselap.seeds import Seed
@@ -106,7 +107,7 @@ class Call:
         with users_fault():
             jaxpr = jax.make_jaxpr(flat)(*values)
         out_structure, aux_structure, rest = traced
-        graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
+        graph = pin(flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals]))
         split = out_structure.num_leaves
 
         def walk(interpreter: Interpreter) -> list[Jet | Any]:

@@ -19,6 +19,7 @@ def _solve(site: Site, *operands: Jet) -> list[Jet | Any]:
 
     Both brackets come from walking the product A x, and every A⁻¹ reuses the one factorisation.
     """
+    site = replace(site, interpreter=replace(site.interpreter, effects=False))
     lengths, matvec = site.params["const_lengths"], site.params["jaxprs"].matvec
     matrix, sides = [plain(jet) for jet in operands[: lengths.matvec]], operands[sum(lengths) :]
     xs = site.values[: len(sides)]

@@ -30,6 +30,7 @@ class Value:
     tracked: bool = False  # It may have derivatives.
     static: bool = False  # It can be computed at trace time.
     known: np.ndarray | None = None  # Its static value, once a rule has asked.
+    rounded: bool = False  # The compiled program might compute another than `known`.
     users: list["Node | None"] = field(default_factory=list)  # None stands for a graph output.
 
     @property

@@ -2,6 +2,10 @@
 
 `x[np.triu_indices(n, 1)]` reaches `gather` through `add`, `select_n` and `concatenate`. Such
 primitives run in NumPy, which compiles nothing; all others run in JAX.
+
+Floats may round otherwise in the compiled program, where XLA fuses and rewrites them, so that
+`arange(10) / 10 <= 0.9` can come out either way. A value that follows from a rounding is therefore
+given to no rule, unless `pin` has first made the program itself use the trace-time result.
 """
 
 from collections.abc import Callable
@@ -13,13 +17,68 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, is_inexact
 
 
 def static_value(value: Value) -> np.ndarray | None:
-    """The value, if it depends on neither the input nor a tracer."""
+    """The value, if it depends on neither the input, a tracer nor a rounding."""
     if not value.static:
         return None
+    _compute(value)
+    return None if value.rounded else value.known
+
+
+def pin(graph: Graph) -> Graph:
+    """If a mask or an index follows from a rounding: the graph with all its rounded static values
+    as constants. All, since `t // h` and `t % h` have to agree as well."""
+    tracked = (node for node in graph.nodes if any(value.tracked for value in node.outputs))
+    asked = [v for node in tracked for v in node.inputs if v.static and not is_inexact(v.aval)]
+    suspects = downstream(graph.nodes, (v for n in graph.nodes if _rounds(n) for v in n.outputs))
+    suspects |= set(filter(_rounds, graph.nodes))
+    if all(static_value(value) is not None for value in asked if value.node in suspects):
+        return graph
+    pinned = set()
+    for node in graph.nodes:
+        if node in suspects and all(v.static and _is_plain(v.aval) for v in node.outputs):
+            for value in node.outputs:
+                _compute(value)
+            if node.name not in _SHUFFLES and any(v.rounded for v in node.outputs):
+                pinned.add(node)
+    for node in graph.nodes:
+        for value in node.outputs:
+            if node in pinned:
+                value.node, value.constant, value.rounded = None, value.known, False
+            elif value.rounded:
+                value.rounded = _rounds(node) or any(v.rounded for v in node.inputs)
+    effects = [node for node in graph.nodes if node.eqn.effects or node.has_reference]
+    return Graph(graph.inputs, ancestors(graph.outputs, effects), graph.outputs)
+
+
+def _is_plain(aval: Any) -> bool:
+    """Whether a NumPy array can stand for a value of this type."""
+    extended = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    return not (extended or compat.varying(aval) or any(aval.sharding.spec))
+
+
+def _rounds(node: Node) -> bool:
+    """Whether it is static, and may round."""
+    if not all(value.static for value in node.outputs) or node.name in _SHUFFLES:
+        return False
+    return any(is_inexact(var.aval) for eqn in compat.equations(node.eqn) for var in eqn.outvars)
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it is arithmetic on whole numbers that its types hold, as in `1 - eye(n)`."""
+
+    def whole(value: Value) -> bool:
+        x, floats = np.asarray(value.known), jnp.finfo(node.outputs[0].dtype)
+        x = x.astype(complex if np.iscomplexobj(x) else float)
+        return bool(((x == x.round()) & (abs(x) <= 2**floats.nmant)).all())
+
+    return node.name in _INTEGER_UFUNCS and all(map(whole, (*node.inputs, *node.outputs)))
+
+
+def _compute(value: Value) -> None:
     pending = [value]
     while pending:
         top = pending[-1]
@@ -31,9 +90,12 @@ def static_value(value: Value) -> np.ndarray | None:
         elif top.node:
             for output, result in zip(top.node.outputs, _evaluate(top.node), strict=True):
                 output.known = _as_numpy(result, output)
+            rounded = any(source.rounded for source in sources)
+            for output in top.node.outputs:
+                output.rounded = rounded or (_rounds(top.node) and not _is_exact(top.node))
         else:
             top.known = top.alias.known if top.alias else _as_numpy(top.constant, top)
-    return value.known
+            top.rounded = any(source.rounded for source in sources)
 
 
 def _as_numpy(array: Any, like: Value) -> Any:
@@ -85,6 +147,16 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
     "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
     "select_n": lambda _, *xs: _select(*xs),
     "pvary": lambda _, x: x,
+}
+_SHUFFLES = {
+    *_MOVES,
+    "device_put",
+    "dynamic_slice",
+    "gather",
+    "pad",
+    "rev",
+    "slice",
+    "stop_gradient",
 }
 _INTEGER_UFUNCS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,

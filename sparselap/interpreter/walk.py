@@ -14,7 +14,7 @@ from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, value_of
-from sparselap.interpreter.static import static_value
+from sparselap.interpreter.static import pin, static_value
 from sparselap.sparsity import Contraction, Directions, Jacobian
 
 # `rule(site, *operands)` returns a jet, or a list with a jet or a plain array for each output.
@@ -56,7 +56,7 @@ class Interpreter:
     jacobian_precision: str | None = None  # For products of a Jacobian with a constant matrix.
     # `observe(apply, site, operands)` runs each rule, as `apply(site, operands)`.
     observe: Callable[..., list[Jet | Any]] = lambda apply, *args: apply(*args)
-    effects: bool = True  # Otherwise someone else runs the prints of nested jaxprs.
+    effects: bool = True  # Otherwise someone else has the values and prints of nested jaxprs.
     second_order: bool = True  # Otherwise only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
@@ -198,7 +198,8 @@ class Site:
         values += [Value(var.aval) for var in compat.opened(jaxpr)[0].invars[len(same) :]]
         for value, item in zip(values, inputs, strict=True):
             value.tracked = isinstance(item, Jet)
-        return flatten(jaxpr, values, self.node, self.interpreter.effects)
+        graph = flatten(jaxpr, values, self.node, self.interpreter.effects)
+        return pin(graph) if self.interpreter.effects else graph
 
     def error(self, cause: str, remedy: str) -> NotImplementedError:
         return NotImplementedError(f"{self.node.location}: {cause}. {remedy}")
@@ -222,7 +223,7 @@ def _refuse_references(node: Node) -> None:
         raise unsound_scan(node.location, "this loop")
     if node.has_reference and any(value.tracked for value in node.inputs):
         raise NotImplementedError(
-            f"{node.location}: `{node.label}` puts a value that depends on the input into a mutable "
-            "array reference, where its derivatives cannot be followed. Use `array.at[...]` "
-            "instead, or store `jax.lax.stop_gradient(value)`."
+            f"{node.location}: `{node.label}` puts a value that depends on the input into a "
+            "mutable array reference, where its derivatives cannot be followed. Use "
+            "`array.at[...]` instead, or store `jax.lax.stop_gradient(value)`."
         )

@@ -73,5 +73,5 @@ class Addressing(NamedTuple):
 
 
 def _as_array(x: Any) -> Any:
-    """NumPy's arithmetic turns an array of rank 0 into a scalar, which would not count as static."""
+    """NumPy turns an array of rank 0 into a scalar, which would not count as static."""
     return np.asarray(x) if isinstance(x, np.generic) else x
