@@ -14,8 +14,9 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.graph import Node, Value
-from sparselap.interpreter.jet import Jet, total
-from sparselap.interpreter.rules.derivatives import body, derivative_graph
+from sparselap.interpreter.jet import Jet, total, without_overflow
+from sparselap.interpreter.pushforwards import derivative_graph
+from sparselap.interpreter.rules.derivatives import body
 from sparselap.interpreter.walk import Match, Site
 from sparselap.sparsity import Jacobian
 
@@ -32,7 +33,9 @@ def _centred(
     centred = sparsity.add(
         logits.jacobian, sparsity.broadcast(sparsity.scale(mean, -1), shape, kept)
     )
-    return mean, centred, total(logits.laplacian, site.inner(centred, centred))
+    squares = site.inner(centred, centred)
+    squares = None if squares is None else without_overflow(squares, p == 0)
+    return mean, centred, total(logits.laplacian, squares)
 
 
 def _softmax(site: Site, logits: Jet, *, axes: Axes) -> Jet:

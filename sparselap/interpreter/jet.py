@@ -15,7 +15,7 @@ from sparselap.sparsity import Jacobian
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["value", "jacobian", "laplacian"],
+    data_fields=["value", "jacobian", "laplacian", "live"],
     meta_fields=["tracked", "vanishes"],
 )
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class Jet:
     laplacian: Array | None = None
     tracked: bool = True
     vanishes: bool = False  # The value is zero, as a tangent's is in a derivative rule.
+    live: Array | None = None  # For an operand: false where a mask has made it constant.
 
     def full_laplacian(self) -> Array:
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
@@ -67,3 +68,12 @@ def total(*parts: Array | None) -> Array | None:
 def times(factor: Any, part: Array | None) -> Array | None:
     """A product in which None is zero."""
     return None if part is None else factor * part
+
+
+def without_overflow(squares: Array, flat: Array) -> Array:
+    """A sum of squares, with zero where it overflows and the function has gone `flat`.
+
+    A finite Jacobian adds nothing there. An infinite one comes with a Laplacian that is not finite
+    either, so a true singularity still shows.
+    """
+    return jnp.where(flat & ~jnp.isfinite(squares), np.zeros((), squares.dtype), squares)

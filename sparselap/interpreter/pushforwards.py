@@ -1,11 +1,13 @@
 """Ways to get f′(x) t out of JAX. `fn` maps arrays to a list of arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
 
 Arrays = tuple[Array, ...]
 Function = Callable[..., list[Array]]
@@ -46,3 +48,30 @@ def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
         return flat.reshape(y.shape).astype(y.dtype)
 
     return [tangent(k, y) for k, y in enumerate(ys)]
+
+
+def restricted(
+    node: Node, moving: Sequence[int], args: Sequence[Any]
+) -> Callable[..., list[Array]]:
+    """The node's floating outputs, as a function of its operands at the positions `moving`."""
+
+    def fn(*xs: Array) -> list[Array]:
+        results = node.bind(*replaced(args, moving, xs))
+        return [y for y, out in zip(results, node.outputs, strict=True) if is_inexact(out.aval)]
+
+    return fn
+
+
+def derivative_graph(
+    node: Node, moving: Sequence[int], pushforward: Pushforward = forward
+) -> Graph:
+    """T(x, t): from all operands and the tangents of those in `moving` to output tangents."""
+
+    def rule(args: list[Any], tangents: tuple[Array, ...]) -> list[Array]:
+        return pushforward(restricted(node, moving, args), tuple(args[i] for i in moving), tangents)
+
+    avals = [value.aval for value in node.inputs]
+    jaxpr = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
+    inputs = [value.inner(i in moving) for i, value in enumerate(node.inputs)]
+    inputs += [Value(avals[i], tracked=True) for i in moving]
+    return flatten(jaxpr, inputs, node, effects=False)  # The node's own value has the effects.

@@ -28,6 +28,13 @@ def static_value(value: Value) -> np.ndarray | None:
     return None if value.rounded else value.known
 
 
+def cheap_value(value: Value) -> np.ndarray | None:
+    """`static_value`, if that takes no more than moves and simple arithmetic."""
+    simple = _SHUFFLES | _INTEGER_UFUNCS.keys()
+    cheap = value.static and all(node.name in simple for node in ancestors([value]))
+    return static_value(value) if cheap else None
+
+
 def pin(graph: Graph) -> Graph:
     """If a mask or an index follows from a rounding: the graph with all its rounded static values
     as constants. All, since `t // h` and `t % h` have to agree as well."""

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap.interpreter import compat, masking
 from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.static import pin, static_value
@@ -83,6 +83,8 @@ class Interpreter:
         last_read: dict[Value, Node | None] = {v: node for node in graph.nodes for v in reads[node]}
         last_read |= dict.fromkeys(graph.outputs)
         env = dict(zip(graph.inputs, inputs, strict=True))
+        following = masking.needed(graph)
+        lives = {value: item.live for value, item in env.items() if isinstance(item, Jet)}
 
         def read(value: Value) -> Any:
             return env[value] if value.constant is None else value.constant
@@ -91,8 +93,12 @@ class Interpreter:
             values = [value_of(read(value)) for value in node.inputs]
             rule, operands = matches.get(node, _NO_MATCH)
             with node.source(), node.blamed():
+                if node in following:
+                    known = {value: lives.get(value) for value in node.inputs if value.tracked}
+                    found = masking.of_outputs(node, values, known)
+                    lives.update(zip(node.outputs, found, strict=True))
                 if any(isinstance(read(value), Jet) for value in operands):
-                    jets = [self.as_jet(read(v), v, v in vanishing) for v in operands]
+                    jets = [self.as_jet(read(v), v, v in vanishing, lives.get(v)) for v in operands]
                     inner = replace(self, second_order=False) if node in first_order else self
                     results = self.observe(partial(_apply, rule), Site(inner, node, values), jets)
                 else:
@@ -101,13 +107,16 @@ class Interpreter:
             for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
                 if last_read[value] is node:
                     env.pop(value, None)
+                    lives.pop(value, None)
         return [read(value) for value in graph.outputs]
 
-    def as_jet(self, item: Jet | Any, like: Value, vanishes: bool = False) -> Jet:
+    def as_jet(
+        self, item: Jet | Any, like: Value, vanishes: bool = False, live: masking.Live = None
+    ) -> Jet:
         if not isinstance(item, Jet):
             value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
             item = Jet(value, Jacobian(self.directions, like.shape, like.dtype), tracked=False)
-        return replace(item, vanishes=True) if vanishes else item
+        return replace(item, vanishes=vanishes or item.vanishes, live=live)
 
     def _plan(self, graph: Graph, wanted: set[Value]) -> dict[Node, Match]:
         """The rule for each node whose derivatives reach a wanted value."""

@@ -8,6 +8,7 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet, times, total
+from sparselap.interpreter.masking import masked
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale
@@ -64,14 +65,17 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
 
     `y` is the last scale on `Jb`, so a denominator that is broadcast keeps its small Jacobian.
     """
-    reciprocal, jb = 1 / b.value, cancelled(site, b)
+    live = None if a.tracked else b.live
+    reciprocal, y, jb = masked(1 / b.value, live), masked(site.value, live), cancelled(site, b)
     ja = cancelled(site, a) if b.tracked else spread(site, a)
     jacobian, laplacian = scale(ja, reciprocal), a.laplacian
     if b.tracked and not a.vanishes:
-        jacobian = add(jacobian, scale(scale(jb, -reciprocal), site.value))
-        laplacian = total(laplacian, times(-site.value, b.laplacian))
+        jacobian = add(jacobian, scale(scale(jb, -reciprocal), y))
+        laplacian = total(laplacian, times(-y, b.laplacian))
     laplacian = total(laplacian, times(-2, site.inner(jacobian, jb)))
-    return Jet(site.value, jacobian, None if laplacian is None else laplacian / b.value)
+    return Jet(
+        site.value, jacobian, None if laplacian is None else masked(laplacian / b.value, live)
+    )
 
 
 def _select(site: Site, _: Jacobian, *cases: Jacobian) -> Jacobian:

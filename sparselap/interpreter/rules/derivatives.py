@@ -15,15 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap.interpreter import compat
+from sparselap import sparsity
+from sparselap.interpreter import compat, masking
 from sparselap.interpreter.devices import named_axes
 from sparselap.interpreter.graph import Graph, Node, Value, downstream, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, times
-from sparselap.interpreter.pushforwards import Pushforward, by_rows, forward, transposed
+from sparselap.interpreter.pushforwards import (
+    Pushforward,
+    by_rows,
+    derivative_graph,
+    forward,
+    restricted,
+    transposed,
+)
 from sparselap.interpreter.rules.generic import (
     floating_outputs,
     nested_jvp,
-    restricted,
 )
 from sparselap.interpreter.walk import Rule, Site
 
@@ -40,23 +47,23 @@ def body(node: Node) -> Graph:
     return flatten(node.params["call_jaxpr"], [value.inner() for value in node.inputs], node)
 
 
-def derivative_graph(
-    node: Node, moving: Sequence[int], pushforward: Pushforward = forward
-) -> Graph:
-    """T(x, t): from all operands and the tangents of those in `moving` to output tangents."""
-
-    def rule(args: list[Any], tangents: tuple[Array, ...]) -> list[Array]:
-        return pushforward(restricted(node, moving, args), tuple(args[i] for i in moving), tangents)
-
-    avals = [value.aval for value in node.inputs]
-    jaxpr = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
-    inputs = [value.inner(i in moving) for i, value in enumerate(node.inputs)]
-    inputs += [Value(avals[i], tracked=True) for i in moving]
-    return flatten(jaxpr, inputs, node, effects=False)  # The node's own value has the effects.
-
-
 def through_jvp(site: Site, *operands: Jet) -> list[Jet | Any]:
     """Walk the node's derivative rule; where that is not sound, evaluate it on dense slots."""
+    results = _by_rule(site, *operands)
+    if all(jet.live is None for jet in operands):
+        return results
+    known = {v: jet.live for v, jet in zip(site.node.inputs, operands, strict=True) if jet.tracked}
+    return list(map(_masked, results, masking.of_outputs(site.node, site.arguments, known)))
+
+
+def _masked(result: Jet | Any, live: masking.Live) -> Jet | Any:
+    if live is None or not isinstance(result, Jet):
+        return result
+    laplacian = None if result.laplacian is None else masking.masked(result.laplacian, live)
+    return Jet(result.value, sparsity.select(result.jacobian, live), laplacian)
+
+
+def _by_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
     reverse = site.node.name == "custom_vjp_call"
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
     graph = None

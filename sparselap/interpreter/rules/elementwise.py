@@ -10,20 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.interpreter.graph import Node, Value, replay
-from sparselap.interpreter.jet import Jet, times, total
+from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.jet import Jet, times, total, without_overflow
+from sparselap.interpreter.masking import SMOOTH, masked, multiplies_by_a_mask
 from sparselap.interpreter.rules.arithmetic import cancelled, spread
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import differentiating
+from sparselap.interpreter.static import cheap_value
 from sparselap.interpreter.walk import Match, Rule, Site
 
-# Real or holomorphic, so that one number describes each first derivative.
-_SMOOTH = frozenset(
-    """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf
-    erf_inv erfc exp exp2 expm1 igamma igammac integer_pow lgamma log log1p log2
-    logistic one_minus_square polygamma polynomial pow regularized_incomplete_beta rsqrt
-    sin sinh sqrt square tan tanh zeta""".split()
-)
 _ARITHMETIC = frozenset({"add", "add_any", "sub", "neg", "mul", "div", "copy"})
 
 Function = Callable[..., Array]
@@ -47,14 +42,23 @@ def _smooth(site: Site, *operands: Jet, fn: Function | None = None) -> Jet:
     args = [jet.value for jet in operands]
     jacobians = {i: cancelled(site, jet) for i, jet in enumerate(operands) if jet.tracked}
     with differentiating(site):
-        slopes = {i: _partial(fn, i)(*args) for i in jacobians}
+        slopes = {i: masked(_partial(fn, i)(*args), operands[i].live) for i in jacobians}
         parts = [times(slope, operands[i].laplacian) for i, slope in slopes.items()]
         for i, j in combinations_with_replacement(jacobians, 2):
             if (inner := site.inner(jacobians[i], jacobians[j])) is not None:
                 curvature = _partial(_partial(fn, i), j)(*args)
+                curvature = masked(masked(curvature, operands[i].live), operands[j].live)
+                inner = without_overflow(inner, _is_flat(curvature, slopes[i], args[j]))
                 parts.append((curvature if i == j else 2 * curvature) * inner)
     jacobian = sparsity.add(*(sparsity.scale(jacobians[i], slope) for i, slope in slopes.items()))
     return Jet(site.value, jacobian, total(*parts))
+
+
+def _is_flat(curvature: Array, slope: Array, x: Array) -> Array:
+    """Where the curvature is zero, and not merely too small to hold, as is that of log(1e20). Its
+    natural size is slope / x."""
+    sizable = jnp.abs(slope) >= jnp.abs(x) * jnp.finfo(x.dtype).tiny
+    return (curvature == 0) & ((slope == 0) | sizable)
 
 
 def _piecewise_linear(site: Site, *operands: Jet, selects: bool = False) -> Jet:
@@ -97,14 +101,29 @@ def _fma(site: Site, *operands: Jet) -> Jet:
 
 
 def _apply(node: Node, *args: Any) -> Array:
-    return node.bind(*args)[0]
+    return _power(node, *args) if _may_be_affine(node) else node.bind(*args)[0]
+
+
+def _may_be_affine(node: Node) -> bool:
+    """Whether it is a power whose constant exponent may be 0 or 1."""
+    if node.name != "pow" or node.inputs[1].tracked:
+        return False
+    exponent = cheap_value(node.inputs[1])
+    return exponent is None or bool(((exponent == 0) | (exponent == 1)).any())
+
+
+def _power(node: Node, x: Array, y: Any) -> Array:
+    """x⁰ and x¹ are 1 and x at 0 too, where y (y - 1) xʸ⁻² would be 0 · inf."""
+    affine = (x == 0) & ((y == 0) | (y == 1))
+    power = node.bind(jnp.where(affine, 1, x), y)[0]
+    return jnp.where(affine & (y == 1), x, power)
 
 
 def chain(last: Node) -> Match | None:
     """Treat elementwise steps from one operand (x · sigmoid(x), gelu) as one function, so that
     they cost one sum over directions and not one for each step. Where the steps broadcast the
     operand, as exp(-distance · decay) does, that sum has the operand's small shape."""
-    if last.name not in _SMOOTH | _ARITHMETIC:
+    if last.name not in SMOOTH | _ARITHMETIC:
         return None
     members: list[Node] = []
     frontier = {last.outputs[0]}
@@ -134,21 +153,25 @@ def chain(last: Node) -> Match | None:
 
 def _can_join(node: Node, last: Node) -> bool:
     same_type = all(v.dtype == last.outputs[0].dtype for v in node.inputs if v.tracked)
-    return same_type and node.name in _SMOOTH | _ARITHMETIC
+    return same_type and node.name in SMOOTH | _ARITHMETIC and not multiplies_by_a_mask(node)
 
 
 def _is_curved(node: Node) -> bool:
     if node.name == "mul":
         return all(value.tracked for value in node.inputs)
-    return node.inputs[1].tracked if node.name == "div" else node.name in _SMOOTH
+    return node.inputs[1].tracked if node.name == "div" else node.name in SMOOTH
 
 
 def _replay(nodes: Sequence[Node], operands: Sequence[Value], *args: Any) -> Array:
-    return replay(nodes, dict(zip(operands, args, strict=True)), nodes[-1].outputs)[0]
+    env = dict(zip(operands, args, strict=True))
+    for node in nodes:
+        with node.source():
+            env[node.outputs[0]] = _apply(node, *(env[value] for value in node.inputs))
+    return env[nodes[-1].outputs[0]]
 
 
 RULES: dict[str, Rule] = (
-    dict.fromkeys(_SMOOTH, _smooth)
+    dict.fromkeys(SMOOTH, _smooth)
     | dict.fromkeys(("max", "min", "clamp"), partial(_piecewise_linear, selects=True))
     | {"abs": _abs, "fma": _fma, "sign": _sign, "rem": _piecewise_linear}
     | {"Ldexp": _piecewise_linear}

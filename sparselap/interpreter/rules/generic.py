@@ -10,9 +10,9 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Node, is_inexact
+from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.jet import Jet, total
-from sparselap.interpreter.pushforwards import Pushforward, forward, replaced
+from sparselap.interpreter.pushforwards import Pushforward, forward, restricted
 from sparselap.interpreter.walk import Loss, Rule, Site
 
 Axes = Sequence[int]
@@ -31,18 +31,6 @@ def differentiating(site: Site) -> Iterator[None]:
             "Give the function that calls it a `jax.custom_jvp` rule, or, if no derivative "
             "should flow, pass its operands through `jax.lax.stop_gradient`.",
         ) from error
-
-
-def restricted(
-    node: Node, moving: Sequence[int], args: Sequence[Any]
-) -> Callable[..., list[Array]]:
-    """The node's floating outputs, as a function of its operands at the positions `moving`."""
-
-    def fn(*xs: Array) -> list[Array]:
-        results = node.bind(*replaced(args, moving, xs))
-        return [y for y, out in zip(results, node.outputs, strict=True) if is_inexact(out.aval)]
-
-    return fn
 
 
 def floating_outputs(site: Site) -> list[int]:
