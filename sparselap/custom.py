@@ -1,8 +1,10 @@
 """Users' own Laplacian rules."""
 
+import dis
 from collections.abc import Callable
+from contextlib import suppress
 from functools import update_wrapper
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
@@ -69,6 +71,8 @@ class custom_laplacian(Generic[P, R]):
             args, kwargs = structure.unflatten(replaced(static, traced, values))
             return fn(*args, **kwargs)
 
+        own = self._rule and _as_it_is_now(self._rule)
+
         def rule(*parts: tuple[Any, ...]) -> tuple[list[tuple[Any, ...]], Any]:
             if self._rule is None:
                 raise arguments.error(
@@ -76,7 +80,7 @@ class custom_laplacian(Generic[P, R]):
                     f"`{self._name}` is a custom_laplacian function without a rule. Give it one "
                     f"with `@{self._name}.deflaplacian`.",
                 )
-            result = apply(self._rule, *(Triple(*p) if len(p) > 1 else p[0] for p in parts))
+            result = apply(own or self._rule, *(Triple(*p) if len(p) > 1 else p[0] for p in parts))
             outputs, found = flatten_to_triples(result)
             return [
                 (y.x, y.jacobian.dense_array, y.laplacian) if is_triple(y) else (y,)
@@ -94,3 +98,17 @@ class custom_laplacian(Generic[P, R]):
         except jax.errors.ConcretizationTypeError:
             # An eager `jax.grad` allows Python control flow on values. Elsewhere this raises again.
             return self._fun(*args, **kwargs)
+
+
+def _as_it_is_now(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy that keeps the variables it reads. It runs later, when a loop's have moved on."""
+    if not (isinstance(rule, FunctionType) and rule.__closure__):
+        return rule
+    written = {op.argval for op in dis.get_instructions(rule) if op.opname == "STORE_DEREF"}
+    cells = list(rule.__closure__)
+    for i, name in enumerate(rule.__code__.co_freevars):
+        with suppress(ValueError):  # Not assigned yet.
+            cells[i] = cells[i] if name in written else CellType(cells[i].cell_contents)
+    copy = FunctionType(rule.__code__, rule.__globals__, None, rule.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = rule.__kwdefaults__
+    return copy

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from sparselap import arguments, custom_hessian, from_folx
-from sparselap.interpreter import compat, rules, schedule
+from sparselap.interpreter import closures, compat, rules, schedule
 from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
-from sparselap.interpreter.location import our_fault, user_line, users_fault
+from sparselap.interpreter.location import our_fault, user_line
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.static import pin
 from sparselap.interpreter.walk import Interpreter, RuleSet
@@ -98,14 +98,13 @@ class Call:
             extras, aux_structure = jax.tree.flatten(aux)
             arrays = {i: x for i, x in enumerate(extras) if isinstance(x, jax.core.Tracer)}
             rest = [None if i in arrays else extra for i, extra in enumerate(extras)]
-            traced.extend((jax.tree.structure(outputs), aux_structure, rest))
+            traced[:] = jax.tree.structure(outputs), aux_structure, rest
             return jax.tree.leaves(outputs), list(arrays.values())
 
         seeded = [leaves[i] for i in moving]
         seeds_vary = seed.varying(seeded)
         values = [compat.vary(x, seeds_vary) for x in moving.values()]
-        with users_fault():
-            jaxpr = jax.make_jaxpr(flat)(*values)
+        jaxpr = closures.trace(flat, *values)
         out_structure, aux_structure, rest = traced
         graph = pin(flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals]))
         split = out_structure.num_leaves

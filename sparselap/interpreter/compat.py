@@ -31,19 +31,34 @@ _UNEXPORTED = {
     "pvary": "axes",
     "remat2": "prevent_cse",
 }
+_TRACES: Any = core if hasattr(core, "take_current_trace") else jax.core  # Moved in 0.10.
+take_current_trace, set_current_trace = _TRACES.take_current_trace, _TRACES.set_current_trace
 
 
 def name(eqn: core.JaxprEqn) -> str:
     """What rules know an equation by. Anyone may call a primitive `round`, so the name of one that
     is neither JAX's nor ours gets a prefix."""
     primitive = eqn.primitive
-    if "_prim" in eqn.params:
-        kind = type(eqn.params["_prim"])
-        own, found = kind.__module__.startswith("jax."), kind.__name__
-        return _SUCCESSORS.get(found, found) if own else f"other:{found}"
+    if found := successor(eqn.params):
+        return found
     ours = (getattr(primitive.impl, "__module__", None) or "").startswith("sparselap.")
     known = ours or primitive in _EXPORTED or _UNEXPORTED.get(primitive.name) in eqn.params
     return primitive.name if known else f"other:{primitive.name}"
+
+
+def successor(params: dict[str, Any]) -> str | None:
+    """The name of an operation that is a class, and so a parameter of one common primitive."""
+    if "_prim" not in params:
+        return None
+    kind = type(params["_prim"])
+    own, found = kind.__module__.startswith("jax."), kind.__name__
+    return _SUCCESSORS.get(found, found) if own else f"other:{found}"
+
+
+def closed_over(params: dict[str, Any]) -> int:
+    """How many operands of a successor with a custom derivative its body closes over."""
+    first = params["_prim"].in_avals[0]
+    return len(first) if isinstance(first, list) else 0
 
 
 def params(eqn: core.JaxprEqn) -> dict[str, Any]:
@@ -52,9 +67,14 @@ def params(eqn: core.JaxprEqn) -> dict[str, Any]:
         return eqn.params
     if name(eqn) not in ("custom_jvp_call", "custom_vjp_call"):
         return {"prevent_cse": True} | prim.params
-    # Closed-over values come first, as a list.
-    closed = prim.in_avals[0] if isinstance(prim.in_avals[0], list) else ()
-    return {"call_jaxpr": prim.traced.jaxpr, "num_consts": len(closed)}
+    return {"call_jaxpr": prim.traced.jaxpr, "num_consts": closed_over(eqn.params)}
+
+
+def forget_runs(rules: Sequence[Any]) -> None:
+    """JAX's wrappers of a rule keep the structure of its result, and refuse to run twice."""
+    for store in (store for rule in rules for store in rule.stores):
+        if store is not None:
+            store.reset()
 
 
 def scan_is_unsound() -> bool:

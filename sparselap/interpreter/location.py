@@ -21,13 +21,7 @@ _INSTALLED = frozenset({"site-packages", "dist-packages"})
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _LOCATED = re.compile(r"[^\n]*?:\d+(:\d+)?( \([^\n]*?\))?: ")
 # What the machine or the user's settings cause, wherever it is raised.
-_NO_BUGS = (
-    FloatingPointError,
-    MemoryError,
-    Warning,
-    jax.errors.JaxRuntimeError,
-    jax.errors.UnexpectedTracerError,
-)
+_NO_BUGS = (FloatingPointError, MemoryError, Warning, jax.errors.JaxRuntimeError)
 
 
 def user_line() -> str:
@@ -76,7 +70,14 @@ def our_fault(where: Callable[[], str], doing: str) -> Iterator[None]:
     except Exception as error:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
         explained = isinstance(error, _NO_BUGS) or _LOCATED.match(str(error))
-        if explained or hasattr(error, "from_user") or not all(map(_is_plumbing, files)):
+        if explained or hasattr(error, "from_user"):
+            raise
+        if isinstance(error, jax.errors.UnexpectedTracerError):
+            raise TypeError(
+                f"{where()}: a custom derivative rule closes over a value that was traced around "
+                "its call, and the rule runs later. Pass that value to the function as an argument."
+            ) from error
+        if not all(map(_is_plumbing, files)):
             raise
         found = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".rstrip(":. ")
         raise RuntimeError(

@@ -93,7 +93,7 @@ def until_converged(a, t):
     "rule",
     [
         lambda a, t: jnp.where(t == 0, 0, t / (2 + a**2)),
-        lambda a, t: jnp.sign(t) * jnp.minimum(jnp.abs(t), 1e9) / (2 + a**2),
+        lambda a, t: jnp.nan_to_num(t / (2 + a**2)),
         until_converged,
     ],
 )

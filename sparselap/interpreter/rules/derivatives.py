@@ -13,25 +13,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter import compat, masking
 from sparselap.interpreter.devices import named_axes
-from sparselap.interpreter.graph import Graph, Node, Value, downstream, flatten, is_inexact
+from sparselap.interpreter.graph import (
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    downstream,
+    flatten,
+    is_inexact,
+)
 from sparselap.interpreter.jet import Jet, times
+from sparselap.interpreter.linearity import nonlinear_step
 from sparselap.interpreter.pushforwards import (
     Pushforward,
     by_rows,
     derivative_graph,
     forward,
+    pullback_graph,
     restricted,
     transposed,
 )
 from sparselap.interpreter.rules.generic import (
+    differentiating,
     floating_outputs,
     nested_jvp,
 )
+from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Rule, Site
 
 # A rule may call its own function on a tangent, which would recurse forever.
@@ -69,6 +80,8 @@ def _by_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
     graph = None
     if site.interpreter.depth < _DEEPEST:
         graph = _walkable_rule(site.node, moving, transposed if reverse else forward)
+    if reverse or (graph is None and site.node.name == "custom_jvp_call"):
+        _refuse_a_nonlinear_rule(site, moving, reverse)
     if graph is None:
         return nested_jvp(site, *operands, pushforward=by_rows if reverse else forward)
     tangents = graph.inputs[len(operands) :]
@@ -111,6 +124,41 @@ def _walkable_rule(node: Node, moving: Sequence[int], pushforward: Pushforward) 
         return None
     own_derivative = node.name not in RULES and any(n.name == node.name for n in linear)
     return None if own_derivative else graph
+
+
+def _refuse_a_nonlinear_rule(site: Site, moving: Sequence[int], reverse: bool) -> None:
+    node = site.node
+    with differentiating(site):
+        graph = pullback_graph(node, moving) if reverse else derivative_graph(node, moving)
+    tangents = graph.inputs[len(node.inputs) :]
+    step = nonlinear_step(graph, tangents) or _shift(graph, tangents)
+    if step is not None:
+        what = "backward rule is not linear in its cotangent" if reverse else "rule is not linear"
+        raise site.error(
+            f"this function's {what} (`{step.label}` at {step.location}), so it is no derivative "
+            "and defines no Laplacian",
+            "Use the function without that rule here. To clip a gradient, clip it outside the "
+            "function.",
+        )
+
+
+def _shift(graph: Graph, tangents: Sequence[Value]) -> Node | None:
+    """A step that adds something else to a multiple of the tangents, as weight decay does."""
+    zero, moving = _vanishing(graph, tangents), downstream(graph.nodes, tangents)
+
+    def is_foreign(value: Value) -> bool:
+        if value in zero or value.node in moving:
+            return False
+        if (known := static_value(value)) is not None:
+            return bool(known.any())
+        return zero.isdisjoint(v for node in ancestors([value]) for v in node.inputs)
+
+    sums = (node for node in graph.nodes if node in moving and node.name in ("add", "sub"))
+    linear = (node for node in sums if not zero.isdisjoint(node.inputs))
+    found = [node for node in linear if any(map(is_foreign, node.inputs))]
+    shifted = downstream(graph.nodes, (value for node in found for value in node.outputs))
+    solves = any(compat.name(e) == "while" for node in shifted for e in compat.equations(node.eqn))
+    return found[0] if found and not solves else None
 
 
 def _vanishing(graph: Graph, tangents: Sequence[Value]) -> frozenset[Value]:
@@ -173,15 +221,10 @@ def _returned_operand(site: Site, operands: Sequence[Jet]) -> int | None:
         return None
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
 
-    def pullback(args: list[Any], cotangent: Array) -> tuple[Array, ...]:
-        return jax.vjp(restricted(node, moving, args), *(args[i] for i in moving))[1]([cotangent])
-
-    avals = [value.aval for value in (*node.inputs, *node.outputs)]
     try:
-        jaxpr = jax.make_jaxpr(pullback)(avals[:-1], avals[-1])
+        graph = pullback_graph(node, moving)
     except (NotImplementedError, TypeError, ValueError):  # Forward mode may still work.
         return None
-    graph = flatten(jaxpr, [Value(aval) for aval in avals], effects=False)
     zero = _vanishing(graph, ())
     rest = [
         (i, v)

@@ -38,6 +38,7 @@ def _partial(fn: Function, position: int) -> Function:
 
 def _smooth(site: Site, *operands: Jet, fn: Function | None = None) -> Jet:
     """J = Σᵢ fᵢ Jᵢ,  L = Σᵢ fᵢ Lᵢ + Σᵢⱼ fᵢⱼ Σ Jᵢ Jⱼ."""
+    saturates = fn is not None or _saturates(site.node)
     fn = fn or partial(_apply, site.node)
     args = [jet.value for jet in operands]
     jacobians = {i: cancelled(site, jet) for i, jet in enumerate(operands) if jet.tracked}
@@ -48,10 +49,18 @@ def _smooth(site: Site, *operands: Jet, fn: Function | None = None) -> Jet:
             if (inner := site.inner(jacobians[i], jacobians[j])) is not None:
                 curvature = _partial(_partial(fn, i), j)(*args)
                 curvature = masked(masked(curvature, operands[i].live), operands[j].live)
-                inner = without_overflow(inner, _is_flat(curvature, slopes[i], args[j]))
+                if saturates:
+                    inner = without_overflow(inner, _is_flat(curvature, slopes[i], args[j]))
                 parts.append((curvature if i == j else 2 * curvature) * inner)
     jacobian = sparsity.add(*(sparsity.scale(jacobians[i], slope) for i, slope in slopes.items()))
     return Jet(site.value, jacobian, total(*parts))
+
+
+def _saturates(node: Node) -> bool:
+    """Whether its curvature can vanish for a whole range of operands."""
+    if node.name == "integer_pow":
+        return node.params["y"] < 0
+    return node.name not in ("cos", "log", "log1p", "sin", "sqrt", "square")
 
 
 def _is_flat(curvature: Array, slope: Array, x: Array) -> Array:

@@ -24,6 +24,8 @@ def differentiating(site: Site) -> Iterator[None]:
     try:
         with compat.keeping_matmul_precision():
             yield
+    except jax.errors.UnexpectedTracerError:
+        raise
     except (NotImplementedError, TypeError, ValueError) as error:
         raise site.error(
             f"JAX cannot differentiate `{site.node.label}` twice "
