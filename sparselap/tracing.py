@@ -27,6 +27,7 @@ RULES = RuleSet(
     rules.BY_NAME | custom_hessian.BY_NAME,
     rules.FALLBACK,
 )
+_MOST_BYTES = 1e12  # No device holds one array of this size.
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,9 @@ class Call:
             ledger=Ledger(),
         )
         varying = frozenset.union(*axes)
-        interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)
+        interpreter = Interpreter(
+            RULES, directions, options.jacobian_precision, varying=varying, most_bytes=_MOST_BYTES
+        )
         # The user's code has been traced under their settings. Our rules rely on the defaults.
         with (
             jax.numpy_rank_promotion("allow"),

@@ -1,7 +1,9 @@
 """The function, arguments and options that a diagnostic is asked about."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -102,9 +104,12 @@ class Subject:
         chunk_size = self.options["chunk_size"] or ONE_WINDOW
         options = Options(self.options["sparsity_threshold"], chunk_size)
 
+        def unlimited(interpreter: Interpreter) -> Interpreter:
+            return adapt(replace(interpreter, most_bytes=math.inf))
+
         def run(inputs: list[Array], constants: list[Array]) -> Any:
             call = self.call(inputs, constants)
-            return read(call.propagate(options, Seed(self.weights(call)), adapt)[0])
+            return read(call.propagate(options, Seed(self.weights(call)), unlimited)[0])
 
         return jax.make_jaxpr(run)(self.inputs, self.constants)
 

@@ -1,5 +1,6 @@
 """The walk over a graph's nodes, and what a rule sees of it."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.export import is_symbolic_dim
 
 from sparselap import sparsity
 from sparselap.interpreter import compat, masking
@@ -60,6 +62,7 @@ class Interpreter:
     second_order: bool = True  # Otherwise only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
+    most_bytes: float = math.inf  # A larger Jacobian is refused.
 
     def run(
         self,
@@ -138,6 +141,7 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
             laplacian = jnp.broadcast_to(laplacian.astype(output.dtype), output.shape)
             laplacian = compat.vary_like(laplacian, output.aval)
         jacobian = sparsity.convert(result.jacobian, output.dtype)
+        _refuse_a_huge_jacobian(site, jacobian)
         return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
 
     try:
@@ -217,6 +221,17 @@ class Site:
 def plain(jet: Jet) -> Jet | Any:
     """The inverse of `Interpreter.as_jet`."""
     return jet if jet.tracked else jet.value
+
+
+def _refuse_a_huge_jacobian(site: Site, jacobian: Jacobian) -> None:
+    size = sparsity.stored_bytes(jacobian)
+    if not is_symbolic_dim(size) and size > site.interpreter.most_bytes:
+        raise site.error(
+            f"the Jacobian of `{site.node.label}` would take {size / 1e12:.3g} TB, for "
+            f"{sparsity.width(jacobian)} directions of an array of shape {site.shape}",
+            "Pass a `chunk_size`, split the directions over devices with `axis_name`, or estimate "
+            "with `stochastic_laplacian`. `sparselap.explain` shows where the sparsity ends.",
+        )
 
 
 def unsound_scan(location: str, what: str) -> NotImplementedError:

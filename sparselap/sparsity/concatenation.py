@@ -14,6 +14,8 @@ from sparselap.sparsity.rearrange import Part, stretch
 from sparselap.sparsity.slots import take_rows
 from sparselap.sparsity.terms import Term
 
+_LARGEST_INDEX = 2**20
+
 
 def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
     shape = list(pieces[0].shape)
@@ -37,9 +39,15 @@ def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
 
 def storage(jacobian: Jacobian, axis: int) -> Hashable:
     """Equal for Jacobians whose concatenation along `axis` is no larger than they are together."""
+
+    def slots(mask: Mask | None) -> Hashable:
+        """Joined, different indices are repeated for each position along `axis`."""
+        if mask and mask.index.size * jacobian.shape[axis] > _LARGEST_INDEX:
+            return mask.index.shape, mask.index.tobytes()
+        return mask and mask.axes - {axis}
+
     return frozenset(
-        (term.mask and term.mask.axes - {axis}, term.extent[:axis], term.extent[axis + 1 :])
-        for term in jacobian._terms
+        (slots(term.mask), term.extent[:axis], term.extent[axis + 1 :]) for term in jacobian._terms
     )
 
 

@@ -8,11 +8,14 @@ is an alias, for a direction that is known only at run time.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
 # Packing slots differently for each element costs a gather, so it has to save this much width.
 _WORTH_PACKING = 0.75
+# Up to this many slots, comparing with each beats sorting them.
+_MOST_COMPARED = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,18 +135,40 @@ class Matches:
     """For each slot of `wanted`, the slots of `source` that hold the same direction there."""
 
     def __init__(self, source: np.ndarray, wanted: np.ndarray, count: int) -> None:
+        self._source, self._wanted = source, wanted
+        self._order: np.ndarray | None = None
+        if 0 < len(source) <= _MOST_COMPARED:
+            self.counts = sum((row == wanted).view(np.int8) for row in source) * (wanted < count)
+            return
         # One sorted list of (element, direction) keys keeps this linear in both widths.
         span = count + 1 - int(min(source.min(initial=0), wanted.min(initial=0)))
         offset = np.arange(source[0].size).reshape(source.shape[1:]) * span
         keys = np.moveaxis(source + offset, 0, -1).ravel()
         order = np.argsort(keys, kind="stable")
-        keys, queries = keys[order], wanted + offset
-        self._slots = order % len(source)
-        self._first = np.searchsorted(keys, queries)
-        last = np.searchsorted(keys, queries, side="right")
-        self.counts = np.where(wanted < count, last - self._first, 0)
+        # An element's queries stay together, so that each search starts where the last one ended.
+        keys, queries = keys[order], np.ascontiguousarray(np.moveaxis(wanted + offset, 0, -1))
+        self._order = (order % len(source)).astype(np.int32)
+        first, last = (np.searchsorted(keys, queries, side) for side in ("left", "right"))
+        self._first = np.moveaxis(first, -1, 0)
+        self.counts = np.where(wanted < count, np.moveaxis(last, -1, 0) - self._first, 0)
 
     def slots(self, nth: int | np.ndarray = 0) -> np.ndarray:
         """The `nth` matching slot, or -1 where there is none."""
-        found = self._slots.take(self._first + nth, mode="clip")
-        return np.where(nth < self.counts, found, -1).astype(np.int32)
+        if self._order is not None:
+            found = self._order.take(self._first + nth, mode="clip")
+        else:  # It is the number of slots up to which there are at most `nth` matches.
+            seen = accumulate((row == self._wanted).view(np.int8) for row in self._source)
+            found = sum((matches <= nth).view(np.int8) for matches in seen).astype(np.int32)
+        return np.where(nth < self.counts, found, np.int32(-1))
+
+
+def runs(where: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
+    """An axis, `first` and `stop`, if `where` holds at the positions from `first` up to `stop`
+    along that axis and nowhere else, as a diagonal and a triangle do."""
+    for axis in np.argsort(where.shape)[::-1][:2].tolist():
+        first = where.argmax(axis, keepdims=True).astype(np.int32)
+        stop = first + where.sum(axis, np.int32, keepdims=True)
+        positions = np.indices(where.shape, np.int32, sparse=True)[axis]
+        if np.array_equal(where, (first <= positions) & (positions < stop)):
+            return axis, shrink(first, 0), shrink(stop, 0)
+    return None

@@ -11,12 +11,14 @@ from jax import Array, lax
 
 from sparselap.sparsity.directions import FEW, Directions
 from sparselap.sparsity.hints import stored
-from sparselap.sparsity.masks import Mask, Matches, shrink
+from sparselap.sparsity.masks import Mask, Matches, runs, shrink
 
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
 MOST_PADDING = 4
 # Up to this width, comparing all pairs of slots beats sorting them.
 _MOST_COMPARED = 64
+# In entries. Larger masks, and larger tables of directions by elements, are made at run time.
+_LARGEST_MASK, _LARGEST_TABLE = 2**15, 2**18
 
 
 def expand(array: Array, shape: tuple[int, ...]) -> Array:
@@ -28,8 +30,20 @@ def keep(array: Array, where: Array | np.ndarray) -> Array:
     if isinstance(where, np.ndarray):
         if where.all():
             return array
-        where = shrink(where, 0)
+        where = _computed(shrink(where, 0))
     return jnp.where(where, array, np.zeros((), array.dtype))
+
+
+def _computed(where: np.ndarray) -> Array | np.ndarray:
+    """A large mask as a comparison of positions, if it is one, so that it is no large constant."""
+    for inside in (True, False) if where.size > _LARGEST_MASK else ():
+        if found := runs(where == inside):
+            axis, first, stop = found
+            shape = [size if other == axis else 1 for other, size in enumerate(where.shape)]
+            positions = lax.broadcasted_iota(np.int32, shape, axis)
+            within = (positions >= first) & (positions < stop)
+            return within if inside else ~within
+    return where
 
 
 def gather(
@@ -114,7 +128,8 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
 def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> Array:
     """Lay out `data`, indexed by `source`, as `mask` (None: dense) says; repeats add up."""
     if mask is None:
-        if len(data) <= FEW and source[0].size > 1:
+        large = count * source[0].size > max(_LARGEST_TABLE, MOST_PADDING * source.size)
+        if (len(data) <= FEW or large) and source[0].size > 1:
             return spread(data, source, Directions(count))
         target = np.arange(count, dtype=np.int32).reshape((count,) + (1,) * (data.ndim - 1))
     elif np.array_equal(source, target := mask.outline):

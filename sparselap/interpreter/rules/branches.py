@@ -9,7 +9,7 @@ from jax import lax
 
 from sparselap.interpreter import meshes
 from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.rules.ports import Packed, Port, pack, unpack, widened
+from sparselap.interpreter.rules.ports import Packed, Port, pack, traced, unpack, widened
 from sparselap.interpreter.walk import Rule, Site, plain
 
 
@@ -29,12 +29,13 @@ def _cond(site: Site, index: Jet, *operands: Jet) -> list[Jet | Any]:
     if len(possible) == 1 and not (platforms and platforms[possible[0]]):
         return run(possible[0])
 
+    walks = {k: traced(partial(run, k)) for k in possible}
     ports = [Port()] * len(site.node.outputs)
-    for k in possible:
-        ports = widened(ports, partial(run, k))
+    for results, _ in walks.values():
+        ports = widened(ports, results)
 
     def packed(k: int) -> list[Packed]:
-        return pack(ports, run(k))
+        return pack(ports, walks[k][1]())
 
     if platforms:
         named = {

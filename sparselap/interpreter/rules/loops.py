@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.rules.ports import Packed, Port, carry_ports, pack, unpack
+from sparselap.interpreter.rules.ports import Packed, Port, fitted, pack, unpack
 from sparselap.interpreter.rules.scan_rows import scan_like, with_rows_hoisted
 from sparselap.interpreter.walk import Rule, Site, plain
 
@@ -24,7 +24,7 @@ def _while(site: Site, *operands: Jet) -> list[Jet | Any]:
     items = [plain(jet) for jet in operands]
     fixed, initial = items[tests : tests + constants], items[tests + constants :]
 
-    def step(carry: list[Jet | Any]) -> list[Jet | Any]:
+    def step(carry: list[Jet | Any], _: Any) -> list[Jet | Any]:
         return site.call(
             site.params["body_jaxpr"], fixed + carry, site.node.inputs[tests : tests + constants]
         )
@@ -34,10 +34,8 @@ def _while(site: Site, *operands: Jet) -> list[Jet | Any]:
             site.params["cond_jaxpr"], site.arguments[:tests] + [parts[0] for parts in carry]
         )[0]
 
-    ports = carry_ports(initial, step)
-    final = lax.while_loop(
-        test, lambda carry: pack(ports, step(unpack(ports, carry))), pack(ports, initial)
-    )
+    ports, again = fitted(initial, step)
+    final = lax.while_loop(test, lambda carry: pack(ports, again(carry)), pack(ports, initial))
     return unpack(ports, final)
 
 
@@ -72,15 +70,11 @@ def _scan(site: Site, *operands: Jet) -> list[Jet | Any]:
         row = [rebuild(*arrays) for (_, rebuild), arrays in zip(scanned, row, strict=True)]
         return site.call(site.params["jaxpr"], fixed + carry + row, site.node.inputs[:constants])
 
-    def any_step(carry: list[Jet | Any]) -> list[Jet | Any]:
-        return step(carry, jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs))[
-            :carried
-        ]
-
-    ports = carry_ports(initial, any_step) if carried else []
+    any_row = jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs)
+    ports, again = fitted(initial, step, any_row)
 
     def body(carry: list[Packed], row: list[Any]) -> tuple[list[Packed], list[Packed]]:
-        results = step(unpack(ports, carry), row)
+        results = again(carry, row)
         stacked[:] = [Port().widened(y) for y in results[carried:]]
         return pack(ports, results[:carried]), pack(stacked, results[carried:])
 

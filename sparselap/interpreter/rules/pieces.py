@@ -4,6 +4,7 @@ Joined, a sparse or tiled piece would be as wide as the widest one. If all the u
 concatenation are matched here, its Jacobian is never built.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -33,7 +34,13 @@ def through_slice(node: Node) -> Match | None:
     for axis, size in enumerate(whole.shape):
         pieces = _pieces(whole, axis)
         if pieces != [whole] and any(len(r.get(axis, range(size))) < size for r in ranges):
-            return Match(partial(_cut, axis=axis, ranges=ranges), pieces)
+            # Only the pieces that are read, or each of n slices would visit all n pieces.
+            read = [i for r in ranges for i in (*r[axis][:1], *r[axis][-1:])] or [0]
+            sizes = (p.shape[axis] if len(p.shape) == len(whole.shape) else 1 for p in pieces)
+            edges = list(accumulate(sizes, initial=0))
+            first = min(bisect_right(edges, min(read)), len(pieces)) - 1
+            rule = partial(_cut, axis=axis, ranges=ranges, start=edges[first])
+            return Match(rule, pieces[first : bisect_right(edges, max(read))])
     return None
 
 
@@ -59,30 +66,40 @@ def _pieces(value: Value, axis: int) -> list[Value]:
     return [value]
 
 
-def _placed(pieces: Sequence[Jet], axis: int, rank: int) -> list[tuple[Jacobian, range]]:
+def _placed(
+    pieces: Sequence[Jet], axis: int, rank: int, start: int = 0
+) -> list[tuple[Jacobian, range]]:
     """Each piece's Jacobian, and where it lies along `axis`."""
     jacobians = [
         j if len(j.shape) == rank else sparsity.reshape(j, (*j.shape[:axis], 1, *j.shape[axis:]))
         for j in (piece.jacobian for piece in pieces)
     ]
-    edges = pairwise(accumulate((jacobian.shape[axis] for jacobian in jacobians), initial=0))
+    edges = pairwise(accumulate((jacobian.shape[axis] for jacobian in jacobians), initial=start))
     return [(jacobian, range(*edge)) for jacobian, edge in zip(jacobians, edges, strict=True)]
 
 
-def _laplacians(site: Site, pieces: Sequence[Jet], position: int, axis: int) -> list[Any]:
-    """The node applied to the joined Laplacians, in the place of its input at `position`."""
+def _laplacians(
+    site: Site, pieces: Sequence[Jet], position: int, axis: int, start: int = 0
+) -> list[Any]:
+    """The node applied to the joined Laplacians, in the place of its input at `position`. The
+    pieces lie from `start` on, and the rest is not read."""
     if all(piece.laplacian is None for piece in pieces):
         return [None] * len(site.values)
-    rank = len(site.node.inputs[position].shape)
+    shape = site.node.inputs[position].shape
     parts = [piece.full_laplacian() for piece in pieces]
     joined = jnp.concatenate(
-        [p if p.ndim == rank else jnp.expand_dims(p, axis) for p in parts], axis
+        [p if p.ndim == len(shape) else jnp.expand_dims(p, axis) for p in parts], axis
     )
+    if missing := shape[axis] - joined.shape[axis]:
+        widths = replaced([(0, 0, 0)] * len(shape), [axis], [(start, missing - start, 0)])
+        joined = lax.pad(joined, jnp.zeros_like(joined, shape=()), widths)
     return site.node.bind(*replaced(site.arguments, [position], [joined]))
 
 
-def _cut(site: Site, *pieces: Jet, axis: int, ranges: Sequence[dict[int, range]]) -> list[Jet]:
-    placed = _placed(pieces, axis, len(site.node.inputs[0].shape))
+def _cut(
+    site: Site, *pieces: Jet, axis: int, ranges: Sequence[dict[int, range]], start: int
+) -> list[Jet]:
+    placed = _placed(pieces, axis, len(site.node.inputs[0].shape), start)
     jacobians = []
     for wanted, output in zip(ranges, site.node.outputs, strict=True):
         parts = []
@@ -93,7 +110,7 @@ def _cut(site: Site, *pieces: Jet, axis: int, ranges: Sequence[dict[int, range]]
         empty = Jacobian(site.interpreter.directions, output.shape, output.dtype)
         joined = sparsity.concatenate(parts, axis) if parts else empty
         jacobians.append(sparsity.reshape(joined, output.shape))
-    return list(map(Jet, site.values, jacobians, _laplacians(site, pieces, 0, axis)))
+    return list(map(Jet, site.values, jacobians, _laplacians(site, pieces, 0, axis, start)))
 
 
 def _dot(site: Site, weights: Jet, *pieces: Jet, side: int, axis: int) -> Jet:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, value_of
@@ -64,26 +66,46 @@ def unpack(ports: Sequence[Port], packed: Sequence[Packed]) -> list[Jet | Any]:
     return [port.unpack(arrays) for port, arrays in zip(ports, packed, strict=True)]
 
 
+def traced(
+    walk: Callable[..., list[Jet | Any]], *args: Any
+) -> tuple[list[Jet | Any], Callable[..., list[Jet | Any]]]:
+    """The results of `walk`, which are good for their masks alone, and a function that repeats its
+    equations. Walking again would double the time with each level of nesting."""
+    found: list[Any] = []
+
+    def flat(*args: Any) -> list[Any]:
+        found[:] = walk(*args)
+        return jax.tree.leaves(found)
+
+    jaxpr = jax.make_jaxpr(flat)(*args)
+    structure = jax.tree.structure(found)
+    shapes = jax.tree.unflatten(structure, jaxpr.out_avals)
+    found.clear()
+    return shapes, lambda *args: jax.tree.unflatten(
+        structure, jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args))
+    )
+
+
 def widened(
-    ports: Sequence[Port], run: Callable[[], Sequence[Jet | Any]], most: int | None = None
+    ports: Sequence[Port], items: Sequence[Jet | Any], most: int | None = None
 ) -> list[Port]:
-    """`ports`, widened to fit the results of `run`, which is traced but not computed."""
-    found: list[Port] = []
-    jax.make_jaxpr(
-        lambda: found.extend(p.widened(item, most) for p, item in zip(ports, run(), strict=True))
-    )()
-    return found
+    return [port.widened(item, most) for port, item in zip(ports, items, strict=False)]
 
 
-def carry_ports(
-    initial: Sequence[Jet | Any], step: Callable[[list[Jet | Any]], Sequence[Jet | Any]]
-) -> list[Port]:
-    """Ports that fit a loop's carry at the start and after any number of steps."""
+def fitted(
+    initial: Sequence[Jet | Any], step: Callable[..., list[Jet | Any]], row: Any = ()
+) -> tuple[list[Port], Callable[..., list[Jet | Any]]]:
+    """Ports that fit a loop's carry at the start and after any number of steps, and `step` for a
+    carry that is packed in them. It takes a `row` too, and its first results are the new carry."""
     ports = [Port().widened(item) for item in initial]
-
-    def once() -> Sequence[Jet | Any]:
-        return step(unpack(ports, pack(ports, initial)))
-
-    while (wider := widened(ports, once, _MOST_WIDENINGS)) != ports:
+    while True:
+        results, again = traced(partial(_on_packed, step, ports), pack(ports, initial), row)
+        if (wider := widened(ports, results, _MOST_WIDENINGS)) == ports:
+            return ports, again
         ports = wider
-    return ports
+
+
+def _on_packed(
+    step: Callable[..., list[Jet | Any]], ports: list[Port], carry: list[Packed], row: Any
+) -> list[Jet | Any]:
+    return step(unpack(ports, carry), row)

@@ -12,6 +12,9 @@ from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstrea
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Site, plain
 
+# Hoisted Jacobians may be this many times one step's dense ones, or have this many entries.
+_MOST_GROWTH, _SMALL = 2, 2**16
+
 
 def scan_like(site: Site, body: Callable[..., Any], initial: Any, xs: Any) -> tuple[Any, Any]:
     return lax.scan(
@@ -22,8 +25,9 @@ def scan_like(site: Site, body: Callable[..., Any], initial: Any, xs: Any) -> tu
 def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> Any | None:
     """A jaxpr of the scan in which work on sparse rows that ignores the carry is a `vmap` ahead.
 
-    Inside the loop a row's directions change with each step, so its Jacobian would be dense. All
-    rows together, each with its own few directions, take no more memory than that one dense row.
+    Inside the loop a row's directions change with each step, so its Jacobian would be dense. The
+    rows are hoisted if all together, each with its own few directions, take about the memory of
+    that one dense row. Where there are more, the loop is there to bound the memory.
     """
     constants, carried = compat.scan_counts(site.params)
     first = constants + carried
@@ -33,6 +37,8 @@ def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> Any | None:
     if not local:
         return None
     graph = site.flatten(site.params["jaxpr"], [plain(jet) for jet in operands])
+    if not _fits(site, graph, max(sparsity.width(operands[i].jacobian) for i in local)):
+        return None
     hoisted = _hoistable(graph, operands, local, range(constants, first))
     made = {value for node in hoisted for value in node.outputs} | {graph.inputs[i] for i in local}
     staying = [y for y in graph.outputs[carried:] if y not in made]
@@ -71,6 +77,14 @@ def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> Any | None:
         return jax.make_jaxpr(rewritten)(*(value.aval for value in site.node.inputs))
     except NotImplementedError:  # A primitive in the body has no batching rule.
         return None
+
+
+def _fits(site: Site, body: Graph, width: int) -> bool:
+    directions, length = site.interpreter.directions, site.params["length"]
+    small = length * width * body.largest() <= _SMALL
+    return (
+        small or length * width <= _MOST_GROWTH * directions.count or directions.threshold is None
+    )
 
 
 def _hoistable(
