@@ -11,7 +11,6 @@ from jax import Array
 
 from sparselap import arguments, custom_hessian, from_folx
 from sparselap.interpreter import closures, compat, rules, schedule
-from sparselap.interpreter.graph import Value, flatten
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.location import our_fault, user_line
 from sparselap.interpreter.pushforwards import replaced
@@ -105,16 +104,16 @@ class Call:
         seeded = [leaves[i] for i in moving]
         seeds_vary = seed.varying(seeded)
         values = [compat.vary(x, seeds_vary) for x in moving.values()]
-        jaxpr = closures.trace(flat, *values)
+        graph = pin(closures.trace(flat, *values))
         out_structure, aux_structure, rest = traced
-        graph = pin(flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals]))
+        avals = [value.aval for value in graph.inputs]
         split = out_structure.num_leaves
 
         def walk(interpreter: Interpreter) -> list[Jet | Any]:
             jets = seed.jets(seeded, values, interpreter.directions)
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
-        axes = [compat.varying(aval) for aval in jaxpr.in_avals] or [frozenset()]
+        axes = [compat.varying(aval) for aval in avals] or [frozenset()]
         metric = seed.metric and Metric(compat.vary(seed.metric.a, frozenset.intersection(*axes)))
         directions = Directions(
             seed.count(seeded),
@@ -131,7 +130,7 @@ class Call:
         with (
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
-            compat.on_mesh_of(jaxpr.in_avals),  # Or `vmap` could not shard our own arrays.
+            compat.on_mesh_of(avals),  # Or `vmap` could not shard our own arrays.
         ):
             results = schedule.run(
                 adapt(interpreter),

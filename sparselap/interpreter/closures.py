@@ -15,25 +15,31 @@ import numpy as np
 from jax.extend import core
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import is_inexact
+from sparselap.interpreter.graph import Graph, Value, flatten, is_inexact
 from sparselap.interpreter.location import user_line, users_fault
-from sparselap.interpreter.pushforwards import replaced, require_alive
+from sparselap.interpreter.pushforwards import replaced
 
 
-def trace(fn: Callable[..., Any], *args: Any) -> Any:
-    """The jaxpr of `fn`, whose rules mean what they did at their calls."""
-    jaxpr, calls = _watched(fn, args)
-    if any(call.reads_a_finished_trace() for call in calls):
+def trace(fn: Callable[..., Any], *args: Any) -> Graph:
+    """The graph of `fn`, with all inputs tracked, whose rules mean what they did at their calls."""
 
-        def with_concrete_constants(*args: Any) -> Any:
-            with jax.ensure_compile_time_eval():
-                return fn(*args)
+    def with_concrete_constants(*args: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return fn(*args)
 
-        jaxpr, _ = _watched(with_concrete_constants, args)
-    return jaxpr
+    for attempt in (fn, with_concrete_constants):
+        graph, stranded = _watched(attempt, args)
+        if stranded is None:
+            return graph
+    raise NotImplementedError(
+        f"{stranded.location}: this function's custom derivative rule closes over an array that "
+        "was computed around the call, and the rule runs later. Pass the array to the function as "
+        "an argument."
+    )
 
 
-def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list["_Call"]]:
+def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, "_Call | None"]:
+    """The graph, and a call with derivatives whose rule reads a value of the graph, if any."""
     calls: list[_Call] = []
 
     def run(*args: Any) -> Any:
@@ -44,10 +50,18 @@ def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list["_C
             result = fn(*args)
         for call in calls:
             call.refuse_a_changed_rule()
-        return result
+        calls[:] = [call for call in calls if call.tracers]
+        # As outputs, a rule's tracers show whether they are of this trace or of an outer one.
+        return result, [(call.operands, call.tracers) for call in calls]
 
     with users_fault():
-        return jax.make_jaxpr(run)(*args), calls
+        jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
+    graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
+    outputs, read = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
+    for call, (operands, tracers) in zip(calls, read, strict=True):
+        if any(v.tracked for v in operands) and any(v.constant is None for v in tracers):
+            return graph, call
+    return Graph(graph.inputs, graph.nodes, jax.tree.leaves(outputs)), None
 
 
 class _Watch:
@@ -87,7 +101,7 @@ class _Watch:
 
     def _process(self, apply: Callable[..., Any], operands: Any, *args: Any, **kwargs: Any) -> Any:
         with compat.set_current_trace(self._trace):
-            self._calls.append(_Call(apply, list(map(jax.typeof, operands)), *args, **kwargs))
+            self._calls.append(_Call(apply, list(operands), *args, **kwargs))
         return apply(self._trace, operands)
 
 
@@ -97,29 +111,25 @@ class _Call:
     def __init__(
         self,
         apply: Callable[..., Any],
-        avals: list[Any],
+        operands: list[Any],
         rules: Sequence[Any] = (),
         reverse: bool = False,
         closed: int = 0,
     ) -> None:
-        self._apply, self._avals, self._rules, self._reverse = apply, avals, rules, reverse
-        self._moving = [i for i, aval in enumerate(avals) if i >= closed and is_inexact(aval)]
-        self._location, self._first = user_line(), self._traced()
+        self._apply, self._rules, self._reverse = apply, rules, reverse
+        self.operands, self._avals = operands, list(map(jax.typeof, operands))
+        self._moving = [i for i, x in enumerate(self._avals) if i >= closed and is_inexact(x)]
+        self.location, self._first = user_line(), self._traced()
+        constants = getattr(self._first, "consts", ())
+        self.tracers = [x for x in constants if isinstance(x, jax.core.Tracer)]
 
     def refuse_a_changed_rule(self) -> None:
         if not (isinstance(self._first, Exception) or _same(self._first, self._traced())):
             raise ValueError(
-                f"{self._location}: this function's custom derivative rule reads a variable that "
+                f"{self.location}: this function's custom derivative rule reads a variable that "
                 "changes after the call, such as a loop variable, and the rule runs later. Define "
                 "the function and its rule inside a helper that takes the variable as an argument."
             )
-
-    def reads_a_finished_trace(self) -> bool:
-        try:
-            require_alive(getattr(self._first, "consts", ()))
-        except jax.errors.UnexpectedTracerError:
-            return True
-        return False
 
     def _traced(self) -> Any:
         """The rule's jaxpr, or its error. If the rule is needed, the walk will report that."""

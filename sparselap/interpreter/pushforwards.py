@@ -50,12 +50,6 @@ def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
     return [tangent(k, y) for k, y in enumerate(ys)]
 
 
-def require_alive(constants: Iterable[Any]) -> None:
-    """Have JAX raise now, and not at compile time, if one is a tracer whose trace has ended."""
-    if tracers := [x for x in constants if isinstance(x, jax.core.Tracer)]:
-        jax.eval_shape(lambda: jax.lax.optimization_barrier(tracers))
-
-
 def restricted(
     node: Node, moving: Sequence[int], args: Sequence[Any]
 ) -> Callable[..., list[Array]]:
@@ -78,7 +72,6 @@ def derivative_graph(
 
     avals = [value.aval for value in node.inputs]
     jaxpr = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
-    require_alive(jaxpr.consts)
     inputs = [value.inner(i in moving) for i, value in enumerate(node.inputs)]
     inputs += [Value(avals[i], tracked=True) for i in moving]
     return flatten(jaxpr, inputs, node, effects=False)  # The node's own value has the effects.
@@ -92,6 +85,5 @@ def pullback_graph(node: Node, moving: Sequence[int]) -> Graph:
 
     outputs = [value.aval for value in node.outputs if is_inexact(value.aval)]
     jaxpr = jax.make_jaxpr(rule)([value.aval for value in node.inputs], outputs)
-    require_alive(jaxpr.consts)
     inputs = [*(value.inner(False) for value in node.inputs), *map(Value, outputs)]
     return flatten(jaxpr, inputs, node, effects=False)
