@@ -30,7 +30,7 @@ def static_value(value: Value) -> np.ndarray | None:
 
 def cheap_value(value: Value) -> np.ndarray | None:
     """`static_value`, if that takes no more than moves and simple arithmetic."""
-    simple = _SHUFFLES | _INTEGER_UFUNCS.keys()
+    simple = _SHUFFLES | _UFUNCS.keys()
     cheap = value.static and all(node.name in simple for node in ancestors([value]))
     return static_value(value) if cheap else None
 
@@ -79,10 +79,9 @@ def _is_exact(node: Node) -> bool:
 
     def whole(value: Value) -> bool:
         x, floats = np.asarray(value.known), jnp.finfo(node.outputs[0].dtype)
-        x = x.astype(complex if np.iscomplexobj(x) else float)
-        return bool(((x == x.round()) & (abs(x) <= 2**floats.nmant)).all())
+        return x.dtype == bool or bool(((x == x.round()) & (abs(x) <= 2.0**floats.nmant)).all())
 
-    return node.name in _INTEGER_UFUNCS and all(map(whole, (*node.inputs, *node.outputs)))
+    return node.name in _UFUNCS and all(map(whole, (*node.inputs, *node.outputs)))
 
 
 def _compute(value: Value) -> None:
@@ -116,10 +115,12 @@ def _evaluate(node: Node) -> list[Any]:
     if all(isinstance(operand, np.ndarray) for operand in operands):
         if move := _MOVES.get(node.name):
             return [move(node.params, *operands)]
-        # Floats are left to JAX, whose rounding and subnormals NumPy does not reproduce.
-        ufunc = _INTEGER_UFUNCS.get(node.name)
-        if ufunc and operands[0].dtype.kind in "biu" and node.params.get("out_dtype") is None:
-            return [ufunc(*operands)]
+        # NumPy does not reproduce how JAX converts floats, or compares subnormal ones.
+        kinds = "biuf" if node.name in ("add", "sub") else "biu"
+        ufunc = _UFUNCS.get(node.name)
+        if ufunc and operands[0].dtype.kind in kinds and node.params.get("out_dtype") is None:
+            with np.errstate(all="ignore"):
+                return [ufunc(*operands)]
     if not jax.sharding.get_abstract_mesh().manual_axes:
         with jax.core.eval_context():
             return node.bind(*operands)
@@ -165,7 +166,7 @@ _SHUFFLES = {
     "slice",
     "stop_gradient",
 }
-_INTEGER_UFUNCS: dict[str, Callable[..., np.ndarray]] = {
+_UFUNCS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

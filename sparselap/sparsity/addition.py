@@ -10,7 +10,7 @@ import numpy as np
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian, together
-from sparselap.sparsity.masks import Matches, cover
+from sparselap.sparsity.masks import Matches, cover, shrink
 from sparselap.sparsity.slots import keep, take_slots
 from sparselap.sparsity.terms import Term
 
@@ -142,9 +142,10 @@ def _separate(a: Term, b: Term) -> tuple[Term, Term]:
     """
     if not (a.mask and b.mask):
         return a, b
-    slots = Matches(b.mask.index, a.mask.index, a.mask.count).slots()
-    if (slots < 0).all():
+    matches = Matches(b.mask.index, a.mask.index, a.mask.count)
+    if not matches.counts.any():
         return a, b
+    slots = shrink(matches.slots())
     shared = Matches(a.mask.index, b.mask.index, a.mask.count).counts > 0
     data = b.product()
     return (

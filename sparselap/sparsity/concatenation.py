@@ -1,5 +1,6 @@
 """Concatenating Jacobians, term by term."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -39,16 +40,15 @@ def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
 
 def storage(jacobian: Jacobian, axis: int) -> Hashable:
     """Equal for Jacobians whose concatenation along `axis` is no larger than they are together."""
-
-    def slots(mask: Mask | None) -> Hashable:
-        """Joined, different indices are repeated for each position along `axis`."""
-        if mask and mask.index.size * jacobian.shape[axis] > _LARGEST_INDEX:
-            return mask.index.shape, mask.index.tobytes()
-        return mask and mask.axes - {axis}
-
-    return frozenset(
-        (slots(term.mask), term.extent[:axis], term.extent[axis + 1 :]) for term in jacobian._terms
+    indices = [term.mask.index for term in jacobian._terms if term.mask]
+    # Joined, different indices are repeated along `axis`, and then compared element by element.
+    elements = math.prod(np.broadcast_shapes(*(index.shape[1:] for index in indices)))
+    large = sum(map(len, indices)) * elements * jacobian.shape[axis] > _LARGEST_INDEX
+    kinds = frozenset(
+        (term.mask and term.mask.axes - {axis}, term.extent[:axis], term.extent[axis + 1 :])
+        for term in jacobian._terms
     )
+    return kinds, *((index.shape, hash(index.tobytes())) for index in indices if large)
 
 
 def _join(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Term:

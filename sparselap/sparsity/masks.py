@@ -158,8 +158,8 @@ class Matches:
             found = self._order.take(self._first + nth, mode="clip")
         else:  # It is the number of slots up to which there are at most `nth` matches.
             seen = accumulate((row == self._wanted).view(np.int8) for row in self._source)
-            found = sum((matches <= nth).view(np.int8) for matches in seen).astype(np.int32)
-        return np.where(nth < self.counts, found, np.int32(-1))
+            found = sum((matches <= nth).view(np.int8) for matches in seen)
+        return np.where(nth < self.counts, found, -1)
 
 
 def runs(where: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
