@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
 from sparselap import arguments, coefficients
 from sparselap.interpreter import compat
+from sparselap.interpreter.graph import Graph
 from sparselap.interpreter.jet import is_jet, laplacian_of, value_of
+from sparselap.interpreter.masking import may_be_singular
+from sparselap.interpreter.windows import CONTROL_FLOW
 from sparselap.options import JacobianPrecision, Options
 from sparselap.seeds import Seed, like_inputs
 from sparselap.sparsity import Metric, Threshold
@@ -134,6 +139,8 @@ def hessian_diagonal(
                 "`fori_loop` with traced bounds. Use `lax.scan`, or take `jax.jacfwd` of "
                 "`second_order` with respect to a diagonal `a`.",
             ) from error
+        if any(_may_hide_a_nan(graph) for graph, *_ in call.traces.values()):
+            rows = _mended(rows, partial(_one_by_one, call, options, ones))
         joined = (lax.complex(*parts) if len(parts) == 2 else parts[0] for parts in rows)
         diagonals = [jax.tree.unflatten(structure, like_inputs(y, leaves)) for y in joined]
         aux = [arrays.pop(0) if x is None else x for x in rest["extras"]]
@@ -198,6 +205,48 @@ def stochastic_laplacian(
         return jax.tree.map(laplacian_of, outputs, is_leaf=is_jet), aux
 
     return transform("stochastic_laplacian", compute, f, argnums, has_aux)
+
+
+def _may_hide_a_nan(graph: Graph) -> bool:
+    tracked = (node for node in graph.nodes if any(value.tracked for value in node.outputs))
+    return any(may_be_singular(node) or node.name in CONTROL_FLOW for node in tracked)
+
+
+def _mended(rows: Any, again: Callable[[], Any]) -> Any:
+    """`rows`, with what is not finite taken from `again()`, which runs only if that is needed.
+
+    A mask drops a NaN on the way forward, but on the way back it multiplies that NaN by zero.
+    """
+
+    def mend() -> Any:
+        return jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), rows, again())
+
+    finite = [jnp.isfinite(row).all() for row in jax.tree.leaves(rows)]
+    return lax.cond(_for_all_walkers(jnp.array(finite).all()), lambda: rows, mend)
+
+
+@custom_vmap
+def _for_all_walkers(holds: Array) -> Array:
+    """One answer under `vmap`, where a `cond` would otherwise run both of its branches."""
+    return holds
+
+
+_for_all_walkers.def_vmap(lambda _, __, holds: (_for_all_walkers(holds.all()), False))
+
+
+def _one_by_one(call: Call, options: Options, ones: Array) -> list[list[Array]]:
+    """The diagonal from a forward pass along each coordinate."""
+    alone = replace(options, chunk_size=None, axis_name=None)
+
+    @jax.checkpoint
+    def along(i: Array) -> list[list[Array]]:
+        column = jnp.where(jnp.arange(len(ones)) == i, ones, 0)[:, None]
+        ys = jax.tree.leaves(call.propagate(alone, Seed(columns=column))[0], is_jet)
+        return [
+            [x.astype(ones.dtype) for x in _real_parts(laplacian_of(y), ones.dtype)] for y in ys
+        ]
+
+    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -1), lax.map(along, jnp.arange(len(ones))))
 
 
 def _dense(options: Options) -> Options:

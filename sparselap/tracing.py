@@ -1,7 +1,7 @@
 """From a user's function and arguments to jets: trace it, seed the inputs, run the interpreter."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -36,6 +36,8 @@ class Call:
     fn: Callable[[Any], tuple[Any, Any]]  # inputs -> (outputs, aux)
     inputs: Any  # One argument, or a tuple of them, as `jax.grad` would return its gradient.
     positional: tuple[Any, ...]  # The same, always as a tuple.
+    # By the mesh axes that the seeds vary along. A function with state must be called only once.
+    traces: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -104,8 +106,9 @@ class Call:
         seeded = [leaves[i] for i in moving]
         seeds_vary = seed.varying(seeded)
         values = [compat.vary(x, seeds_vary) for x in moving.values()]
-        graph = pin(closures.trace(flat, *values))
-        out_structure, aux_structure, rest = traced
+        if seeds_vary not in self.traces:
+            self.traces[seeds_vary] = pin(closures.trace(flat, *values)), *traced
+        graph, out_structure, aux_structure, rest = self.traces[seeds_vary]
         avals = [value.aval for value in graph.inputs]
         split = out_structure.num_leaves
 

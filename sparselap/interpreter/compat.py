@@ -31,6 +31,8 @@ _UNEXPORTED = {
     "pvary": "axes",
     "remat2": "prevent_cse",
 }
+# Before 0.12, XLA on a CPU drops an optimization barrier and then fuses across it.
+HONOURS_BARRIERS = jax.__version_info__ >= (0, 12)
 _TRACES: Any = core if hasattr(core, "take_current_trace") else jax.core  # Moved in 0.10.
 take_current_trace, set_current_trace = _TRACES.take_current_trace, _TRACES.set_current_trace
 

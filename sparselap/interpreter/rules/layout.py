@@ -129,6 +129,7 @@ RULES: dict[str, Rule] = {
         "sharding_constraint",
         "stored",
         "copied",
+        "fenced",
     ),
     identity,
 )
