@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
 
 from sparselap import arguments, sparsity
+from sparselap.interpreter.graph import holding
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
 from sparselap.kinetic import kinetic
 from sparselap.options import JacobianPrecision, Options
@@ -164,7 +165,8 @@ def kinetic_energy(
 def _triple(out: Jet | Array) -> Triple | Array:
     if not isinstance(out, Jet):
         return out
-    return Triple(out.value, sparsity.densify(out.jacobian), out.full_laplacian())
+    with holding([out.jacobian]):
+        return Triple(out.value, sparsity.densify(out.jacobian), out.full_laplacian())
 
 
 def _check_scalar(out: Any) -> None:

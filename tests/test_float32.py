@@ -43,7 +43,28 @@ def with_one_small_singular_value(x):
     return h - fixed + jnp.concatenate([fixed[:-1], fixed[:1] + 1e-4 * fixed[-1:]])
 
 
+def backflow(r):
+    h = jnp.tanh(r @ W[:, :3] / 2)
+    return r + 0.3 * nn.softmax(h @ h.T) @ h
+
+
+def jastrow(offsets, coordinates=backflow):
+    def f(r):
+        d = offsets(coordinates(r))
+        return (-0.5 / (1 + jnp.sqrt(jnp.einsum("ijk,ijk->ij", d, d) + 1e-12))).sum()
+
+    return f
+
+
 FUNCTIONS = {
+    "pairs after a backflow": jastrow(lambda x: x[:, None] - x),
+    "pairs as a sum, some rows only": jastrow(lambda x: x[1:4, None] + (-x)),
+    "pairs in a periodic box": jastrow(lambda x: jnp.sin(x[:, None] - x)),
+    "pairs of phases": jastrow(lambda x: jnp.exp(x)[:, None] * jnp.exp(-x) - 1),
+    "pairs after a scaling by all": jastrow(
+        lambda x: x[:, None] - x, lambda r: r * jnp.cos(r).sum()
+    ),
+    "unit vectors after a backflow": lambda r: unit_vectors(backflow(r)),
     "unit vectors with an epsilon": unit_vectors,
     "saturated softmax": attention(nn.softmax, 30),
     "saturated dense softmax": attention(nn.softmax, 30, mix=True),

@@ -20,7 +20,16 @@ from jax.interpreters import ad
 
 from sparselap import sparsity
 from sparselap.interpreter.devices import Devices, Share
-from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, flatten, replay
+from sparselap.interpreter.graph import (
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    downstream,
+    flatten,
+    holding,
+    replay,
+)
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site
 from sparselap.sparsity import Window
@@ -50,12 +59,13 @@ def in_windows(
                 directions=within,
             )
         )
-        return [
-            (y.value, sparsity.densify(y.jacobian), Window.averaged(y.full_laplacian()))
-            if isinstance(y, Jet)
-            else (y, None, None)
-            for y in results
-        ]
+        with holding(y.jacobian for y in results if isinstance(y, Jet)):
+            return [
+                (y.value, sparsity.densify(y.jacobian), Window.averaged(y.full_laplacian()))
+                if isinstance(y, Jet)
+                else (y, None, None)
+                for y in results
+            ]
 
     jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0))
     graph = flatten(jaxpr, [Value(aval) for aval in jaxpr.in_avals])
@@ -78,8 +88,9 @@ def in_windows(
             return value
         return Jet(value, sparsity.from_dense(directions, rows[: directions.count]), laplacian)
 
-    shares = devices.combined(constants, share) if devices else share(0, constants)
-    return [result(*parts) for parts in shares]
+    with holding(read):
+        shares = devices.combined(constants, share) if devices else share(0, constants)
+        return [result(*parts) for parts in shares]
 
 
 def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> list[Jet | Any]:

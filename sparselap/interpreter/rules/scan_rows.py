@@ -13,7 +13,7 @@ from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Site, plain
 
 # Hoisted Jacobians may be this many times one step's dense ones, or have this many entries.
-_MOST_GROWTH, _SMALL = 2, 2**16
+_MOST_GROWTH, _SMALL = 2, 2**14
 
 
 def scan_like(site: Site, body: Callable[..., Any], initial: Any, xs: Any) -> tuple[Any, Any]:
