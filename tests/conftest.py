@@ -7,11 +7,13 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of a test's time.
-if jax.__version_info__ < (0, 11):  # XLA's older code generator, since removed, is twice as quick.
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    )
+if not os.environ.get("OPTIMISE"):  # Compiling is most of a test's time.
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # XLA's older code generator is twice as quick.
+        os.environ.setdefault(
+            "XLA_FLAGS",
+            "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+        )
 gc.set_threshold(200_000)  # Tracing makes many objects, and few of them are garbage.
 
 # `--hypothesis-profile long` tries fresh programs on every run.
@@ -32,3 +34,14 @@ def _leave_nothing_behind():
     with jax.default_matmul_precision(None):  # An older JAX's own Hessian of `pinv` changes it.
         yield
     jax.clear_caches()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """With `JAX_SCAN3=1`, a test that needs a loop ends in the refusal that says so."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if os.environ.get("JAX_SCAN3") and "Turn `jax_scan3` off" in str(error):
+            pytest.xfail("JAX's next scan is unsound")
+        raise

@@ -75,7 +75,7 @@ def test_random_programs_agree_with_the_hessian(program, form, threshold, chunk_
 
     x, b = normal(3, 3), normal(9, seed=1)
     try:
-        parts = derivatives(f, x)
+        parts = derivatives(lambda x: run(program, x, guarded=True)[0], x)
     except (TypeError, ValueError, IndexError, ZeroDivisionError):  # JAX refuses some empty arrays.
         parts = [np.nan]
     assume(all(np.isfinite(part).all() for part in parts))

@@ -20,6 +20,34 @@ jobs:
       - run: pip install --upgrade jax ".[test]"
       - run: python -m pytest -n auto -m ""
 
+  random-programs:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.x"
+      - run: pip install --upgrade jax ".[test]"
+      - run: python -m pytest -n auto tests/interpreter/test_random_programs.py --hypothesis-profile long
+        env:
+          PROGRAMS: 2000
+
+  upgrade-flags: # They show what the next release will do.
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        flag: [JAX_CUSTOM_JVP3, JAX_CUSTOM_VJP3, JAX_REMAT3, JAX_SCAN3]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.x"
+      - run: pip install --upgrade jax ".[test]"
+      - run: ${{ matrix.flag }}=1 python -m pytest -n auto -m core
+
   speed:
     runs-on: ubuntu-latest
     timeout-minutes: 40

@@ -1,6 +1,7 @@
 """Random programs. A step picks its own parameters, from a seed, to suit its operands' shapes."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax import lax, nn
 from tests.cases import with_jvp
 
 STEPS = {}
+# The same functions in a form that plain autodiff can take, where a step's own gives it NaN.
+GUARDED = {}
 
 
 def step(fn):
@@ -277,12 +280,64 @@ def control(rng, a, b):
     )()
 
 
-def run(program, *inputs):
+@step
+def scalar(rng, a, b):
+    """One element or order statistic, alone or times `b`."""
+    flat = jitter(rng, jnp.append(jnp.tanh(a), 0.5))
+    at = int(rng.integers(-flat.size, flat.size))
+    result = pick(
+        rng,
+        lambda: jnp.take(flat, at),
+        lambda: jnp.take(flat, flat.argmax()),
+        lambda: flat.at[np.array(at + flat.size)].get(mode="fill", fill_value=0.5),
+        lambda: jnp.median(flat),
+        lambda: jnp.quantile(flat, 0.3),
+    )()
+    return pick(rng, result, result * b)
+
+
+@step
+def pairs(rng, a, b):
+    """Softened distances or unit vectors between points, which may each depend on everything."""
+    r = jnp.tanh(full(a, (int(rng.integers(2, 6)), 3))) / 4
+    x = pick(
+        rng, r, r * jnp.cos(b.sum()), r + jnp.sin(r @ r.T) @ r / 4, r + jnp.sin(r * a.sum()) / 4
+    )
+    x = x + rng.permutation(len(x))[:, None]
+    d = pick(rng, lambda: x[:, None] - x, lambda: x[1:, None] - x, lambda: -x[:, None] + x[::-1])()
+    distance = jnp.sqrt((d**2).sum(-1) + 1e-12)
+    return pick(rng, 1 / (1 + distance), (d / distance[..., None]).sum(1))
+
+
+@step
+def masked(rng, a, b, guard=False):
+    """A function that is singular at 0, after a mask that makes elements 0."""
+    a = jnp.atleast_2d(jitter(rng, jnp.sin(a)))
+    positive = 0.5 + a * a
+    y = pick(
+        rng,
+        lambda: jnp.where(rng.random(a.shape) < 0.5, positive, 0),
+        lambda: jnp.where(a > 0, positive, 0),
+        lambda: jnp.triu(positive, 1),
+        lambda: nn.relu(jnp.sign(a) * positive),
+        lambda: jnp.maximum(jnp.sign(a) * positive, 0),
+        lambda: positive * (a > 0),
+        lambda: jnp.pad(positive, 1),
+    )()
+    y = pick(rng, y, y.T, y.sum(0), y * y)
+    singular = pick(rng, jnp.sqrt, jnp.cbrt, lambda y: y**1.5, lambda y: jnp.sin(jnp.sqrt(y)))
+    return jnp.where(y > 0, singular(jnp.where(y > 0, y, 1)), 0) if guard else singular(y)
+
+
+GUARDED["masked"] = partial(masked, guard=True)
+
+
+def run(program, *inputs, guarded=False):
     """Each step reads two earlier values, counted from the latest. The last two are the outputs."""
     values = list(inputs)
     for name, first, second, seed in program:
         a, b = (values[-1 - back % len(values)] for back in (first, second))
-        result = STEPS[name](np.random.default_rng(seed), a, b)
+        result = (STEPS | GUARDED if guarded else STEPS)[name](np.random.default_rng(seed), a, b)
         while result.size > 200 or result.ndim > 4:
             result = jnp.sin(result).sum(int(np.argmax(result.shape)))
         values.append(result)

@@ -3,24 +3,35 @@ from functools import partial
 
 import jax
 import numpy as np
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparselap import jacobian_sparsity, sparsity
+from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet
 from tests.interpreter.programs import STEPS, run
-from tests.oracle import WHOLE, assert_close, jets, mask_of, normal, reference
+from tests.oracle import WHOLE, assert_close, computed, jets, mask_of, normal, reference
 
 shapes = st.lists(st.sampled_from([3, 4, 2, 5, 3, 2, 1, 0]), max_size=3).filter(
     lambda s: np.prod(s) <= 30
 )
-steps = st.tuples(
-    st.sampled_from(list(STEPS)),
-    st.sampled_from([0, 0, 0, 1, 2]),
-    st.integers(0, 4),
-    st.integers(0, 9999),
-)
+step_parts = st.sampled_from([0, 0, 0, 1, 2]), st.integers(0, 4), st.integers(0, 9999)
+steps = st.tuples(st.sampled_from(list(STEPS)), *step_parts)
 examples = itertools.count(1)
+
+
+def make_room():
+    if next(examples) % 100 == 0:
+        jax.clear_caches()  # The long profile would run out of memory for compiled programs.
+
+
+def expected_of(program, inputs):
+    try:
+        expected = reference(partial(run, program, guarded=True), *inputs)
+    except (TypeError, ValueError, IndexError, ZeroDivisionError):  # JAX refuses some empty arrays.
+        expected = None
+    assume(expected and all(np.isfinite(a).all() for a in jax.tree.leaves(expected)))
+    return expected
 
 
 @given(
@@ -32,8 +43,7 @@ examples = itertools.count(1)
 def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
     program, input_shapes, threshold, chunk_size
 ):
-    if next(examples) % 100 == 0:
-        jax.clear_caches()  # The long profile would run out of memory for compiled programs.
+    make_room()
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(input_shapes)]
     assume(sum(x.size for x in inputs))
     fn, found = partial(run, program), []
@@ -48,14 +58,32 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
             for y in outputs
         ]
 
-    try:
-        expected = reference(fn, *inputs)
-    except (TypeError, ValueError, IndexError, ZeroDivisionError):  # JAX refuses some empty arrays.
-        expected = None
-    assume(expected and all(np.isfinite(a).all() for a in jax.tree.leaves(expected)))
+    expected = expected_of(program, inputs)
     for got, want, mask in zip(jax.jit(ours)(*inputs), expected, found, strict=True):
         for a, b in zip(got, want, strict=True):
             assert_close(a if mask is not False else np.broadcast_to(a, b.shape), b)
         assert (mask | (np.abs(want[1]) < 1e-12)).all()
     for mask, want in zip(jax.tree.leaves(jacobian_sparsity(fn, *inputs)), expected, strict=True):
         assert (mask | (np.abs(want[1]) < 1e-12)).all()
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    st.lists(steps, min_size=1, max_size=3),
+    st.tuples(st.sampled_from(["pairs", "pairs", "masked", "softmax"]), *step_parts),
+    st.sampled_from([(4, 3), (5,), (2, 2, 2)]),
+    st.sampled_from(["auto", "auto", 1.0, 0]),
+    st.sampled_from([WHOLE, WHOLE, 3]),
+)
+def test_float32_is_about_as_accurate_as_float32_autodiff(
+    start, last, shape, threshold, chunk_size
+):
+    make_room()
+    program, x = [*start, last], normal(*shape).astype(np.float32)
+    exact = expected_of(program, [x.astype(float)])
+    with compat.x64(False):
+        plain = expected_of(program, [x])
+        ours = computed(partial(run, program), x, threshold=threshold, chunk_size=chunk_size)
+    for got, theirs, want in zip(*map(jax.tree.leaves, (ours, plain, exact)), strict=True):
+        their_error, size = np.abs(theirs - want).max(initial=0), np.abs(want).max(initial=1)
+        np.testing.assert_allclose(got, want, 0, 30 * their_error + 1e-4 * size, equal_nan=False)
