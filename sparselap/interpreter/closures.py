@@ -12,12 +12,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Value, flatten, is_inexact
 from sparselap.interpreter.location import user_line, users_fault
 from sparselap.interpreter.pushforwards import replaced
+
+# `_Watch` is on the stack of every equation, and must not pass for the user's line.
+source_info_util.register_exclusion(__file__)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> Graph:
