@@ -30,10 +30,11 @@ def trace(fn: Callable[..., Any], *args: Any) -> Graph:
         with jax.ensure_compile_time_eval():
             return fn(*args)
 
-    for attempt in (fn, with_concrete_constants):
-        graph, stranded = _watched(attempt, args)
-        if stranded is None:
-            return graph
+    graph, stranded = _watched(fn, args)
+    if stranded is not None:
+        graph, stranded = _watched(with_concrete_constants, args)
+    if stranded is None:
+        return graph
     raise NotImplementedError(
         f"{stranded.location}: this function's custom derivative rule closes over an array that "
         "was computed around the call, and the rule runs later. Pass the array to the function as "

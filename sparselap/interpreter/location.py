@@ -9,14 +9,16 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 import jax
 from jax.extend import core, source_info_util
 
 _PLUMBING = ("sparselap", "jax", "jaxlib", "numpy")
 # These count as libraries even in a checkout. Any other does if it is installed.
-_LIBRARIES = ("diffrax", "einops", "equinox", "flax", "haiku", "jaxtyping", "kfac_jax", "lineax")
-_LIBRARIES += ("netket", "optax", "optimistix")
+_LIBRARIES = tuple(
+    "diffrax einops equinox flax haiku jaxtyping kfac_jax lineax netket optax optimistix".split()
+)
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _LOCATED = re.compile(r"[^\n]*?:\d+(:\d+)?( \([^\n]*?\))?: ")
@@ -27,7 +29,7 @@ _NO_BUGS = (FloatingPointError, MemoryError, Warning, jax.errors.JaxRuntimeError
 def user_line() -> str:
     """The innermost `file:line` on the stack that is not in a library between the user and us."""
     frames = traceback.walk_stack(inspect.currentframe())
-    return _innermost([f"{frame.f_code.co_filename}:{line}" for frame, line in frames])
+    return _innermost([f"{_file(frame)}:{line}" for frame, line in frames])
 
 
 def line_of(eqns: Iterable[core.JaxprEqn]) -> str:
@@ -41,6 +43,13 @@ def folders(packages: Iterable[str] = (*_PLUMBING, *_LIBRARIES)) -> tuple[str, .
     """Where those of `packages` that are loaded have their files."""
     paths = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
     return tuple(folder + os.sep for path in paths for folder in path)
+
+
+def _file(frame: FrameType) -> str:
+    """A dataclass's generated methods have no file, and count as their module's."""
+    name = frame.f_code.co_filename
+    own = frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING
+    return frame.f_globals.get("__file__", name) if own else name
 
 
 def _is_installed(line: str) -> bool:
@@ -68,7 +77,7 @@ def our_fault(where: Callable[[], str], doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+        files = (_file(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
         explained = isinstance(error, _NO_BUGS) or _LOCATED.match(str(error))
         if explained or hasattr(error, "from_user"):
             raise

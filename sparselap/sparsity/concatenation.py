@@ -48,7 +48,7 @@ def storage(jacobian: Jacobian, axis: int) -> Hashable:
         (term.mask and term.mask.axes - {axis}, term.extent[:axis], term.extent[axis + 1 :])
         for term in jacobian._terms
     )
-    return kinds, *((index.shape, hash(index.tobytes())) for index in indices if large)
+    return kinds, tuple((index.shape, hash(index.tobytes())) for index in indices if large)
 
 
 def _join(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Term:

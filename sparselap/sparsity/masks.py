@@ -158,7 +158,7 @@ class Matches:
             found = self._order.take(self._first + nth, mode="clip")
         else:  # It is the number of slots up to which there are at most `nth` matches.
             seen = accumulate((row == self._wanted).view(np.int8) for row in self._source)
-            found = sum((matches <= nth).view(np.int8) for matches in seen)
+            found = np.asarray(sum((matches <= nth).view(np.int8) for matches in seen))
         return np.where(nth < self.counts, found, -1)
 
 
@@ -168,7 +168,7 @@ def runs(where: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
     for axis in np.argsort(where.shape)[::-1][:2].tolist():
         first = where.argmax(axis, keepdims=True).astype(np.int32)
         stop = first + where.sum(axis, np.int32, keepdims=True)
-        positions = np.indices(where.shape, np.int32, sparse=True)[axis]
+        positions: np.ndarray = np.indices(where.shape, np.int32, sparse=True)[axis]
         if np.array_equal(where, (first <= positions) & (positions < stop)):
             return axis, shrink(first, 0), shrink(stop, 0)
     return None

@@ -28,7 +28,26 @@ def lowered(fn, params, walkers):
 
 def largest_constant(text):
     shapes = re.findall(r'stablehlo.constant dense<["\[].*> : tensor<((?:\d+x)*)', text)
-    return max((math.prod(map(int, shape.split("x")[:-1])) for shape in shapes), default=0)
+    return max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
+
+
+def barriers(text):
+    found = re.findall(r"optimization_barrier .*[<x]([a-z]+\d+)>", text)
+    assert len(found) == text.count("optimization_barrier")
+    return set(found)
+
+
+@pytest.mark.core
+def test_the_patterns_find_what_they_look_for():
+    def f(_, x):
+        y = jax.lax.optimization_barrier(jax.pure_callback(abs, x, x, vmap_method="expand_dims"))
+        return jax.lax.while_loop(
+            lambda y: y[0, 0] < 9, lambda y: y.at[jnp.zeros(2, int)].add(normal(2, 7)), y
+        )
+
+    text = jax.jit(f).lower(None, normal(3, 7)).as_text()
+    assert all(word in text for word in ("callback", "stablehlo.while", "stablehlo.scatter"))
+    assert barriers(text) == {"f64"} and largest_constant(text) == 14
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("-14")])
@@ -39,8 +58,7 @@ def test_workloads_at_full_size(name):
         assert "callback" not in text
         # JAX's own factorisation has a loop on a TPU.
         assert text.count("stablehlo.while") <= plain.count("stablehlo.while")
-        barriers = re.findall(r"optimization_barrier .*x(\w+)>", text)
-        assert set(barriers) <= {"i32"}  # Those on Jacobians were measured on a CPU alone.
+        assert barriers(text) <= {"i32"}  # Those on Jacobians were measured on a CPU alone.
         if name in WAVE_FUNCTIONS:
             assert "stablehlo.scatter" not in text
             assert largest_constant(text) <= walkers[0].size ** 2
@@ -50,7 +68,8 @@ def test_workloads_at_full_size(name):
 def test_windows_scatter_into_laplacians_alone(model):
     fn, params, (r,) = model(8, 1, width=16, layers=2, dets=2)
     used = equations(traced(partial(fn, params), r, chunk_size=13))  # Two windows of 12.
-    assert all(12 not in e.outvars[0].aval.shape for e in used if "scatter" in e.primitive.name)
+    shapes = [e.outvars[0].aval.shape for e in used if "scatter" in e.primitive.name]
+    assert shapes and all(12 not in shape for shape in shapes)
 
 
 @pytest.mark.core

@@ -134,7 +134,7 @@ def test_a_sum_over_walkers_is_refused_unless_it_is_a_constant():
 
 @pytest.mark.core
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_input_is_right_or_refused(kind):
+def test_a_sharded_input_is_right(kind):
     def f(r, constrain=lambda h: h):
         h = constrain(jnp.tanh(r @ W))
         return jnp.sin(h * h.sum(0)).sum()
@@ -144,8 +144,14 @@ def test_a_sharded_input_is_right_or_refused(kind):
     if kind == AxisType.Auto:
         f = partial(f, constrain=lambda h: lax.with_sharding_constraint(h, rows))
     with set_mesh(rows.mesh):
-        try:
-            assert_close(jax.jit(laplacian(f))(jax.device_put(r, rows)), want)
-        except NotImplementedError as error:
-            assert kind == AxisType.Explicit and "test_walkers.py" in str(error)
-            assert "make the axis Auto" in str(error)
+        assert_close(jax.jit(laplacian(f))(jax.device_put(r, rows)), want)
+
+
+@pytest.mark.core
+def test_derivatives_that_cannot_follow_an_explicit_axis_are_refused():
+    rows = NamedSharding(mesh(AxisType.Explicit, rows=4), P("rows"))
+    refusal = pytest.raises(NotImplementedError, match=r"test_walkers.py:\d+.*make the axis Auto")
+    with set_mesh(rows.mesh), refusal:
+        jax.jit(laplacian(lambda r: jnp.cumprod(r, 1)[:, ::-1].prod(1).sum(), 0))(
+            jax.device_put(normal(8, 3), rows)
+        )

@@ -199,7 +199,7 @@ def test_only_jacobians_are_multiplied_in_the_loop():
     f = partial(fn, params)
     (loop,) = (e for e in traced(f, walkers[0], chunk_size=3).eqns if e.primitive.name == "scan")
     dots = [e for e in equations(loop.params["jaxpr"]) if e.primitive.name == "dot_general"]
-    assert all(3 in e.outvars[0].aval.shape for e in dots)
+    assert dots and all(3 in e.outvars[0].aval.shape for e in dots)
     assert dot_flops(f, walkers[0], chunk_size=3) < 0.4 * dot_flops(f, walkers[0])
 
 

@@ -182,6 +182,6 @@ def _replay(nodes: Sequence[Node], operands: Sequence[Value], *args: Any) -> Arr
 RULES: dict[str, Rule] = (
     dict.fromkeys(SMOOTH, _smooth)
     | dict.fromkeys(("max", "min", "clamp"), partial(_piecewise_linear, selects=True))
-    | {"abs": _abs, "fma": _fma, "sign": _sign, "rem": _piecewise_linear}
-    | {"Ldexp": _piecewise_linear}
+    | dict.fromkeys(("rem", "Ldexp"), _piecewise_linear)
+    | {"abs": _abs, "fma": _fma, "sign": _sign}
 )
