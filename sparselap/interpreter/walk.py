@@ -147,7 +147,8 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
     try:
         results = rule(site, *operands)
     except Exception as error:
-        avals = (value.aval for value in (*site.node.inputs, *site.node.outputs))
+        avals = [value.aval for value in (*site.node.inputs, *site.node.outputs)]
+        avals += map(jax.typeof, jax.tree.leaves([jet.jacobian for jet in operands]))
         if not any(any(aval.sharding.spec) for aval in avals if is_inexact(aval)):
             raise
         raise site.error(

@@ -148,10 +148,9 @@ def test_a_sharded_input_is_right(kind):
 
 
 @pytest.mark.core
-def test_derivatives_that_cannot_follow_an_explicit_axis_are_refused():
+@pytest.mark.parametrize("f", [lambda r: jnp.cumprod(r, 1), lambda r: jnp.sin(r).sum(0) ** 2])
+def test_derivatives_that_cannot_follow_an_explicit_axis_are_refused(f):
     rows = NamedSharding(mesh(AxisType.Explicit, rows=4), P("rows"))
     refusal = pytest.raises(NotImplementedError, match=r"test_walkers.py:\d+.*make the axis Auto")
     with set_mesh(rows.mesh), refusal:
-        jax.jit(laplacian(lambda r: jnp.cumprod(r, 1)[:, ::-1].prod(1).sum(), 0))(
-            jax.device_put(normal(8, 3), rows)
-        )
+        jax.jit(laplacian(f))(jax.device_put(normal(8, 3), rows))
