@@ -1,7 +1,7 @@
 """From a user's function and arguments to jets: trace it, seed the inputs, run the interpreter."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,11 @@ from jax import Array
 
 from sparselap import arguments, custom_hessian, from_folx
 from sparselap.custom_hessian import attention
-from sparselap.interpreter import compat, regions, rules, schedule
-from sparselap.interpreter.graph import Value, flatten
+from sparselap.interpreter import closures, compat, regions, rules, schedule
 from sparselap.interpreter.jet import Jet, value_of
+from sparselap.interpreter.location import our_fault, user_line
 from sparselap.interpreter.pushforwards import replaced
+from sparselap.interpreter.static import pin
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.interpreter.windows import Walk
 from sparselap.options import Options
@@ -29,6 +30,7 @@ RULES = RuleSet(
     rules.FALLBACK,
 )
 _WITH_OFFERS = replace(RULES, patterns=(attention.match, *RULES.patterns))
+_MOST_BYTES = 1e12  # No device holds one array of this size.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Call:
     fn: Callable[[Any], tuple[Any, Any]]  # inputs -> (outputs, aux)
     inputs: Any  # One argument, or a tuple of them, as `jax.grad` would return its gradient.
     positional: tuple[Any, ...]  # The same, always as a tuple.
+    # By the mesh axes that the seeds vary along. A function with state must be called only once.
+    traces: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -100,22 +104,23 @@ class Call:
             extras, aux_structure = jax.tree.flatten(aux)
             arrays = {i: x for i, x in enumerate(extras) if isinstance(x, jax.core.Tracer)}
             rest = [None if i in arrays else extra for i, extra in enumerate(extras)]
-            traced.extend((jax.tree.structure(outputs), aux_structure, rest))
+            traced[:] = jax.tree.structure(outputs), aux_structure, rest
             return jax.tree.leaves(outputs), list(arrays.values())
 
         seeded = [leaves[i] for i in moving]
         seeds_vary = seed.varying(seeded)
         values = [compat.vary(x, seeds_vary) for x in moving.values()]
-        jaxpr = jax.make_jaxpr(flat)(*values)
-        out_structure, aux_structure, rest = traced
-        graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
+        if seeds_vary not in self.traces:
+            self.traces[seeds_vary] = pin(closures.trace(flat, *values)), *traced
+        graph, out_structure, aux_structure, rest = self.traces[seeds_vary]
+        avals = [value.aval for value in graph.inputs]
         split = out_structure.num_leaves
 
         def walk(interpreter: Interpreter) -> list[Jet | Any]:
             jets = seed.jets(seeded, values, interpreter.directions)
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
-        axes = [compat.varying(aval) for aval in jaxpr.in_avals] or [frozenset()]
+        axes = [compat.varying(aval) for aval in avals] or [frozenset()]
         metric = seed.metric and Metric(compat.vary(seed.metric.a, frozenset.intersection(*axes)))
         directions = Directions(
             seed.count(seeded),
@@ -125,7 +130,9 @@ class Call:
             ledger=Ledger(),
         )
         varying = frozenset.union(*axes)
-        interpreter = Interpreter(RULES, directions, options.jacobian_precision, varying=varying)
+        interpreter = Interpreter(
+            RULES, directions, options.jacobian_precision, varying=varying, most_bytes=_MOST_BYTES
+        )
         run: Walk = walk
         if options.kernels:
             from sparselap.fusion.rewrite import fused  # It imports Triton.
@@ -136,7 +143,7 @@ class Call:
         with (
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
-            compat.on_mesh_of(jaxpr.in_avals),  # Or `vmap` could not shard our own arrays.
+            compat.on_mesh_of(avals),  # Or `vmap` could not shard our own arrays.
         ):
             results = schedule.run(
                 adapt(interpreter),
@@ -168,7 +175,9 @@ def transform(
     def transformed(*args: Any, **kwargs: Any) -> Any:
         if "weights" in kwargs:
             from_folx.check_weights_keyword(f)
-        result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
+        # Indices and masks are worked out on the host, which is no transfer of the user's data.
+        with jax.transfer_guard("allow"), our_fault(user_line, f"in `{name}`"):
+            result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
         return (result, aux) if has_aux else result
 
     transformed.__name__ = transformed.__qualname__ = f"{name}({getattr(f, '__name__', 'f')})"

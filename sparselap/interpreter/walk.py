@@ -1,5 +1,6 @@
 """The walk over a graph's nodes, and what a rule sees of it."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.export import is_symbolic_dim
 
 from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap.interpreter import compat, masking
 from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, value_of
-from sparselap.interpreter.static import static_value
+from sparselap.interpreter.static import pin, static_value
 from sparselap.sparsity import Contraction, Directions, Jacobian
 
 # `rule(site, *operands)` returns a jet, or a list with a jet or a plain array for each output.
@@ -56,13 +58,14 @@ class Interpreter:
     jacobian_precision: str | None = None  # For products of a Jacobian with a constant matrix.
     # `observe(apply, site, operands)` runs each rule, as `apply(site, operands)`.
     observe: Callable[..., list[Jet | Any]] = lambda apply, *args: apply(*args)
-    effects: bool = True  # Otherwise someone else runs the prints of nested jaxprs.
+    effects: bool = True  # Otherwise someone else has the values and prints of nested jaxprs.
     second_order: bool = True  # Otherwise only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
     kernels: bool = False  # Rules offer regions, and a later pass makes them kernels.
     # `note(node, fused, text)` hears which kernel a node is in, or why it is in none.
     note: Callable[[Node, bool, str], None] = lambda *_: None
+    most_bytes: float = math.inf  # A larger Jacobian is refused.
 
     def run(
         self,
@@ -77,6 +80,8 @@ class Interpreter:
         Nodes in `first_order` skip their Laplacians, values in `vanishing` are known to be zero,
         and only the outputs in `wanted` (by default, all) need derivatives.
         """
+        for node in sorted(graph.nodes, key=lambda node: node.name != "Scan3"):
+            _refuse_references(node)
         matches = self._plan(graph, set(graph.outputs if wanted is None else wanted))
         reads = {
             node: [*node.inputs, *matches.get(node, _NO_MATCH).operands] for node in graph.nodes
@@ -84,17 +89,22 @@ class Interpreter:
         last_read: dict[Value, Node | None] = {v: node for node in graph.nodes for v in reads[node]}
         last_read |= dict.fromkeys(graph.outputs)
         env = dict(zip(graph.inputs, inputs, strict=True))
+        following = masking.needed(graph)
+        lives = {value: item.live for value, item in env.items() if isinstance(item, Jet)}
 
         def read(value: Value) -> Any:
             return env[value] if value.constant is None else value.constant
 
         for node in graph.nodes:
-            _refuse_references(node)
             values = [value_of(read(value)) for value in node.inputs]
             rule, operands = matches.get(node, _NO_MATCH)
-            with node.source():
+            with node.source(), node.blamed():
+                if node in following:
+                    known = {value: lives.get(value) for value in node.inputs if value.tracked}
+                    found = masking.of_outputs(node, values, known)
+                    lives.update(zip(node.outputs, found, strict=True))
                 if any(isinstance(read(value), Jet) for value in operands):
-                    jets = [self.as_jet(read(v), v, v in vanishing) for v in operands]
+                    jets = [self.as_jet(read(v), v, v in vanishing, lives.get(v)) for v in operands]
                     inner = replace(self, second_order=False) if node in first_order else self
                     results = self.observe(partial(_apply, rule), Site(inner, node, values), jets)
                 else:
@@ -103,20 +113,24 @@ class Interpreter:
             for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
                 if last_read[value] is node:
                     env.pop(value, None)
+                    lives.pop(value, None)
         return [read(value) for value in graph.outputs]
 
-    def as_jet(self, item: Jet | Any, like: Value, vanishes: bool = False) -> Jet:
+    def as_jet(
+        self, item: Jet | Any, like: Value, vanishes: bool = False, live: masking.Live = None
+    ) -> Jet:
         if not isinstance(item, Jet):
             value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
             item = Jet(value, Jacobian(self.directions, like.shape, like.dtype), tracked=False)
-        return replace(item, vanishes=True) if vanishes else item
+        return replace(item, vanishes=vanishes or item.vanishes, live=live)
 
     def _plan(self, graph: Graph, wanted: set[Value]) -> dict[Node, Match]:
         """The rule for each node whose derivatives reach a wanted value."""
         matches = {}
         for node in reversed(graph.nodes):
             if any(value.tracked and value in wanted for value in node.outputs):
-                matches[node] = self.rules.match(node)
+                with node.blamed():
+                    matches[node] = self.rules.match(node)
                 wanted.update(matches[node].operands)
         return matches
 
@@ -130,16 +144,18 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
             laplacian = jnp.broadcast_to(laplacian.astype(output.dtype), output.shape)
             laplacian = compat.vary_like(laplacian, output.aval)
         jacobian = sparsity.convert(result.jacobian, output.dtype)
+        _refuse_a_huge_jacobian(site, jacobian)
         return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
 
     try:
         results = rule(site, *operands)
     except Exception as error:
-        avals = (value.aval for value in (*site.node.inputs, *site.node.outputs))
+        avals = [value.aval for value in (*site.node.inputs, *site.node.outputs)]
+        avals += map(jax.typeof, jax.tree.leaves([jet.jacobian for jet in operands]))
         if not any(any(aval.sharding.spec) for aval in avals if is_inexact(aval)):
             raise
         raise site.error(
-            f"the derivatives of `{site.node.name}` cannot follow an array that is sharded over "
+            f"the derivatives of `{site.node.label}` cannot follow an array that is sharded over "
             f"an Explicit mesh axis ({str(error).strip().partition(chr(10))[0].rstrip('.')})",
             "Shard only the walkers, with `jax.vmap` around the transform, or make the axis Auto.",
         ) from error
@@ -199,7 +215,8 @@ class Site:
         values += [Value(var.aval) for var in compat.opened(jaxpr)[0].invars[len(same) :]]
         for value, item in zip(values, inputs, strict=True):
             value.tracked = isinstance(item, Jet)
-        return flatten(jaxpr, values, self.node, self.interpreter.effects)
+        graph = flatten(jaxpr, values, self.node, self.interpreter.effects)
+        return pin(graph) if self.interpreter.effects else graph
 
     def error(self, cause: str, remedy: str) -> NotImplementedError:
         return NotImplementedError(f"{self.node.location}: {cause}. {remedy}")
@@ -210,11 +227,31 @@ def plain(jet: Jet) -> Jet | Any:
     return jet if jet.tracked else jet.value
 
 
+def _refuse_a_huge_jacobian(site: Site, jacobian: Jacobian) -> None:
+    size = sparsity.stored_bytes(jacobian)
+    if not is_symbolic_dim(size) and size > site.interpreter.most_bytes:
+        raise site.error(
+            f"the Jacobian of `{site.node.label}` would take {size / 1e12:.3g} TB, for "
+            f"{sparsity.width(jacobian)} directions of an array of shape {site.shape}",
+            "Pass a `chunk_size`, split the directions over devices with `axis_name`, or estimate "
+            "with `stochastic_laplacian`. `sparselap.explain` shows where the sparsity ends.",
+        )
+
+
+def unsound_scan(location: str, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{location}: {what} needs `lax.scan`, but under `jax_scan3` JAX can drop a scan from the "
+        "compiled program, and cannot batch one. Turn `jax_scan3` off."
+    )
+
+
 def _refuse_references(node: Node) -> None:
     """What is written to a mutable array would come back without its derivatives."""
+    if node.name == "Scan3" and (node.has_reference or any(v.tracked for v in node.inputs)):
+        raise unsound_scan(node.location, "this loop")
     if node.has_reference and any(value.tracked for value in node.inputs):
         raise NotImplementedError(
-            f"{node.location}: `{node.name}` puts a value that depends on the input into a mutable "
-            "array reference, where its derivatives cannot be followed. Use `array.at[...]` "
-            "instead, or store `jax.lax.stop_gradient(value)`."
+            f"{node.location}: `{node.label}` puts a value that depends on the input into a "
+            "mutable array reference, where its derivatives cannot be followed. Use "
+            "`array.at[...]` instead, or store `jax.lax.stop_gradient(value)`."
         )

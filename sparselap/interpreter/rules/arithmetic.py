@@ -8,6 +8,7 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet, times, total
+from sparselap.interpreter.masking import masked
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale
@@ -20,6 +21,11 @@ def spread(site: Site, jet: Jet) -> Jacobian:
     )
 
 
+def cancelled(site: Site, jet: Jet) -> Jacobian:
+    """`spread`, for a rule that squares the Jacobian or scales it by what may be huge."""
+    return add(spread(site, jet), cancelling=True)
+
+
 def _combination(*coefficients: complex) -> Rule:
     """y = Σ cᵢ xᵢ."""
 
@@ -29,7 +35,8 @@ def _combination(*coefficients: complex) -> Rule:
             jet = jet.astype(site.node.outputs[0].dtype) if jet.tracked else jet
             jacobians.append(spread(site, jet) if c == 1 else scale(spread(site, jet), c))
             laplacians.append(jet.laplacian if c == 1 else times(c, jet.laplacian))
-        return Jet(site.value, add(*jacobians), total(*laplacians))
+        jacobian = add(*jacobians, cancelling=site.node.name == "sub")
+        return Jet(site.value, jacobian, total(*laplacians))
 
     return rule
 
@@ -38,8 +45,9 @@ def _mul(site: Site, a: Jet, b: Jet) -> Jet:
     """J = Ja b + a Jb,  L = La b + a Lb + 2 Σ Ja Jb."""
     same = a.jacobian is b.jacobian
     a, b = (jet.astype(site.node.outputs[0].dtype) for jet in (a, b))
-    ja = spread(site, a)
-    jb = ja if same else spread(site, b)
+    read = cancelled if a.tracked and b.tracked else spread
+    ja = read(site, a)
+    jb = ja if same else read(site, b)
     halves = [
         (j, jet.laplacian, other.value)
         for j, jet, other in ((ja, a, b), (jb, b, a))
@@ -57,13 +65,17 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
 
     `y` is the last scale on `Jb`, so a denominator that is broadcast keeps its small Jacobian.
     """
-    reciprocal, jb = 1 / b.value, spread(site, b)
-    jacobian, laplacian = scale(spread(site, a), reciprocal), a.laplacian
+    live = None if a.tracked else b.live
+    reciprocal, y, jb = masked(1 / b.value, live), masked(site.value, live), cancelled(site, b)
+    ja = cancelled(site, a) if b.tracked else spread(site, a)
+    jacobian, laplacian = scale(ja, reciprocal), a.laplacian
     if b.tracked and not a.vanishes:
-        jacobian = add(jacobian, scale(scale(jb, -reciprocal), site.value))
-        laplacian = total(laplacian, times(-site.value, b.laplacian))
+        jacobian = add(jacobian, scale(scale(jb, -reciprocal), y))
+        laplacian = total(laplacian, times(-y, b.laplacian))
     laplacian = total(laplacian, times(-2, site.inner(jacobian, jb)))
-    return Jet(site.value, jacobian, None if laplacian is None else laplacian / b.value)
+    return Jet(
+        site.value, jacobian, None if laplacian is None else masked(laplacian / b.value, live)
+    )
 
 
 def _select(site: Site, _: Jacobian, *cases: Jacobian) -> Jacobian:
