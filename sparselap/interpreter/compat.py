@@ -8,6 +8,11 @@ import jax
 import jax.experimental
 from jax.extend import core
 
+from sparselap import sparsity
+
+if jax.__version_info__ < (0, 8, 3):  # XLA folds a gather of constants wrongly.
+    sparsity.hide_indices()
+
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Apply an equation's primitive to new operands."""

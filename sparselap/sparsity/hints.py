@@ -44,3 +44,13 @@ def _rounded_to_itself(array: Array) -> Array:
 stored = _on_a_cpu("stored", lax.optimization_barrier)
 # Gives an array a buffer of its own. XLA would drop a plain copy.
 copied = _on_a_cpu("copied", _rounded_to_itself)
+
+_indices = identity("indices", lambda aval: aval, dict)
+# Marks the static indices of a gather.
+indices = _indices.bind
+
+
+def hide_indices() -> None:
+    """Keep XLA from folding our gathers of constants."""
+    barrier = mlir.lower_fun(lax.optimization_barrier, multiple_results=False)
+    mlir.register_lowering(_indices, barrier)

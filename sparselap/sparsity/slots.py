@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap.sparsity.directions import FEW, Directions
-from sparselap.sparsity.hints import stored
+from sparselap.sparsity.hints import indices, stored
 from sparselap.sparsity.masks import Mask, Matches, shrink
 
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
@@ -36,13 +36,12 @@ def gather(
     array: Array | np.ndarray,
     coordinates: Mapping[int, Any],
     kept: Mapping[int, int],
-    narrow: Callable[[np.ndarray], Array] = lax.optimization_barrier,
+    narrow: Callable[[np.ndarray], Array] = indices,
 ) -> Array:
     """Index some axes of `array`, and send each other one to the output axis `kept[axis]`.
 
     The coordinates are in range, and have the output's rank with size 1 on the kept axes.
-    `narrow` may pick some rows of static ones at run time. Its default only stops XLA from folding
-    a gather of constants, which JAX 0.7 gets wrong.
+    `narrow` may pick some rows of static ones at run time.
     """
     offsets = tuple(sorted(kept.values()))
     axes = tuple(sorted(coordinates))

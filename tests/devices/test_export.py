@@ -6,12 +6,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
-from tests.oracle import equations, normal, traced
+from tests.oracle import assert_agrees, equations, normal, primitives, traced
 
 PLATFORMS = ("cuda", "tpu")
 WAVE_FUNCTIONS = ("psiformer-42", "lapnet-42", "ferminet-42", "tied-attention-84")
@@ -51,6 +52,16 @@ def test_windows_scatter_into_laplacians_alone(model):
     fn, params, (r,) = model(8, 1, width=16, layers=2, dets=2)
     used = equations(traced(partial(fn, params), r, chunk_size=13))  # Two windows of 12.
     assert all(12 not in e.outvars[0].aval.shape for e in used if "scatter" in e.primitive.name)
+
+
+def test_only_an_old_xla_is_kept_from_folding_gathers():
+    def fn(x):
+        return jnp.sin(jnp.tanh(x)[np.array([3, 0, 0, 2, 1])] * x).sum()
+
+    assert_agrees(fn, normal(5))
+    assert primitives(fn, normal(5))["indices"]
+    text = jax.jit(sparselap.laplacian(fn)).lower(normal(5)).as_text()
+    assert ("optimization_barrier" in text) == (jax.__version_info__ < (0, 8, 3))
 
 
 @pytest.mark.core
