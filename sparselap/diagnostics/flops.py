@@ -12,7 +12,7 @@ from sparselap.interpreter.graph import Node, Value, flatten, is_inexact
 _MOVES = frozenset(
     """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
     gather indices iota name optimization_barrier pad reshape rev slice split squeeze stack
-    stop_gradient tile transpose unstack""".split()
+    stop_gradient tile transpose unstack apart copied in_order stored""".split()
 )
 # Rough multiples of rows · columns · min(rows, columns).
 _FACTORISATIONS = {"cholesky": 1 / 3, "lu": 2 / 3, "qr": 4 / 3, "eigh": 9, "svd": 20, "eig": 25}

@@ -10,7 +10,7 @@ from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, un
 from sparselap.sparsity.bundle import Bundle
 from sparselap.sparsity.concatenation import storage
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
-from sparselap.sparsity.hints import copied, hide_indices, identity, stored
+from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stored
 from sparselap.sparsity.hubs import (
     add,
     broadcast,
@@ -56,6 +56,7 @@ __all__ = [
     "Threshold",
     "Window",
     "add",
+    "apart",
     "broadcast",
     "bundle",
     "changes_along_rows",

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -24,11 +25,21 @@ def identity(name: str, typed: Callable[..., Any], transposed: Callable[..., Any
     return primitive
 
 
-def _on_a_cpu(name: str, fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """An identity that compiles to `fn` on a CPU, and to nothing elsewhere."""
+def _on(platform: str, name: str, lowering: Any) -> Callable[[Array], Array]:
+    """An identity that compiles as `lowering` says on one platform, and to nothing elsewhere."""
     primitive = identity(name, lambda aval: aval, dict)
-    mlir.register_lowering(primitive, mlir.lower_fun(fn, multiple_results=False), platform="cpu")
+    mlir.register_lowering(primitive, lowering, platform=platform)
     return primitive.bind
+
+
+def _as(fn: Callable[[Array], Array]) -> Any:
+    return mlir.lower_fun(fn, multiple_results=False)
+
+
+def _row_major(context: Any, array: Any) -> Any:
+    if context.module_context.lowering_parameters.for_export:  # It would refuse the constraint.
+        return [array]
+    return _as(lambda x: with_layout_constraint(x, Layout(tuple(range(x.ndim)))))(context, array)
 
 
 def _rounded_to_itself(array: Array) -> Array:
@@ -41,9 +52,14 @@ def _rounded_to_itself(array: Array) -> Array:
 
 
 # Keeps XLA from fusing what makes an array into what reads it.
-stored = _on_a_cpu("stored", lax.optimization_barrier)
+stored = _on("cpu", "stored", _as(lax.optimization_barrier))
 # Gives an array a buffer of its own. XLA would drop a plain copy.
-copied = _on_a_cpu("copied", _rounded_to_itself)
+copied = _on("cpu", "copied", _as(_rounded_to_itself))
+# As `stored`, on a GPU.
+apart = _on("cuda", "apart", _as(lax.optimization_barrier))
+# Keeps the axes in their order in memory. Left to itself, XLA spreads the layout of some small
+# array over whole Jacobians, and transposes them before and after each dot.
+in_order = _on("cuda", "in_order", _row_major)
 
 _indices = identity("indices", lambda aval: aval, dict)
 # Marks the static indices of a gather.
@@ -52,5 +68,4 @@ indices = _indices.bind
 
 def hide_indices() -> None:
     """Keep XLA from folding our gathers of constants."""
-    barrier = mlir.lower_fun(lax.optimization_barrier, multiple_results=False)
-    mlir.register_lowering(_indices, barrier)
+    mlir.register_lowering(_indices, _as(lax.optimization_barrier))

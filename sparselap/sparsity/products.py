@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from sparselap.sparsity.directions import FEW
+from sparselap.sparsity.hints import in_order
 
 Labels = tuple[Hashable, ...]
 SLOT = "slot"
@@ -69,7 +70,8 @@ class Factor(NamedTuple):
             return self
         labels, (axis, *more) = tuple(x for x in self.labels if x in keep), dropped
         if more or self.labels[axis] != SLOT or not 1 < self.array.shape[axis] <= FEW:
-            return Factor(self.array.sum(dropped), labels)
+            wide = SLOT in self.labels and self.array.shape[self.labels.index(SLOT)] > FEW
+            return Factor((in_order(self.array) if wide else self.array).sum(dropped), labels)
         return Factor(unrolled_sum(self.array, axis), labels)
 
 

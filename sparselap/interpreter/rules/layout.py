@@ -129,6 +129,8 @@ RULES: dict[str, Rule] = {
         "sharding_constraint",
         "stored",
         "copied",
+        "apart",
+        "in_order",
     ),
     identity,
 )

@@ -22,7 +22,13 @@ def _sum(site: Site, x: Jet) -> Jet:
         # Stored here: fused into a later transpose or concatenation, the chain is not vectorised.
         laplacian = sparsity.stored(sparsity.unrolled_sum(x.laplacian, axes[0]))
         return Jet(site.value, jacobian, laplacian)
-    return linear_jets(site, [x], jacobian)[0]
+    y = linear_jets(site, [x], jacobian)[0]
+    if axes != (len(shape) - 1,):
+        return y
+    # On a GPU, XLA makes a tiled kernel of a row's sum that is broadcast back, as in a layer norm.
+    # It then searches the tilings anew for each operation that it fuses in, Jacobians and all.
+    laplacian = None if y.laplacian is None else sparsity.apart(y.laplacian)
+    return Jet(sparsity.apart(y.value), jacobian, laplacian)
 
 
 def _extreme(site: Site, x: Jet) -> Jet:
