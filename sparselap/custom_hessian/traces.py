@@ -42,14 +42,15 @@ class Traces(NamedTuple):
             m if alpha is None else sparsity.scale(m, alpha[..., None, None]),
             sparsity.scale(sparsity.broadcast(column, m.shape), 2 * w[..., None, :]),
         )
-        zero_row = Jacobian(m.directions, (*m.shape[:batch], 1, n), m.dtype)
-        flat = sparsity.reshape(
-            both, (*m.shape[:batch], n * (n + 1))
-        )  # A strided slice beats a gather.
+        # Summed over the directions alone, the product needs no dot, and so no transposed copy.
+        square = site.inner(partner, m, spec("ij,ji->ij"))
+        # A strided slice beats a gather.
+        columns = sparsity.transpose(both, (*range(batch), batch + 1, batch))
+        flat = sparsity.reshape(columns, (*m.shape[:batch], n * (n + 1)))
         return cls(
-            sparsity.sum_over(sparsity.cut(flat, {batch: range(0, n * (n + 1), n + 2)}), [batch]),
+            sparsity.sum_over(sparsity.cut(flat, {batch: range(0, n * n, n + 1)}), [batch]),
             sparsity.contract(column, w, spec("ij,i->")),
-            site.inner(sparsity.concatenate([partner, zero_row], batch), both, spec("ij,ji->")),
+            None if square is None else jnp.broadcast_to(square, m.shape).sum((-2, -1)),
         )
 
 

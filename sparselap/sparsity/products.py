@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from sparselap.sparsity.directions import FEW
-from sparselap.sparsity.hints import in_order
+from sparselap.sparsity.hints import in_order, stored
 
 Labels = tuple[Hashable, ...]
 SLOT = "slot"
@@ -53,6 +53,10 @@ class Factor(NamedTuple):
         squeezed = array.reshape([array.shape[axis] for axis in long])
         return cls(squeezed, tuple(labels[axis] for axis in long))
 
+    @property
+    def is_wide(self) -> bool:
+        return SLOT in self.labels and self.array.shape[self.labels.index(SLOT)] > FEW
+
     def axes(self, labels: Sequence[Hashable]) -> list[int]:
         return [self.labels.index(label) for label in labels]
 
@@ -70,8 +74,9 @@ class Factor(NamedTuple):
             return self
         labels, (axis, *more) = tuple(x for x in self.labels if x in keep), dropped
         if more or self.labels[axis] != SLOT or not 1 < self.array.shape[axis] <= FEW:
-            wide = SLOT in self.labels and self.array.shape[self.labels.index(SLOT)] > FEW
-            return Factor((in_order(self.array) if wide else self.array).sum(dropped), labels)
+            # With more axes, as for attention's logits, the dots on either side choose better.
+            rows = self.is_wide and len(self.labels) <= 3
+            return Factor((in_order(self.array) if rows else self.array).sum(dropped), labels)
         return Factor(unrolled_sum(self.array, axis), labels)
 
 
@@ -128,12 +133,24 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
     if not inner or (len(inner) == 1 and not (free_a and (free_b or not batch))):
         labels = (*a.labels, *(label for label in b.labels if label not in shared))
         a, b = _cast(a, options.dtype), _cast(b, options.dtype)
+        if inner == [SLOT] and a.is_wide:
+            if free_a:  # A broadcast that other products share would be stored at its full size.
+                b = Factor(stored(b.array), b.labels)
+            elif not free_b and a.labels[-1] != b.labels[-1]:
+                return _summed_crosswise(a, b)
         return Factor(jnp.multiply(a.arranged(labels), b.arranged(labels)), labels).summed(keep)
     # XLA lays a dot out as (batch, free, inner) · (batch, inner, free). On the side where its last
     # axis stays last, the larger operand is copied in whole rows, if at all.
     if a.labels[-1] not in shared:
         a, b = b, a
         inner.sort(key=lambda label: label == SLOT)  # The layout that other dots on `b` need.
+    stacked = bool(batch) and free_a and free_b
+    if stacked and b.is_wide:
+        b = _slots_inside(b, batch)
+        inner = [label for label in b.labels if label in inner]
+    if stacked and a.is_wide:
+        rows = (label for label in a.labels if label not in shared)
+        a = _laid_out(a, (*batch, *rows, *inner)) if b.is_wide else _slots_inside(a, batch)
     numbers = (a.axes(inner), b.axes(inner)), (a.axes(batch), b.axes(batch))
     if options.operands is None:
         dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
@@ -142,4 +159,31 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
         dot = lax.dot_general(left, right, numbers, options.precision, np.float32).astype(
             options.dtype
         )
+    if stacked and a.is_wide and b.is_wide:
+        dot = stored(dot)  # Or XLA would transpose both operands to spare transposing the result.
     return Factor(dot, (*batch, *(label for label in a.labels + b.labels if label not in shared)))
+
+
+def _slots_inside(factor: Factor, batch: Sequence[Hashable]) -> Factor:
+    """As (batch, rows, slots, columns), which serves a dot over the rows, the columns, or either
+    of them with the slots. So all the dots on one Jacobian share one copy."""
+    rest = [label for label in factor.labels if label not in (*batch, SLOT)]
+    if SLOT in batch or not rest:
+        return factor
+    return _laid_out(factor, (*batch, *rest[:-1], SLOT, rest[-1]))
+
+
+def _laid_out(factor: Factor, labels: Labels) -> Factor:
+    """Stored with two axes merged, or XLA would put off the move and repeat it for each dot."""
+    array = factor.arranged(labels)
+    merged = lax.collapse(array, max(array.ndim - 3, 0), array.ndim - 1)
+    return Factor(stored(merged).reshape(array.shape), labels)
+
+
+def _summed_crosswise(a: Factor, b: Factor) -> Factor:
+    """Σ over the slots of a[i, j] b[j, i]. With the slots last in memory, a GPU reads both in
+    whole rows, and needs no transposed copy."""
+    rest = tuple(label for label in a.labels if label != SLOT)
+    product = Factor(stored(a.array * b.arranged(a.labels)), a.labels)
+    pinned = Factor(in_order(product.arranged((*rest, SLOT))), (*rest, SLOT))
+    return Factor(pinned.arranged(a.labels).sum(a.axes([SLOT])), rest)
