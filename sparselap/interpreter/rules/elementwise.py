@@ -48,6 +48,9 @@ def _smooth(site: Site, *operands: Jet, fn: Function | None = None) -> Jet:
     jacobians = {i: spread(site, jet) for i, jet in enumerate(operands) if jet.tracked}
     with differentiating(site):
         slopes = {i: _partial(fn, i)(*args) for i in jacobians}
+        # On a GPU, a kernel that made both a slope and the Laplacian would hold the new Jacobian
+        # back until the sum over the old one is done, and so rule out one pass for both.
+        slopes |= {i: sparsity.apart(slopes[i]) for i in slopes if sparsity.is_dense(jacobians[i])}
         parts = [times(slope, operands[i].laplacian) for i, slope in slopes.items()]
         for i, j in combinations_with_replacement(jacobians, 2):
             if (inner := site.inner(jacobians[i], jacobians[j])) is not None:
