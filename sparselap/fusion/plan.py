@@ -90,7 +90,7 @@ def _evaluate(jaxpr: Any, *arrays: Any) -> list[Any]:
         elif node.name == "custom_jvp_call":
             results = _evaluate(node.params["call_jaxpr"], *args)
         else:
-            params = {k: None if k.endswith("sharding") else x for k, x in node.params.items()}
+            params = {k: None if k.endswith("sharding") else x for k, x in node.eqn.params.items()}
             results = compat.bind(node.eqn.replace(params=params), args)
         env.update(zip(node.outputs, results, strict=True))
     return [env.get(x, x.constant) for x in graph.outputs]

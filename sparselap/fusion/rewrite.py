@@ -50,7 +50,7 @@ def _rewritten(interpreter: Interpreter, jaxpr: Any, *arrays: Array) -> list[Any
     nodes = _without_repeats(graph)
     for node in nodes:
         if node.name in CONTROL_FLOW:
-            params = jax.tree.map(partial(_nested, interpreter), node.params)
+            params = jax.tree.map(partial(_nested, interpreter), node.eqn.params)
             node.eqn = node.eqn.replace(params=params)
     made = {x: region for region in _regions(interpreter, nodes) for x in region.outputs}
     effects = [node for node in nodes if node.eqn.effects]

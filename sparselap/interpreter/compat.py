@@ -9,6 +9,11 @@ import jax
 import jax.experimental
 from jax.extend import core
 
+from sparselap import sparsity
+
+if jax.__version_info__ < (0, 8, 3):  # XLA folds a gather of constants wrongly.
+    sparsity.hide_indices()
+
 # JAX's next implementations of these, which its upgrade flags turn on, are classes.
 _SUCCESSORS = {
     "CheckpointName": "name",

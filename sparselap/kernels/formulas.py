@@ -12,7 +12,7 @@ Position = tuple[Index, ...]
 
 # How an array of each type lies in memory.
 STORED_AS = {np.dtype("float32"): "fp32", np.dtype("int32"): "i32", np.dtype("bool"): "i8"}
-IDENTITIES = frozenset({"copied", "copy", "pvary", "stored"})
+IDENTITIES = frozenset({"apart", "copied", "copy", "in_order", "pvary", "stored"})
 RESHAPES = IDENTITIES | {"reshape", "squeeze"}
 REORDERINGS = RESHAPES | {"transpose"}
 MOVES = REORDERINGS | {"broadcast_in_dim", "slice", "split"}

@@ -130,6 +130,8 @@ RULES: dict[str, Rule] = {
         "stored",
         "copied",
         "fenced",
+        "apart",
+        "in_order",
     ),
     identity,
 )
