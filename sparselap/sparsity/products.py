@@ -197,7 +197,7 @@ def _laid_out(factor: Factor, labels: Labels) -> Factor:
     """Stored with two axes merged, or XLA would put off the move and repeat it for each dot."""
     array = factor.arranged(labels)
     merged = lax.collapse(array, max(array.ndim - 3, 0), array.ndim - 1)
-    return Factor(stored(merged).reshape(array.shape), labels)
+    return Factor(stored(merged).reshape(array.shape), labels, factor.right)
 
 
 def _summed_crosswise(a: Factor, b: Factor) -> Factor:
