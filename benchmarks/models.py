@@ -340,3 +340,39 @@ def graph_attention(
         for i in range(layers)
     ]
     return Workload(fn, params, init.normal(batch, n, 3))
+
+
+def pair_list(n: int, batch: int, width: int = 256, dets: int = 4) -> Workload:
+    """Finite-range embeddings on a chain. The pairs within a cutoff are one padded list, which is
+    found at run time."""
+    init, cutoff = Init(), 3.0
+    params = {
+        "own": init.dense(3, width),
+        "filter": init.dense(4, width),
+        "messages": [init.matrix(width, width) for _ in range(2)],
+        "mlp": [init.dense(width, width) for _ in range(3)],
+        "orbitals": init.matrix(width, dets * n),
+    }
+    sites = np.arange(n)[:, None] * np.array([1.0, 0, 0])
+
+    def fn(p: dict, r: jax.Array) -> jax.Array:
+        near = ((r[:, None] - r) ** 2).sum(-1) + 1e9 * jnp.eye(n) < cutoff**2
+        i, j = jnp.nonzero(near, size=6 * n, fill_value=n)
+        offset = r.at[i].get(mode="fill", fill_value=cutoff) - r.at[j].get(
+            mode="fill", fill_value=0
+        )
+        distance = jnp.linalg.norm(offset, axis=-1, keepdims=True)
+        weight = (
+            jnp.tanh(dense(p["filter"], jnp.concatenate([offset, distance], -1)))
+            * (1 - distance / cutoff) ** 3
+        )
+        h = jnp.tanh(dense(p["own"], r - sites))
+        centre, neighbour = (h @ w for w in p["messages"])
+        h = h.at[i].add(weight * jax.nn.silu(centre[i] + neighbour[j]), mode="drop")
+        for w in p["mlp"]:
+            h = h + jax.nn.silu(dense(w, h))
+        envelopes = jnp.exp(-jnp.linalg.norm(r[:, None] - sites, axis=-1))
+        orbitals = (h @ p["orbitals"]).reshape(n, dets, n).swapaxes(0, 1) * envelopes
+        return jax.nn.logsumexp(jnp.linalg.slogdet(orbitals)[1])
+
+    return Workload(fn, params, sites + init.normal(batch, n, 3, scale=0.5))

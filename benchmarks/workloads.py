@@ -48,6 +48,9 @@ CASES: dict[str, Case] = {
         partial(models.neighbour_net, 128, 8),
         partial(models.neighbour_net, 7, 2, width=5, neighbours=3),
     ),
+    "pair-list-128": Case(
+        partial(models.pair_list, 128, 2), partial(models.pair_list, 16, 2, width=5, dets=2)
+    ),
 }
 
 # For the sweep over thresholds: awkward sizes, and models with widths between narrow and dense.

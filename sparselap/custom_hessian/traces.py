@@ -34,6 +34,9 @@ class Traces(NamedTuple):
         """One dot and one sum over a dense J: v rides along as a last column of G."""
         batch, n = g.ndim - 2, g.shape[-1]
         spec = partial(Contraction.of, batch=batch)
+        if (listed := sparsity.listed_axis(jacobian)) == batch + 1:  # The dot must keep that axis.
+            turned = sparsity.transpose(jacobian, (*range(batch), batch + 1, batch))
+            return cls.of(site, turned, g.mT, w, v, alpha)
         both = sparsity.contract(
             jacobian, jnp.concatenate([g, v[..., None]], -1), spec("ik,kj->ij")
         )
@@ -44,11 +47,14 @@ class Traces(NamedTuple):
         )
         # Summed over the directions alone, the product needs no dot, and so no transposed copy.
         square = site.inner(partner, m, spec("ij,ji->ij"))
-        # A strided slice beats a gather.
-        columns = sparsity.transpose(both, (*range(batch), batch + 1, batch))
-        flat = sparsity.reshape(columns, (*m.shape[:batch], n * (n + 1)))
+        if listed is None:  # A strided slice beats a gather.
+            columns = sparsity.transpose(both, (*range(batch), batch + 1, batch))
+            flat = sparsity.reshape(columns, (*m.shape[:batch], n * (n + 1)))
+            trace = sparsity.sum_over(sparsity.cut(flat, {batch: range(0, n * n, n + 1)}), [batch])
+        else:
+            trace = sparsity.contract(jacobian, g, spec("ij,ji->"))
         return cls(
-            sparsity.sum_over(sparsity.cut(flat, {batch: range(0, n * n, n + 1)}), [batch]),
+            trace,
             sparsity.contract(column, w, spec("ij,i->")),
             None if square is None else jnp.broadcast_to(square, m.shape).sum((-2, -1)),
         )

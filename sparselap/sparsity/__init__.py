@@ -11,7 +11,8 @@ from sparselap.sparsity.bundle import Bundle
 from sparselap.sparsity.concatenation import storage
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
 from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stored
-from sparselap.sparsity.hubs import (
+from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
+from sparselap.sparsity.operations import (
     add,
     broadcast,
     bundle,
@@ -28,19 +29,20 @@ from sparselap.sparsity.hubs import (
     imaginary_part,
     inner,
     is_local,
+    listed_axis,
     real_part,
     reshape,
     scale,
     scatter,
     select,
     stored_bytes,
+    sum_edges,
     sum_over,
     take,
     transpose,
     under,
     width,
 )
-from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
 from sparselap.sparsity.portable import is_portable, portable
 from sparselap.sparsity.products import Contraction, unrolled_sum
 from sparselap.sparsity.segments import Routes, sum_into
@@ -81,6 +83,7 @@ __all__ = [
     "is_local",
     "is_portable",
     "is_threshold",
+    "listed_axis",
     "portable",
     "real_part",
     "reshape",
@@ -91,6 +94,7 @@ __all__ = [
     "storage",
     "stored",
     "stored_bytes",
+    "sum_edges",
     "sum_into",
     "sum_over",
     "take",

@@ -27,13 +27,24 @@ class Ledger:
     """Hands out aliases. Two gathers of the same directions by the same indices get the same."""
 
     def __init__(self) -> None:
-        self._starts: dict[Hashable, int] = {}
+        self._starts: dict[tuple[Hashable, bytes], int] = {}
         self._lowest = 0
 
-    def start(self, meaning: Hashable, length: int) -> int:
+    def start(self, meaning: tuple[Hashable, bytes], length: int) -> int:
+        """`meaning` is the coordinates' names, and the directions that they choose from."""
         if meaning not in self._starts:
             self._starts[meaning] = self._lowest = self._lowest - length
         return self._starts[meaning]
+
+    def column(self, names: Hashable, aliases: np.ndarray, size: int) -> np.ndarray | None:
+        """If these are all the aliases of one gather by coordinates called `names`, in order: the
+        direction that each of the `size` positions that it read from holds."""
+        start = int(aliases[0])
+        found = (key for key, own in self._starts.items() if own == start and key[0] == names)
+        if not (key := next(found, None)) or (aliases != start + np.arange(len(aliases))).any():
+            return None
+        column = np.frombuffer(key[1], np.int32)
+        return column if len(column) == size else None
 
 
 def united(groups: Iterable[Sequence[Aliases]]) -> tuple[Aliases, ...]:

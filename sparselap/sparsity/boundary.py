@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap.sparsity.hubs import parts, whole
+from sparselap.sparsity.hubs import parts
 from sparselap.sparsity.jacobian import Jacobian, from_dense, pack
 from sparselap.sparsity.masks import Mask, Matches, cover
+from sparselap.sparsity.operations import whole
 from sparselap.sparsity.slots import spread
 from sparselap.sparsity.terms import Term
 
@@ -70,7 +71,9 @@ def is_dense(jacobian: Jacobian) -> bool:
 def changes_along_rows(jacobian: Jacobian) -> bool:
     """Whether the Jacobian is sparse, with other directions in different rows (first axis)."""
     masks = [term.mask for term in jacobian._terms if term.mask]
-    return not is_dense(jacobian) and any(mask.collapse([0]).index.shape[1] > 1 for mask in masks)
+    return not (is_dense(jacobian) or jacobian._entries) and any(
+        mask.collapse([0]).index.shape[1] > 1 for mask in masks
+    )
 
 
 def unstack(jacobian: Jacobian) -> tuple[list[Array], Callable[..., Jacobian]]:

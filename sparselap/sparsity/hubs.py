@@ -84,11 +84,6 @@ def broadcast(jacobian: Jacobian, shape: Shape, axes: Sequence[int] | None = Non
     return joined(rest, to, rows, broadcast(wide, resized(shape, to, len(rows)), axes))
 
 
-def transpose(jacobian: Jacobian, permutation: Sequence[int]) -> Jacobian:
-    shape = tuple(jacobian.shape[axis] for axis in permutation)
-    return broadcast(jacobian, shape, np.argsort(permutation).tolist())
-
-
 def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
     rest = rearrange.reshape(_rest(jacobian), shape)
     if not jacobian._hubs:
@@ -196,13 +191,6 @@ def contract(jacobian: Jacobian, constant: Array | None, spec: Contraction) -> J
         constant = _pick(constant, spec.right.index(label), rows)
     wide = contract(wide, constant, spec)
     return joined(rest, spec.out.index(label), rows, wide) if label in spec.out else add(rest, wide)
-
-
-def sum_over(jacobian: Jacobian, axes: Sequence[int], weights: Array | None = None) -> Jacobian:
-    """Σ weights · Jacobian over `axes`; `weights` has the Jacobian's shape."""
-    labels = tuple(range(len(jacobian.shape)))
-    out = tuple(axis for axis in labels if axis not in axes)
-    return contract(jacobian, weights, Contraction(labels, labels, out))
 
 
 def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jacobian, Jacobian]:

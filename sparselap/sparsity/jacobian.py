@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.entries import Entries
 from sparselap.sparsity.masks import Mask, cover, fold, repeats
 from sparselap.sparsity.slots import expand, keep
 from sparselap.sparsity.terms import Term
@@ -33,6 +34,7 @@ class Jacobian:
 
     No two indexed terms hold the same direction for the same element, and no two slots that mean
     the same direction are both non-zero. Only `hubs.py` knows `_hubs`, where the terms are zero.
+    `_entries` add to the terms, and a Jacobian has those or hubs, never both.
     """
 
     directions: Directions
@@ -40,25 +42,31 @@ class Jacobian:
     dtype: np.dtype
     _terms: tuple[Term, ...] = ()
     _hubs: Hubs | None = None
+    _entries: Entries | None = None
 
     @property
     def is_zero(self) -> bool:
-        return not (self._terms or self._hubs)
+        return not (self._terms or self._hubs or self._entries)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         hubs = self._hubs and (self._hubs.axis, tuple(self._hubs.rows.tolist()))
-        arrays = self._terms, self.directions.aliases, self._hubs and self._hubs.jacobian
+        arrays = (
+            self._terms,
+            self.directions.aliases,
+            self._hubs and self._hubs.jacobian,
+            self._entries,
+        )
         return arrays, (replace(self.directions, aliases=()), self.shape, self.dtype, hubs)
 
     @classmethod
     def tree_unflatten(cls, static: Any, arrays: Any) -> "Jacobian":
-        (directions, shape, dtype, hubs), (terms, aliases, wide) = static, arrays
+        (directions, shape, dtype, hubs), (terms, aliases, wide, entries) = static, arrays
         hubs = hubs and Hubs(hubs[0], np.array(hubs[1]), wide)
-        return cls(replace(directions, aliases=aliases), shape, dtype, terms, hubs)
+        return cls(replace(directions, aliases=aliases), shape, dtype, terms, hubs, entries)
 
     def _with(self, terms: Iterable[Term], shape: Shape | None = None) -> "Jacobian":
         """A Jacobian of `terms` that are known not to overlap."""
-        assert self._hubs is None
+        assert self._hubs is None and self._entries is None
         shape, directions = self.shape if shape is None else tuple(shape), self.directions
         terms = () if 0 in shape or not directions.count else terms
         kept = tuple(filter(None, (term.tidied(directions) for term in terms)))

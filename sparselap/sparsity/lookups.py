@@ -90,7 +90,7 @@ def _aliased(
     A *column* is what one slot holds along the gathered axes. Each gets an alias for each position.
     """
     assert directions.ledger
-    index, rank = mask.index, next(iter(coordinates.values())).ndim
+    index, rank = mask.index.astype(np.int32), next(iter(coordinates.values())).ndim
     axes = [axis for axis in coordinates if index.shape[axis + 1] > 1]
     sizes = [index.shape[axis + 1] for axis in axes]
     flat = np.moveaxis(index, [axis + 1 for axis in axes], range(-len(axes), 0))

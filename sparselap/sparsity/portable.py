@@ -12,7 +12,7 @@ from sparselap.sparsity.terms import Term
 
 
 def is_portable(jacobian: Jacobian) -> bool:
-    return not (jacobian._hubs or jacobian.directions.aliases)
+    return not (jacobian._hubs or jacobian._entries or jacobian.directions.aliases)
 
 
 def portable(

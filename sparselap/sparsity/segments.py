@@ -11,7 +11,9 @@ from sparselap.sparsity import hubs
 from sparselap.sparsity.addition import made_dense, summed
 from sparselap.sparsity.directions import FEW, Directions
 from sparselap.sparsity.jacobian import Jacobian, Shape
+from sparselap.sparsity.listing import unlisted
 from sparselap.sparsity.masks import Mask, projections, shrink
+from sparselap.sparsity.operations import sum_over
 from sparselap.sparsity.slots import MOST_PADDING, gather, scatter_add
 from sparselap.sparsity.terms import Term
 
@@ -56,6 +58,7 @@ class Routes:
 
 def sum_into(jacobian: Jacobian, routes: Routes) -> Jacobian:
     """Add up what arrives at each target."""
+    jacobian = unlisted(jacobian)
     grid, degrees, directions = routes.grid, routes.degrees, jacobian.directions
     along = projections(degrees > max(FEW, _HUB * degrees.mean()))
     axis = min(range(len(grid)), key=lambda axis: along[axis].mean(), default=None)
@@ -90,7 +93,7 @@ def _padded(jacobian: Jacobian, routes: Routes) -> Jacobian:
     table = table.reshape(-1, *routes.grid)
     onto = {source: axis + 1 for axis, source in routes.kept.items()}
     shape, at = (len(table), *routes.shape), routes.located(table.clip(0))
-    return hubs.sum_over(hubs.take(jacobian, shape, at, onto, table >= 0), [0])
+    return sum_over(hubs.take(jacobian, shape, at, onto, table >= 0), [0])
 
 
 def _scattered(term: Term, routes: Routes, directions: Directions) -> Term | None:

@@ -48,8 +48,7 @@ def _gather(site: Site, operand: Jet, indices: Jet) -> Jet:
     windows = Addressing(operand.jacobian.shape, site.shape, *site.params["dimension_numbers"])
     names = None
     if (known := site.static(1)) is None:
-        site.loss, source = "index", _expression(site.node.inputs[1])
-        names = {axis: (source, windows.role(axis)) for axis in range(len(windows.operand))}
+        site.loss, names = "index", coordinate_names(site.node.inputs[1], windows)
     coordinates, inside = windows.locate(indices.value if known is None else known)
     where = inside if site.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
     return _taken(site.value, operand, coordinates, windows.whole, where, names)
@@ -63,6 +62,12 @@ def _taken(value: Array, operand: Jet, *args: Any) -> Jet:
     if laplacian is not None:  # It moves as a Jacobian with one direction does.
         laplacian = sparsity.densify(move(sparsity.from_dense(Directions(1), laplacian[None])))[0]
     return Jet(value, move(operand.jacobian), laplacian, operand.tracked)
+
+
+def coordinate_names(indices: Value, windows: Addressing) -> dict[int, Hashable]:
+    """For each axis of the operand. Coordinates with equal names are equal at run time."""
+    source = _expression(indices)
+    return {axis: (source, windows.role(axis)) for axis in range(len(windows.operand))}
 
 
 def _expression(value: Value, depth: int = 0) -> Hashable:

@@ -12,11 +12,12 @@ from sparselap import sparsity
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.rules.addressing import Addressing
 from sparselap.interpreter.rules.derivatives import through_jvp
+from sparselap.interpreter.rules.gathers import coordinate_names
 from sparselap.interpreter.rules.generic import nested_jvp
 from sparselap.interpreter.rules.in_place import guarded
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
-from sparselap.sparsity import Routes
+from sparselap.sparsity import Jacobian, Routes
 
 
 def _addressing(site: Site) -> Addressing:
@@ -47,13 +48,21 @@ def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet]:
         if (known := site.static(1)) is not None:
             landed = sparsity.sum_into(updates.jacobian, _routes(site, known))
         else:
-            site.loss, (coordinates, lands) = "index", _located(site, indices.value)
-            landing = sparsity.select(updates.jacobian, lands)
-            landed = sparsity.scatter(
-                landing, site.shape, coordinates, windows.whole, windows.independent
-            )
+            landed = _at_run_time(site, indices.value, updates.jacobian)
         jacobians.append(sparsity.scale(landed, -1) if site.node.name == "scatter-sub" else landed)
     return linear_jets(site, (operand, indices, updates), sparsity.add(*jacobians))
+
+
+def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> Jacobian:
+    windows, (coordinates, lands) = _addressing(site), _located(site, indices)
+    if len(coordinates) == 1 and windows.independent == windows.whole:
+        ((axis, at),) = coordinates.items()
+        name = coordinate_names(site.node.inputs[1], windows)[axis]
+        targets = jnp.where(lands, at, site.shape[axis])
+        if listed := sparsity.sum_edges(updates, site.shape, axis, targets, windows.whole, name):
+            return listed
+    site.loss, landing = "index", sparsity.select(updates, lands)
+    return sparsity.scatter(landing, site.shape, coordinates, windows.whole, windows.independent)
 
 
 def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet | Any]:
