@@ -6,7 +6,13 @@ The operations: rearrange (`broadcast`, `reshape`, `transpose`, `cut`, `flip`, `
 """
 
 from sparselap.sparsity.aliases import Ledger
-from sparselap.sparsity.boundary import Layout, changes_along_rows, is_dense, unstack
+from sparselap.sparsity.boundary import (
+    Layout,
+    changes_along_rows,
+    is_dense,
+    is_indexed_at_run_time,
+    unstack,
+)
 from sparselap.sparsity.bundle import Bundle
 from sparselap.sparsity.concatenation import storage
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
@@ -80,6 +86,7 @@ __all__ = [
     "imaginary_part",
     "inner",
     "is_dense",
+    "is_indexed_at_run_time",
     "is_local",
     "is_portable",
     "is_threshold",

@@ -33,6 +33,8 @@ class Layout:
         """A layout that holds `jacobian` too; this very one if it already does."""
         if self._dense or jacobian.is_zero:
             return self
+        if jacobian._entries:
+            return self.dense()
         jacobian = whole(jacobian)
         masks = [term.mask for term in jacobian._terms if term.mask and not term.has_aliases]
         if len(masks) < len(jacobian._terms):  # An alias may mean another direction in each step.
@@ -66,6 +68,12 @@ def _covers(mask: Mask, other: Mask) -> bool:
 
 def is_dense(jacobian: Jacobian) -> bool:
     return any(term.mask is None for part in parts(jacobian) for term in part._terms)
+
+
+def is_indexed_at_run_time(jacobian: Jacobian) -> bool:
+    """Whether it is sparse in a way that no layout can hold."""
+    aliased = any(term.has_aliases for part in parts(jacobian) for term in part._terms)
+    return aliased or bool(jacobian._entries)
 
 
 def changes_along_rows(jacobian: Jacobian) -> bool:

@@ -131,7 +131,8 @@ def take(
 def _taken(
     jacobian: Jacobian, shape: Shape, coordinates: Coordinates, kept: Mapping[int, int]
 ) -> Entries | None:
-    assert (entries := jacobian._entries)
+    entries = jacobian._entries
+    assert entries
     axis = entries.axis
     others = {a: at for a, at in coordinates.items() if a != axis}
     if axis not in kept:

@@ -167,3 +167,21 @@ def test_inside_shard_map(kind):
         sharded = jax.shard_map(jax.vmap(one), mesh=devices, in_specs=spec, out_specs=spec)
         got = jax.jit(sharded)(jax.device_put(rs, NamedSharding(devices, spec)))
     assert_close(got, jax.jit(jax.vmap(one))(rs))
+
+
+def test_layers_in_a_scan_are_as_sparse_as_in_a_python_loop():
+    weights = normal(2, 3, 3)
+
+    def step(near, h, w):
+        return jnp.tanh(h[near].mean(1) @ w), h[0]
+
+    def scanned(r):
+        return jax.lax.scan(partial(step, nearest(r, 2)), r, weights)
+
+    def looped(r):
+        near = nearest(r, 2)
+        return step(near, step(near, r, weights[0])[0], weights[1])[0]
+
+    assert_agrees(scanned, normal(20, 3), thresholds=["auto"])
+    r = normal(200, 3)
+    assert dot_flops(lambda r: scanned(r)[0], r) == dot_flops(looped, r)

@@ -1,4 +1,7 @@
-"""`scan` and `while`. They stay loops, so the traced program's size ignores the trip count."""
+"""`scan` and `while`. They stay loops, so the traced program's size ignores the trip count.
+
+Only a short scan whose carry is sparse by run-time indices is unrolled, since it would turn dense.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +14,13 @@ from jax.extend.core import jaxpr_as_fun
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.rules.ports import Packed, Port, fitted, pack, unpack
+from sparselap.interpreter.jet import Jet, is_jet
+from sparselap.interpreter.rules.ports import Packed, Port, fitted, pack, traced, unpack
 from sparselap.interpreter.rules.scan_rows import scan_like, with_rows_hoisted
 from sparselap.interpreter.walk import Rule, Site, plain
+
+
+_MOST_UNROLLED = 32  # Steps. Tracing and compiling take time for each.
 
 
 def _while(site: Site, *operands: Jet) -> list[Jet | Any]:
@@ -71,6 +77,10 @@ def _scan(site: Site, *operands: Jet) -> list[Jet | Any]:
         return site.call(site.params["jaxpr"], fixed + carry + row, site.node.inputs[:constants])
 
     any_row = jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs)
+    if 0 < site.params["length"] <= _MOST_UNROLLED and _carries_run_time_indices(
+        site, items, lambda: traced(partial(step, initial), any_row)[0][:carried]
+    ):
+        return site.interpret(partial(_unrolled, site), *operands)
     ports, again = fitted(initial, step, any_row)
 
     def body(carry: list[Packed], row: list[Any]) -> tuple[list[Packed], list[Packed]]:
@@ -82,6 +92,32 @@ def _scan(site: Site, *operands: Jet) -> list[Jet | Any]:
     return unpack(ports, final) + [
         port.unpack_stacked(y) for port, y in zip(stacked, ys, strict=True)
     ]
+
+
+def _carries_run_time_indices(
+    site: Site, items: list[Jet | Any], first_step: Callable[[], list[Jet | Any]]
+) -> bool:
+    def found(items: list[Jet | Any]) -> bool:
+        return any(is_jet(x) and sparsity.is_indexed_at_run_time(x.jacobian) for x in items)
+
+    constants, carried = compat.scan_counts(site.params)
+    names = {eqn.primitive.name for eqn in compat.equations(site.node.eqn)}
+    possible = found(items) or not names.isdisjoint(("gather", "scatter-add", "sort", "top_k"))
+    return found(items[constants : constants + carried]) or (
+        bool(carried) and possible and found(first_step())
+    )
+
+
+def _unrolled(site: Site, *args: Any) -> list[Any]:
+    constants, carried = compat.scan_counts(site.params)
+    carry, order = args[constants : constants + carried], -1 if site.params["reverse"] else 1
+    outputs = []
+    for i in range(site.params["length"])[::order]:
+        row = (lax.index_in_dim(x, i, keepdims=False) for x in args[constants + carried :])
+        results = jaxpr_as_fun(site.params["jaxpr"])(*args[:constants], *carry, *row)
+        carry = results[:carried]
+        outputs.append(results[carried:])
+    return [*carry, *(jnp.stack(rows) for rows in zip(*outputs[::order], strict=True))]
 
 
 def _rows(item: Jet | Any) -> tuple[list[Any], Callable[..., Jet | Any]]:

@@ -43,7 +43,7 @@ def _routes(site: Site, indices: np.ndarray) -> Routes:
 
 
 def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet]:
-    windows, jacobians = _addressing(site), [operand.jacobian]
+    jacobians = [operand.jacobian]
     if not (updates.jacobian.is_zero or 0 in site.shape):
         if (known := site.static(1)) is not None:
             landed = sparsity.sum_into(updates.jacobian, _routes(site, known))
