@@ -165,6 +165,12 @@ def _arrays(
         elif node.name == "sub" and extra is not None:
             extra = -extra
         bias = total(bias, extra)
+    if found.mask:
+        chosen = value(found.mask, found.arranged["m"], *pairs)
+        gain, bias = (
+            jnp.where(chosen, gain, 0),
+            None if bias is None else jnp.where(chosen, bias, 0),
+        )
     weights, y = replay(found.nodes, env, [found.p, *found.nodes[-1].outputs])
     p = axes.grouped(weights, found.arranged["p"], *pairs)
     three = [

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sparselap.custom_hessian.masked_softmax import Masked, masked_softmax
 from sparselap.custom_hessian.softmax import softmax_of
 from sparselap.interpreter.graph import Node, Value, ancestors, downstream
 
@@ -31,8 +32,9 @@ class Attention:
     k: Value
     v: Value
     p: Value
+    mask: Value | None  # The softmax's own.
     labels: Mapping[Node, Labels]  # Of each step's result.
-    arranged: Mapping[str, Labels]  # The labels of q, k, v, p and of the output, o.
+    arranged: Mapping[str, Labels]  # The labels of q, k, v, p, the output o and the mask m.
     sizes: Mapping[Hashable, int]
 
     def group(self, having: str, lacking: str = "") -> Labels:
@@ -54,7 +56,7 @@ def _find(second: Node, side: int) -> Attention | None:
     p = second.inputs[side]
     while p.node and _is_move(p.node):
         moves, p = [p.node, *moves], p.node.inputs[0]
-    if not (p.node and p.tracked and (softmax := softmax_of(p.node))):
+    if not (p.node and p.tracked and (softmax := softmax_of(p.node) or masked_softmax(p.node))):
         return None
     if not (found := _path(softmax.operand, _LONGEST)):
         return None
@@ -63,7 +65,13 @@ def _find(second: Node, side: int) -> Attention | None:
     labels: dict[Node, Labels] = {}
     for node, _ in path:
         now = labels[node] = _moved(node, now) if _is_move(node) else now
-    now = tuple(now[axis] for axis in softmax.order) or now
+    mask: Value | None = None
+    on_mask: Labels = ()
+    if isinstance(softmax, Masked):
+        own = {origin: now[axis] for axis, origin in softmax.along.items()}
+        mask, on_mask = softmax.mask, tuple(map(own.get, range(len(softmax.mask.shape))))
+    else:
+        now = tuple(now[axis] for axis in softmax.order) or now
     keys, weights = {now[axis] for axis in softmax.axes} - {None}, now
     for node in moves:
         now = _moved(node, now)
@@ -81,7 +89,7 @@ def _find(second: Node, side: int) -> Attention | None:
     recent = ancestors([], [second], through=lambda node: node.position >= first.position)
     inside = downstream(recent, first.outputs) | {first}
     others = [x for node, i in path for x in (*node.inputs[:i], *node.inputs[i + 1 :])]
-    if any(value.node in inside for value in (v, *others)):
+    if any(value.node in inside for value in (v, mask or v, *others)):
         return None
     pairs = ((q, on_q), (k, on_k), (v, on_v))
     return Attention(
@@ -91,8 +99,9 @@ def _find(second: Node, side: int) -> Attention | None:
         k,
         v,
         p,
+        mask,
         labels,
-        {"q": on_q, "k": on_k, "v": on_v, "p": weights, "o": out},
+        {"q": on_q, "k": on_k, "v": on_v, "p": weights, "o": out, "m": on_mask},
         {x: n for value, own in pairs for x, n in zip(own, value.shape, strict=True)},
     )
 

@@ -18,7 +18,7 @@ _LARGEST = 128  # A matrix and its transpose must fit in one program's registers
 def traces(site: Site, jacobian: Jacobian, *factors: Array) -> Traces:
     """`Traces.of`, whose arguments it takes."""
     interpreter, (*batch, n, _) = site.interpreter, jacobian.shape
-    if not (interpreter.kernels and sparsity.is_dense(jacobian)):
+    if not (interpreter.kernels and n != 1 and sparsity.is_dense(jacobian)):
         return Traces.of(site, jacobian, *factors)
     too_large = f"a matrix has more than {_LARGEST} rows"
     if reason := obstacle(site, [jacobian]) or (n > _LARGEST and too_large):

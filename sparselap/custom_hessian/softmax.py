@@ -80,14 +80,14 @@ def match_logsumexp(node: Node) -> Match | None:
     """log Σ exp(a), or a `custom_jvp` function whose rule is Σ softmax(a) t."""
     if node.name == "log" and jnp.issubdtype(node.outputs[0].dtype, jnp.floating):
         absolute = node.inputs[0].made_by("abs")
-        summed = _sum_behind((absolute or node).inputs[0], keepdims=False)
+        summed = sum_behind((absolute or node).inputs[0], keepdims=False)
         exp = summed and summed.operand.made_by("exp")
         if summed and exp and exp.outputs[0].dtype == node.outputs[0].dtype:
             return Match(partial(_logsumexp, axes=summed.axes), exp.inputs)
     elif _is_unary_custom(node):
         graph = derivative_graph(node, [0])
-        summed = _sum_behind(graph.outputs[0], keepdims=False)
-        p = summed and _other_factor(summed.operand, graph.inputs[1])
+        summed = sum_behind(graph.outputs[0], keepdims=False)
+        p = summed and other_factor(summed.operand, graph.inputs[1])
         if (
             summed
             and p
@@ -104,60 +104,56 @@ class _Sum(NamedTuple):
     axes: Axes
 
 
-def _sum_behind(value: Value, keepdims: bool) -> _Sum | None:
+def sum_behind(value: Value, keepdims: bool) -> _Sum | None:
     """The `reduce_sum` that `value` is, but for axes of size 1. With `keepdims`, it must line up
     with the sum's operand, and may be broadcast to that."""
-    base, origins = _origins(value)
+    base, along = origins(value)
     if not (node := base.made_by("reduce_sum")):
         return None
     operand, axes = node.inputs[0], tuple(map(int, node.params["axes"]))
     kept = [axis for axis in range(len(operand.shape)) if axis not in axes]
     if keepdims:
-        fits = origins == {kept[axis]: axis for axis, size in enumerate(base.shape) if size != 1}
+        fits = along == {kept[axis]: axis for axis, size in enumerate(base.shape) if size != 1}
         fits = fits and len(value.shape) in (0, len(operand.shape))
     else:
         long = [axis for axis, size in enumerate(value.shape) if size != 1]
-        fits = sorted(origins) == long and [origins[axis] for axis in long] == sorted(
-            origins.values()
-        )
+        fits = sorted(along) == long and [along[axis] for axis in long] == sorted(along.values())
     return _Sum(operand, axes) if fits else None
 
 
 def _spelled_softmax(node: Node) -> _Sum | None:
     """The logits and the axes, if `node` is exp(a) / Σ exp(a)."""
     if node.name == "div" and (exp := node.inputs[0].made_by("exp")):
-        summed = _sum_behind(node.inputs[1], keepdims=True)
+        summed = sum_behind(node.inputs[1], keepdims=True)
         if (
             summed
             and summed.operand is node.inputs[0]
             and node.outputs[0].shape == summed.operand.shape
         ):
-            return _Sum(_unshifted(exp.inputs[0], summed.axes), summed.axes)
+            return _Sum(unshifted(exp.inputs[0], summed.axes), summed.axes)
     return None
 
 
-def _origins(value: Value) -> tuple[Value, dict[int, int]]:
+def origins(value: Value) -> tuple[Value, dict[int, int]]:
     """What `value` is a broadcast of, and the axis there of each axis along which it varies."""
     long = [axis for axis, size in enumerate(value.shape) if size != 1]
     if node := value.made_by("broadcast_in_dim", "reshape"):
         (operand,) = node.inputs
         before = [axis for axis, size in enumerate(operand.shape) if size != 1]
-        base, origins = _origins(operand)
+        base, along = origins(operand)
         if node.name == "broadcast_in_dim":
-            return base, {
-                int(node.params["broadcast_dimensions"][a]): o for a, o in origins.items()
-            }
+            return base, {int(node.params["broadcast_dimensions"][a]): o for a, o in along.items()}
         same = [operand.shape[axis] for axis in before] == [value.shape[axis] for axis in long]
         if same and node.params["dimensions"] is None:
-            return base, {long[before.index(axis)]: origin for axis, origin in origins.items()}
+            return base, {long[before.index(axis)]: origin for axis, origin in along.items()}
     return value, {axis: axis for axis in long}
 
 
-def _unshifted(logits: Value, axes: Axes) -> Value:
+def unshifted(logits: Value, axes: Axes) -> Value:
     """A softmax ignores a shift, such as the maximum, so its derivatives are never needed."""
     if not (sub := logits.made_by("sub")) or sub.inputs[0].shape != logits.shape:
         return logits
-    return sub.inputs[0] if set(axes).isdisjoint(_origins(sub.inputs[1])[1]) else logits
+    return sub.inputs[0] if set(axes).isdisjoint(origins(sub.inputs[1])[1]) else logits
 
 
 def _is_unary_custom(node: Node) -> bool:
@@ -176,7 +172,7 @@ def _order(value: Value, base: Value) -> Axes | None:
     return () if value is base else None
 
 
-def _other_factor(product: Value, factor: Value, order: Axes = ()) -> Value | None:
+def other_factor(product: Value, factor: Value, order: Axes = ()) -> Value | None:
     node = product.made_by("mul")
     for own, other in (node.inputs, node.inputs[::-1]) if node else ():
         if _order(own, factor) == order and other.shape == own.shape:
@@ -199,13 +195,13 @@ def _softmax_rule(node: Node) -> tuple[Node, Softmax] | None:
             and p.node
             and p.node.inputs == [x]
         ):
-            summed = _sum_behind(sub.inputs[1], keepdims=True)
-            if summed and _other_factor(summed.operand, t, order) is p and _same_body(node, p.node):
+            summed = sum_behind(sub.inputs[1], keepdims=True)
+            if summed and other_factor(summed.operand, t, order) is p and same_body(node, p.node):
                 return p.node, Softmax(node.inputs[0], summed.axes, order)
     return None
 
 
-def _same_body(a: Node, b: Node) -> bool:
+def same_body(a: Node, b: Node) -> bool:
     return a.name == b.name and str(a.params["call_jaxpr"]) == str(b.params["call_jaxpr"])
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Value, downstream, flatten
@@ -37,13 +37,18 @@ class Fused:
         self, platform: str, mapped: Mapped, walkers: Shape
     ) -> Callable[..., Sequence[Array]] | None:
         own = tuple(map(any, zip(*mapped, strict=True))) or (False,) * len(self.body.in_avals)
+        once, count = (own,) if mapped else (), len(self.source.inputs)
+        dots = (
+            e for eqn in self.body.eqns for e in compat.equations(eqn) if "precision" in e.params
+        )
         candidate = trial.Candidate(
             self.source,
-            self._varying((own,))[0][: len(self.source.inputs)],
+            self._varying((own,))[0][:count],
             tuple(zip(self.body.in_avals, own, strict=True)),
-            _over((own,), partial(_evaluate, self.body)),
-            partial(self._run, (own,)),
+            _over(once, partial(_evaluate, self.body)),
+            partial(self._run, once),
             str(self.body),
+            all(e.params["precision"] == (lax.Precision.HIGHEST,) * 2 for e in dots),
             self.location,
         )
         launch = trial.choose(candidate, platform, walkers)

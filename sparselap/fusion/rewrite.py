@@ -126,20 +126,31 @@ def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Regio
             continue
         for node in region.nodes:
             interpreter.note(node, True, "rows")
-        after = partial(_finish_rows, region)
-        yield _region(first, writer, region.nodes, region.outputs, [], after)
+        finishers = [row_kernel.finisher(x, region.roles, region.sums) for x in region.outputs]
+        after = partial(_finish_rows, finishers)
+        yield _region(first, writer, region.nodes, region.outputs, [], after, first.location)
     for node in nodes:
         if node.name == regions.NAME and isinstance(offer := node.params["plan"], Offer):
             prepared = _attached(offer.prepare, node)
             count = len(prepared.outputs) - offer.kept
-            if node.params["mapped"] or not all(map(formulas.fits, prepared.outputs)):
+            if node.params["mapped"] or not all(
+                map(formulas.fits, prepared.outputs + node.outputs)
+            ):
                 interpreter.note(node, False, "an array has over 2³¹ elements for one walker")
                 continue
             writer = Writer(f"sparselap_{offer.kernel}", offer.precise, is_stored)
             _OFFERED[offer.kernel](writer, prepared.outputs[:count])
             interpreter.note(node, True, offer.kernel)
             kept = prepared.outputs[count:]
-            yield _region(node, writer, [node, *prepared.nodes], node.outputs, kept, offer.finish)
+            yield _region(
+                node,
+                writer,
+                [node, *prepared.nodes],
+                node.outputs,
+                kept,
+                offer.finish,
+                offer.location,
+            )
 
 
 def _attached(jaxpr: Any, node: Node) -> Graph:
@@ -151,9 +162,8 @@ def _attached(jaxpr: Any, node: Node) -> Graph:
     return Graph(node.inputs, graph.nodes, [outer.get(x, x) for x in graph.outputs])
 
 
-def _finish_rows(region: rows.Rows, written: Sequence[Array], _: Any) -> list[Array]:
-    pairs = zip(written, region.outputs, strict=True)
-    return [row_kernel.finish(y, value, region.roles, region.sums) for y, value in pairs]
+def _finish_rows(finishers: Sequence[Any], written: Sequence[Array], _: Any) -> list[Array]:
+    return [finish(y) for finish, y in zip(finishers, written, strict=True)]
 
 
 class _Reads(dict[Value, int]):
@@ -183,6 +193,7 @@ def _region(
     outputs: Sequence[Value],
     kept: Sequence[Value],
     after: Callable[..., Sequence[Array]],
+    location: str,
 ) -> _Region:
     inside = {*nodes, *writer.absorbed}
     loaded = [operand.value for operand in writer.operands]
@@ -203,9 +214,7 @@ def _region(
         jax.make_jaxpr(fn)(*(x.aval for x in inputs))
         for fn in (partial(_run, body, inputs, outputs, opened=True), prepare)
     )
-    return _Region(
-        node, inputs, outputs, Fused(writer.source(), plain, prepared, after, node.location)
-    )
+    return _Region(node, inputs, outputs, Fused(writer.source(), plain, prepared, after, location))
 
 
 def _in_order(

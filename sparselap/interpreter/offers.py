@@ -25,6 +25,7 @@ class Offer:
     prepare: Any
     kept: int
     finish: Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
+    location: str
 
     def replacement(self, *_: Any) -> None:
         """An offer that nobody has taken up runs its body."""
@@ -79,4 +80,5 @@ def offered(
 
     plain, _ = traced(lambda *args: body(replace(site, interpreter=quiet), *args))
     prepared, (_, kept) = traced(prepare)
-    return regions.bind(plain, Offer(kernel, precise, prepared, len(kept), finish), leaves)
+    offer = Offer(kernel, precise, prepared, len(kept), finish, site.node.location)
+    return regions.bind(plain, offer, leaves)

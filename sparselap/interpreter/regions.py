@@ -49,7 +49,12 @@ def _lower(
 ) -> Any:
     walkers = ctx.avals_out[0].shape[: len(mapped)]
     known = not any(map(jax.export.is_symbolic_dim, walkers))
-    if not (known and all(walkers) and (fn := plan.replacement(platform, mapped, walkers))):
+    mesh = jax.sharding.get_abstract_mesh()
+    # JAX cannot partition a call inside a `shard_map` over only some of the devices' axes.
+    whole = len(mesh.manual_axes) in (0, len(mesh.axis_names))
+    if not (
+        known and whole and all(walkers) and (fn := plan.replacement(platform, mapped, walkers))
+    ):
         return mlir.lower_fun(jaxpr_as_fun(body))(ctx, *args)
     # A kernel's outputs have types that say nothing of meshes, so its operands' must not either.
     bare = [
@@ -58,6 +63,11 @@ def _lower(
     ]
     with compat.without_explicit_axes():
         return mlir.lower_fun(fn)(ctx.replace(avals_in=bare[0], avals_out=bare[1]), *args)
+
+
+def _run(*args: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(partial(_region.bind, **params))(*args)
 
 
 def _jvp(primals: Any, tangents: Any, *, body: Any, **_: Any) -> tuple[Any, Any]:
@@ -84,7 +94,7 @@ def _walk_body(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 _region = Primitive(NAME)
 _region.multiple_results = True
-_region.def_impl(lambda *args, **params: jax.jit(partial(_region.bind, **params))(*args))
+_region.def_impl(_run)
 _region.def_effectful_abstract_eval(lambda *_, body, **__: (body.out_avals, body.effects))
 mlir.register_lowering(_region, partial(_lower, ""))
 for _platform in ("cpu", "cuda"):

@@ -23,8 +23,8 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
     q, k, v, p, gain, jq, jk, jv, *jbias = values
     shares, heads, queries, inner = map(Axis, "shne", jq.shape)
     keys, features = map(Axis, "mg", v.shape[1:])
-    sizes = (axis.size for axis in (shares, queries, keys, inner, features))
-    writer.start(_tilings(*sizes, writer.precise), heads, shares, queries, features)
+    tilings = _tilings(writer.precise, *(x.size for x in (shares, queries, keys, inner, features)))
+    writer.start(tilings, heads, shares, queries, features)
     h, n, g = writer.along(heads), writer.along(queries, 0), writer.along(features, 1)
 
     def tile(value: Value, rows: Index, columns: Index, *d: Index, flip: bool = False) -> str:
@@ -42,8 +42,8 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
             writer.dot(left, tile(k, down, m, flip=True), s, queries, keys, inner)
         scale = writer.read(gain, (h, n, m))
         bias = "".join(f" + {writer.read(x, (d, h, n, m))}" for x in jbias)
-        both = (writer.let(text) for text in (f"{scale} * {s}{bias}", f"{scale} * {b}"))
-        s, b = (writer.cleared(x, m) for x in both)
+        s, b = (f"tl.where({scale} != 0, {scale} * {x}, 0.0)" for x in (s, b))  # A mask hides NaN.
+        s, b = (writer.cleared(writer.let(x), m) for x in (s + bias, b))
         return writer.filled(writer.read(p, (h, n, m)), n, m), s, b
 
     square, total = writer.zeros(queries, features), writer.zeros(queries)
@@ -73,7 +73,7 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
 
 
 def _tilings(
-    directions: int, queries: int, keys: int, inner: int, features: int, precise: bool
+    precise: bool, directions: int, queries: int, keys: int, inner: int, features: int
 ) -> list[Tiling]:
     """Registers are the limit: Triton gives each warp all of a dot's inner axis, and a precise dot
     holds each operand twice."""

@@ -2,7 +2,8 @@
 one row. A program holds one row's tile of directions × features in registers, from the dot on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -92,17 +93,22 @@ def write(
         writer.store(tiles[value], where, shape, axes["d"] if over_directions else None)
 
 
-def finish(
-    written: Array, value: Value, roles: Mapping[Value, Roles], sums: Mapping[Node, Sum]
-) -> Array:
-    """The output `value`, from what the kernel wrote."""
+def finisher(
+    value: Value, roles: Mapping[Value, Roles], sums: Mapping[Node, Sum]
+) -> Callable[[Array], Array]:
+    """From what the kernel wrote to the output `value`. It keeps no part of the graph alive."""
     if value in roles:
-        return _restored(written, value.shape, roles[value])
+        return partial(_restored, shape=value.shape, roles=roles[value])
     assert value.node
     operand, axes, kept, *_ = sums[value.node]
-    shape = [1 if x == "d" else n for x, n in zip(roles[operand], operand.shape, strict=True)]
-    rest = _restored(written, tuple(shape), roles[operand]).sum(axes, keepdims=True)
-    return rest.transpose(*axes, *kept).reshape(value.shape)
+    own, result = roles[operand], value.shape
+    shape = tuple(1 if x == "d" else n for x, n in zip(own, operand.shape, strict=True))
+
+    def finish(written: Array) -> Array:
+        rest = _restored(written, shape, own).sum(axes, keepdims=True)
+        return rest.transpose(*axes, *kept).reshape(result)
+
+    return finish
 
 
 def _restored(written: Array, shape: Shape, roles: Roles) -> Array:

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 from jax import Array
+from jax.extend.backend import backends
 from triton.runtime.cache import get_cache_manager
 
 from sparselap.interpreter import compat
@@ -41,6 +42,7 @@ class Candidate(NamedTuple):
     body: Callable[..., Sequence[Array]]  # Over one axis of walkers, if any operand has it.
     run: Callable[..., Sequence[Array]]  # `run(launch, (walkers,), *operands)` does the same.
     identity: str  # Equal for equal bodies.
+    precise: bool  # All the body's dots are at the highest precision.
     location: str
 
 
@@ -65,7 +67,7 @@ def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None
         else:
             verdict = _untried(candidate, capability)
         launch = None if verdict.tiling is None else _launch(candidate, verdict.tiling, capability)
-    except Exception as error:  # It may pass, as a lack of memory does, so it is not stored.
+    except Exception as error:
         problem = f"failed to build or to run ({str(error).strip()[-300:]})"
         launch, verdict = None, Verdict(None, problem)
     if verdict.problem:
@@ -79,7 +81,7 @@ def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None
 
 
 def gpu() -> Any:
-    return next((x for x in jax.local_devices() if x.platform == "gpu"), None)
+    return jax.local_devices(backend="cuda")[0] if "cuda" in backends() else None
 
 
 def capability_of(device: Any) -> int:
@@ -116,7 +118,7 @@ def _remembered(candidate: Candidate, device: Any, capability: int, walkers: int
         cache = get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
     if path := cache.get_file("sparselap.json"):
         with open(path) as file:
-            return Verdict(**json.load(file)["verdict"])
+            return Verdict(json.load(file)["tiling"])
     wide = jax.config.read("jax_enable_x64")
 
     def apart() -> Verdict:
@@ -125,8 +127,9 @@ def _remembered(candidate: Candidate, device: Any, capability: int, walkers: int
 
     with ThreadPoolExecutor(1) as thread:  # A new thread is inside no trace and no mesh.
         verdict = thread.submit(apart).result()
-    stored = json.dumps({"version": _VERSION, "verdict": verdict._asdict()})
-    cache.put(stored, "sparselap.json", binary=False)
+    if not verdict.problem:  # A later release may mend it.
+        stored = json.dumps({"version": _VERSION, "tiling": verdict.tiling})
+        cache.put(stored, "sparselap.json", binary=False)
     return verdict
 
 
@@ -135,13 +138,13 @@ def try_out(
 ) -> Verdict:
     """The fastest of `launches`, if all agree with the body and that one beats it."""
     operands = list(random_operands(candidate, walkers))
-    body = jax.jit(candidate.body)
+    body, batched = jax.jit(candidate.body), any(own for _, own in candidate.operands)
     expected = body(*operands)
     seconds: dict[int | None, float] = {None: _seconds(body, operands) if timed else math.inf}
     for i, launch in launches:
-        kernel = jax.jit(partial(candidate.run, launch, (walkers,)))
+        kernel = jax.jit(partial(candidate.run, launch, (walkers,) * batched))
         error = max(map(difference, kernel(*operands), expected))
-        if error > _TOLERANCE[candidate.source.precise]:
+        if error > _TOLERANCE[candidate.precise]:
             return Verdict(None, f"differs from plain JAX by {error:.1e} on random numbers")
         if not timed:
             return Verdict(i)

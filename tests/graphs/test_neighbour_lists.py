@@ -16,6 +16,7 @@ from tests.graphs.layers import nearest
 from tests.oracle import (
     assert_agrees,
     assert_close,
+    dot_flops,
     equations,
     jets,
     largest_array,

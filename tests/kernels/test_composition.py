@@ -73,8 +73,15 @@ def test_parameters_and_walkers_in_different_vmaps(forced):
 
 
 def test_without_jit(forced):
-    assert_near(fused(block)(point(5)), jax.jit(plain(block))(point(5)))
+    with jax.disable_jit():
+        got = fused(block)(point(5))
+    assert_near(got, jax.jit(plain(block))(point(5)))
     assert set(forced.names) == ALL
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert blocks.plans(jax.vmap(fused(scaled, argnums=1)), point(2, 5), point(2, 5))
 
 
 def test_windows(forced):

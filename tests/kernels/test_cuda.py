@@ -109,6 +109,15 @@ def test_sharded_walkers_need_no_collective(how):
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
 
 
+def test_a_partly_manual_mesh_runs_the_bodies():
+    mesh, spec = Mesh(device.mesh(4).devices.reshape(2, 2), ("a", "b")), PartitionSpec("a")
+    fn = jax.shard_map(
+        jax.vmap(fused(block)), mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"a"}
+    )
+    xs = jax.ShapeDtypeStruct((8, 5), np.float32, sharding=NamedSharding(mesh, spec))
+    assert "triton_kernel_call" not in jax.jit(fn).lower(xs).compile().as_text()
+
+
 def test_the_call_is_the_one_that_jax_triton_makes(monkeypatch):
     """`jaxlib.gpu_triton` is not public, and jax-triton is its makers' own client."""
     import jax_triton

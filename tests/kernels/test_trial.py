@@ -81,10 +81,10 @@ def changed(old, new):
 
 def test_a_wrong_kernel_is_dropped_with_a_warning(gpu):
     gpu.edit = changed("< 20)", "< 19)")
-    for _ in range(2):  # The stored verdict warns too.
+    for _ in range(2):
         with pytest.warns(RuntimeWarning, match=r"blocks.py:\d+.* differs from plain JAX"):
             run()
-    assert len(gpu.verdicts) == 1
+    assert len(gpu.verdicts) == 2  # It is not remembered.
 
 
 def test_a_kernel_that_fails_is_dropped_with_a_warning(gpu):
@@ -104,8 +104,8 @@ def test_every_kernel_agrees_with_its_body_on_random_operands(gpu, monkeypatch):
     assert len(gpu.verdicts) >= 3 and set(gpu.verdicts) == {trial.Verdict(0)}
 
 
-def test_a_real_clock_gives_a_verdict(gpu):
-    run()
+def test_a_real_clock_gives_a_verdict_on_one_walker(gpu):
+    assert_near(jax.jit(fused(layer))(point(20)), blocks.exact(layer, point(20)), 1e-2)
     assert [verdict.problem for verdict in gpu.verdicts] == [None]
 
 

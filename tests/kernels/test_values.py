@@ -141,3 +141,22 @@ def test_nothing_leaks_from_past_the_end_of_a_tile(forced):
         return blocks.layer_norm(blocks.dense(mixed(x, 3, 5), 7) / (2 + jnp.arange(7.0)))
 
     check(forced, "rows", 0, fn, point(11))
+
+
+def test_a_mask_hides_keys_that_are_not_finite(forced):
+    valid = np.arange(5) < 4
+
+    def fn(x):
+        q, k, v = (mixed(x, 5, 4, seed) for seed in range(3))
+        k = k * valid[:, None]
+        k = k / jnp.linalg.norm(k, axis=1, keepdims=True)
+        return jax.nn.softmax(jnp.where(valid, q @ k.T, -jnp.inf)) @ v
+
+    check(forced, "attention", 0, fn, point(3))
+
+
+def test_a_matrix_of_one_element(forced):
+    def fn(x):
+        return jnp.linalg.slogdet(blocks.matrices(x, 2, 1))[1]
+
+    assert_near(jax.jit(fused(fn))(point(3)), exact(fn, point(3)))

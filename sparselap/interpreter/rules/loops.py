@@ -19,7 +19,6 @@ from sparselap.interpreter.rules.ports import Packed, Port, fitted, pack, traced
 from sparselap.interpreter.rules.scan_rows import scan_like, with_rows_hoisted
 from sparselap.interpreter.walk import Rule, Site, plain
 
-
 _MOST_UNROLLED = 32  # Steps. Tracing and compiling take time for each.
 
 
