@@ -14,13 +14,17 @@ from benchmarks.methods import Setting
 from benchmarks.models import Workload
 from benchmarks.tables import short
 
-ELECTRONS, ROWS, NODES = (10, 24, 50, 100, 200), (100, 300, 1000), (300, 1000, 3000)
-SERIES: dict[str, tuple[Callable[[int, int], Workload], Sequence[int]]] = {
+ELECTRONS = 10, 24, 50, 100, 200
+ROWS: tuple[int, ...] = 100, 300, 1000
+NODES: tuple[int, ...] = 300, 1000, 3000
+CHAIN = 64, 128, 256, 512
+SERIES: dict[str, tuple[Callable[[int, int], Workload], tuple[int, ...]]] = {
     "psiformer": (models.psiformer, ELECTRONS),
     "lapnet": (models.lapnet, ELECTRONS),
     "node-mlp": (models.node_mlp, ROWS),
     "slater-jastrow": (models.slater_jastrow, ROWS),
     "graph-attention": (models.graph_attention, NODES),
+    "pair-list": (models.pair_list, CHAIN),
 }
 # 8 is folx's best threshold on most workloads, and the one that keeps the most sparsity.
 SETTINGS = (Setting("sparselap", "map"), Setting("folx", "map", 8))
@@ -73,7 +77,7 @@ def plot(curves: Curves, path: Path) -> None:
             grid[row, 0].set_ylabel(label)
         grid[0, names.index(name)].set_title(name)
         grid[-1, names.index(name)].set_xlabel(
-            {ELECTRONS: "electrons", ROWS: "rows", NODES: "nodes"}[tuple(sizes)]
+            {ROWS: "rows", NODES: "nodes"}.get(sizes, "electrons")
         )
     grid[0, 0].legend()
     figure.savefig(path, dpi=110)
@@ -85,8 +89,8 @@ def main(argv: list[str] | None = None) -> None:
         "--models",
         nargs="+",
         choices=SERIES,
-        default=list(SERIES)[:-1],
-        help="default: all but the last",
+        default=list(SERIES)[:-2],
+        help="default: all but the two graphs",
     )
     parser.add_argument("--largest", type=int, default=max(NODES), help="leave out larger sizes")
     parser.add_argument("--memory-limit", type=float, default=8, metavar="GB", help="default: 8")

@@ -21,7 +21,7 @@ from sparselap.sparsity.rearrange import place
 from sparselap.sparsity.slots import keep, scatter_add
 from sparselap.sparsity.terms import Term
 
-# Measured on message passing: an entry takes the time of this many rows of a dense term.
+# An entry is gathered and scattered, so it is priced at this many rows of a dense term.
 _EFFORT = 2
 
 

@@ -24,6 +24,7 @@ from sparselap.sparsity.jacobian import Jacobian, Shape, from_dense
 from sparselap.sparsity.listed_inner import listed_inner
 from sparselap.sparsity.listing import attached, terms_of, unlisted
 from sparselap.sparsity.lookups import Coordinates
+from sparselap.sparsity.masks import cover
 from sparselap.sparsity.products import Contraction
 from sparselap.sparsity.rearrange import reshape_groups
 
@@ -228,6 +229,17 @@ def sum_over(jacobian: Jacobian, axes: Sequence[int], weights: Array | None = No
     labels = tuple(range(len(jacobian.shape)))
     out = tuple(axis for axis in labels if axis not in axes)
     return contract(jacobian, weights, Contraction(labels, labels, out))
+
+
+def sums_narrowly(jacobian: Jacobian, axes: Sequence[int], copies: int) -> bool:
+    """Whether the sum over `axes` stays sparse, and is worth `copies` arrays of its width."""
+    jacobian, directions = whole(jacobian), jacobian.directions
+    masks = [term.mask for term in jacobian._terms if term.mask]
+    if len(masks) < len(jacobian._terms):
+        return False
+    width = cover(masks, axes).width if masks else 0
+    costly = directions.threshold == "auto" and width * copies > 2 * directions.count
+    return not (costly or directions.too_wide(width))
 
 
 def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jacobian, Jacobian]:

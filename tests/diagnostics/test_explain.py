@@ -47,12 +47,6 @@ ENDS = {
         lambda h, _: jax.ops.segment_sum(h, np.arange(12) % 3, 3),
     ),
     "cumsum": (lambda h, _: jnp.cumsum(h, 0), "no sparse rule", "slices", None),
-    "convolution": (
-        lambda h, _: jnp.convolve(h[:, 0], np.ones(2), "valid"),
-        "no sparse rule",
-        "slices",
-        lambda h, _: h[1:, 0] + h[:-1, 0],
-    ),
     "custom rule": (
         lambda h, _: cube(h),
         "no sparse rule",

@@ -123,7 +123,10 @@ def test_a_total_over_traced_edges_is_linear_in_their_number(edge):
 
 @pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
 def test_traced_edges_reach_their_nodes_without_turning_dense(reduction):
-    assert largest_with_traced_edges(partial(layer, reduction=reduction), 100) == 300 * 100 * 3
+    assert (
+        largest_with_traced_edges(lambda *a: layer(*a, reduction=reduction).sum(), 500)
+        <= 6 * 2500 * 3
+    )
 
 
 @pytest.mark.parametrize("edges", [np.zeros((2, 0), int), np.array([[0, 9, 1, 1], [1, 1, 9, -1]])])
@@ -233,3 +236,14 @@ def test_hubs_that_between_them_cover_every_row():
         return jnp.sin(a * b)
 
     assert_agrees(fn, normal(16, 2), thresholds=["auto", 1.0])
+
+
+def test_attention_on_traced_edges_is_sparse_if_it_divides_last():
+    def attention(x, senders, receivers):
+        weights = jnp.exp((x[senders] * x[receivers]).sum(-1, keepdims=True))
+        above, below = (
+            jax.ops.segment_sum(y, receivers, len(x)) for y in (weights * x[senders], weights)
+        )
+        return jnp.tanh(above / (1 + below)).sum()
+
+    assert largest_with_traced_edges(attention, 500) <= 1500 * 500  # A table of their positions.

@@ -62,7 +62,7 @@ SPARSE = {
     "top_k values": (lambda r: jnp.exp(lax.top_k(-((r[:, None] - r) ** 2).sum(-1), 3)[0]), 6),
     "scatter": (
         lambda r: jnp.sin(jnp.zeros((2, 2, 4)).at[nearest(r, 1)[:2, 0] % 2].add(edges(r)[:2])),
-        12,
+        9,  # In the mean.
     ),
     "vmap": (lambda r: jax.vmap(lambda x, i: jnp.sin(r[i] @ x).prod())(r, nearest(r, 2)), 9),
     "checkpoint": (lambda r: jnp.sin(jax.checkpoint(edges)(r).sum(1)), 9),

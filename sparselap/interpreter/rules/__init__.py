@@ -11,6 +11,7 @@ from sparselap.interpreter.rules import (
     generic,
     layout,
     loops,
+    patches,
     pieces,
     reductions,
     scatters,
@@ -26,6 +27,7 @@ BY_NAME = (
     | arithmetic.RULES
     | elementwise.RULES
     | dot.RULES
+    | patches.RULES
     | reductions.RULES
     | branches.RULES
     | loops.RULES

@@ -105,22 +105,6 @@ def _all_but(axis: int, rank: int) -> Axes:
     return [other for other in range(rank) if other != axis]
 
 
-def _convolution(site: Site, image: Jet, kernel: Jet) -> list[Jet | Any]:
-    if kernel.tracked or site.params["batch_group_count"] > 1:
-        return nested_jvp(site, image, kernel)
-    numbers = site.params["dimension_numbers"]
-    return nested_jvp(
-        site, image, kernel, inputs=[numbers.lhs_spec[:1], ()], outputs=[numbers.out_spec[:1]]
-    )
-
-
-def _unpooled(params: dict[str, Any], rank: int) -> Axes:
-    keys = ("window_dimensions", "window_strides", "base_dilation", "padding")
-    return [
-        axis for axis in range(rank) if [params[key][axis] for key in keys] == [1, 1, 1, (0, 0)]
-    ]
-
-
 RULES: dict[str, Rule] = (
     dict.fromkeys(
         ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
@@ -130,11 +114,5 @@ RULES: dict[str, Rule] = (
         ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"),
         _independent(lambda _, rank: range(rank - 2), None),
     )
-    | dict.fromkeys(
-        ("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _independent(_unpooled)
-    )
-    | {
-        "fft": _independent(lambda p, rank: range(rank - len(p["fft_lengths"])), None),
-        "conv_general_dilated": _convolution,
-    }
+    | {"fft": _independent(lambda p, rank: range(rank - len(p["fft_lengths"])), None)}
 )

@@ -1,0 +1,132 @@
+"""Convolutions and pooling. Each output reads a static patch of the image, so a sparse Jacobian is
+gathered by patches and contracted. A wide one goes through the primitive itself."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sparselap import sparsity
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.rules.generic import nested_jvp
+from sparselap.interpreter.walk import Rule, Site
+from sparselap.sparsity import Contraction, Directions, Jacobian
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis of the image."""
+
+    outputs: int
+    taps: int
+    stride: int
+    before: int  # The padding.
+    image_dilation: int
+    window_dilation: int
+
+
+def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
+    """With the taps as a new first axis, and each output's position in place of the image's. A
+    tap that falls into padding, or between dilated elements, is zero."""
+    rank, sizes = len(image.shape), [slide.taps for slide in slides.values()]
+    shape = [slides[a].outputs if a in slides else n for a, n in enumerate(image.shape)]
+    grid = np.indices((math.prod(sizes), *shape), sparse=True)
+    coordinates, inside = {}, np.ones((1,) * (rank + 1), bool)
+    for (axis, slide), tap in zip(slides.items(), np.unravel_index(grid[0], sizes), strict=True):
+        dilated = grid[axis + 1] * slide.stride + tap * slide.window_dilation - slide.before
+        at, between = np.divmod(dilated, slide.image_dilation)
+        inside = inside & (between == 0) & (at >= 0) & (at < image.shape[axis])
+        coordinates[axis] = at.clip(0, image.shape[axis] - 1)
+    kept = {axis: axis + 1 for axis in range(rank) if axis not in slides}
+    return sparsity.take(image, (math.prod(sizes), *shape), coordinates, kept, inside)
+
+
+def _narrow_patches(
+    site: Site, image: Jacobian, slides: Mapping[int, Slide], *mixed: int
+) -> Jacobian | None:
+    """The patches, if their sum over the taps and the `mixed` axes is worth keeping sparse."""
+    if not slides or 0 in (*image.shape, *site.shape) or image.is_zero or sparsity.is_dense(image):
+        return None
+    patches = _patches(image, slides)
+    narrow = sparsity.sums_narrowly(patches, [0, *(axis + 1 for axis in mixed)], patches.shape[0])
+    return patches if narrow else None
+
+
+def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | list[Jet | Any]:
+    params = site.params
+    if kernel.tracked or params["batch_group_count"] > 1:
+        return nested_jvp(site, image, kernel)
+    (batch, channels, *space), weights, out = params["dimension_numbers"]
+    steps = zip(
+        (site.shape[axis] for axis in out[2:]),
+        (kernel.jacobian.shape[axis] for axis in weights[2:]),
+        params["window_strides"],
+        (before for before, _ in params["padding"]),
+        params["lhs_dilation"],
+        params["rhs_dilation"],
+        strict=True,
+    )
+    slides = {axis: Slide(*step) for axis, step in zip(space, steps, strict=True)}
+    if not (patches := _narrow_patches(site, image.jacobian, slides, channels)):
+        return nested_jvp(site, image, kernel, inputs=[[batch], ()], outputs=[out[:1]], loss=None)
+    taps, groups = patches.shape[0], params["feature_group_count"]
+    patches = sparsity.transpose(patches, [0, *(a + 1 for a in (batch, *space, channels))])
+    *places, count = patches.shape[1:]
+    patches = sparsity.reshape(patches, (taps, *places, groups, count // groups))
+    matrix = jnp.transpose(kernel.value, weights).reshape(groups, -1, count // groups, taps)
+    labels = tuple(range(len(places)))
+    spec = Contraction(
+        ("tap", *labels, "group", "in"),
+        ("group", "out", "in", "tap"),
+        (*labels, "group", "out"),
+        params["precision"],
+        site.node.outputs[0].dtype,
+    )
+    jacobian = sparsity.contract(patches, matrix, spec)
+    jacobian = sparsity.reshape(jacobian, (*places, site.shape[out[1]]))
+    jacobian = sparsity.transpose(jacobian, np.argsort([out[0], *out[2:], out[1]]).tolist())
+    laplacian = (
+        None if image.laplacian is None else site.node.bind(image.laplacian, kernel.value)[0]
+    )
+    return Jet(site.value, jacobian, laplacian)
+
+
+def _pooling(site: Site, image: Jet) -> Jet | list[Jet | Any]:
+    params = site.params
+    steps = zip(
+        site.shape,
+        params["window_dimensions"],
+        params["window_strides"],
+        (before for before, _ in params["padding"]),
+        params["base_dilation"],
+        params["window_dilation"],
+        strict=True,
+    )
+    every = dict(enumerate(Slide(*step) for step in steps))
+    slides = {a: x for a, x in every.items() if x[:5] != (image.jacobian.shape[a], 1, 1, 0, 1)}
+    if not (patches := _narrow_patches(site, image.jacobian, slides)):
+        axes = [axis for axis in every if axis not in slides]
+        return nested_jvp(site, image, inputs=[axes], outputs=[axes], loss=None)
+
+    def of_array(array: Array) -> Array:
+        """It moves as a Jacobian with one direction does."""
+        return sparsity.densify(_patches(sparsity.from_dense(Directions(1), array[None]), slides))[
+            0
+        ]
+
+    laplacians = None if image.laplacian is None else of_array(image.laplacian)
+    if site.node.name != "reduce_window_sum":  # The first of equal extremes wins, as in JAX.
+        hits = (of_array(image.value) == site.value) & (of_array(jnp.ones_like(image.value)) != 0)
+        first = hits & (jnp.cumsum(hits, 0) == 1)
+        patches = sparsity.select(patches, first)
+        laplacians = None if laplacians is None else jnp.where(first, laplacians, 0)
+    laplacian = None if laplacians is None else laplacians.sum(0)
+    return Jet(site.value, sparsity.sum_over(patches, [0]), laplacian)
+
+
+RULES: dict[str, Rule] = {
+    "conv_general_dilated": _convolution,
+    **dict.fromkeys(("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _pooling),
+}
