@@ -40,11 +40,11 @@ def diffuse(h, _):
 ENDS = {
     "sum": (lambda h, _: h.sum(0), "truly dense", "No option", None),
     "attention": (lambda h, _: jax.nn.softmax(h @ h.T), "truly dense", "No option", None),
-    "segment sum": (
-        lambda h, index: jax.ops.segment_sum(h, jnp.tile(index, 4), 3),
+    "update": (
+        lambda h, index: h.at[index].set(h[-3:]),
         "run-time index",
         "NumPy array",
-        lambda h, _: jax.ops.segment_sum(h, np.arange(12) % 3, 3),
+        lambda h, _: h.at[np.arange(3)].set(h[-3:]),
     ),
     "cumsum": (lambda h, _: jnp.cumsum(h, 0), "no sparse rule", "slices", None),
     "custom rule": (

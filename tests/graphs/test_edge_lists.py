@@ -125,7 +125,7 @@ def test_a_total_over_traced_edges_is_linear_in_their_number(edge):
 def test_traced_edges_reach_their_nodes_without_turning_dense(reduction):
     assert (
         largest_with_traced_edges(lambda *a: layer(*a, reduction=reduction).sum(), 500)
-        <= 6 * 2500 * 3
+        <= 6 * 6 * 2500  # The slots of each edge, compared in pairs.
     )
 
 

@@ -200,3 +200,13 @@ def test_self_edges_cancel_before_they_are_squared():
     fn, x = traced(fn, edge_list(N, N) % N), normal(N, 3)
     exact = jax.jit(sparselap.laplacian(fn))(x)
     assert_close(jax.jit(sparselap.laplacian(fn))(np.float32(x)), exact, 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+def test_what_an_edge_reads_from_its_receiver_needs_no_entry(mode):
+    def fn(x, i, j):
+        return jnp.tanh(jax.ops.segment_sum(jnp.sin(x[i] * x[j]).sum(1), i, len(x), mode=mode))
+
+    agrees(fn, normal(N, 2), edge_list(N, N), "auto", WHOLE)
+    report = sparselap.explain(fn, normal(100, 2), *edge_list(100, 300), argnums=0)
+    assert report.rows[-1].width == {"drop": 2 + 2 * 3, "clip": 4 * 3}[mode]

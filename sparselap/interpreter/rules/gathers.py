@@ -1,5 +1,6 @@
 """Gathers, and the sorts that are gathers by their own order."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -64,10 +65,42 @@ def _taken(value: Array, operand: Jet, *args: Any) -> Jet:
     return Jet(value, move(operand.jacobian), laplacian, operand.tracked)
 
 
-def coordinate_names(indices: Value, windows: Addressing) -> dict[int, Hashable]:
-    """For each axis of the operand. Coordinates with equal names are equal at run time."""
-    source = _expression(indices)
-    return {axis: (source, windows.role(axis)) for axis in range(len(windows.operand))}
+def coordinate_names(
+    indices: Value, windows: Addressing, wrap: bool = False
+) -> dict[int, Hashable]:
+    """For each axis of the operand. Coordinates with equal names are equal at run time. With
+    `wrap`, they are the names that `array[indices]` would give."""
+    source, added = _unwrapped(_unshaped(indices)) if indices.shape[-1] == 1 else (indices, None)
+    expression = _expression(source)
+    return {
+        axis: (expression, size if wrap and added is None else added, windows.role(axis))
+        for axis, size in enumerate(windows.operand)
+    }
+
+
+def _unshaped(value: Value) -> Value:
+    """The same integers in the same order, before they got their shape and type."""
+    if node := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "reshape"):
+        before, sizes = node.inputs[0], (math.prod(x.shape) for x in (value, node.inputs[0]))
+        wide = all(x.dtype.kind == "i" and x.dtype.itemsize >= 4 for x in (value, before))
+        if wide and len(set(sizes)) == 1 and node.params.get("dimensions") is None:
+            return _unshaped(before)
+    return value
+
+
+def _unwrapped(value: Value) -> tuple[Value, int | None]:
+    """`i` and `n`, if `value` is where(i < 0, i + n, i)."""
+    if (node := value.made_by("select_n")) and len(node.inputs) == 3:
+        test, plain, total = (
+            node.inputs[0].made_by("lt"),
+            node.inputs[1],
+            node.inputs[2].made_by("add"),
+        )
+        if test and total and test.inputs[0] is plain is total.inputs[0]:
+            zero, added = (static_value(x.inputs[1]) for x in (test, total))
+            if zero is not None and added is not None and not (zero.any() or added.shape):
+                return _unshaped(plain), int(added)
+    return value, None
 
 
 def _expression(value: Value, depth: int = 0) -> Hashable:

@@ -57,7 +57,9 @@ def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> Jacobian:
     windows, (coordinates, lands) = _addressing(site), _located(site, indices)
     if len(coordinates) == 1 and windows.independent == windows.whole:
         ((axis, at),) = coordinates.items()
-        name = coordinate_names(site.node.inputs[1], windows)[axis]
+        # `segment_sum` drops a negative index, so it does not matter where a gather read for it.
+        drops = site.params["mode"] != lax.GatherScatterMode.CLIP
+        name = coordinate_names(site.node.inputs[1], windows, wrap=drops)[axis]
         targets = jnp.where(lands, at, site.shape[axis])
         if listed := sparsity.sum_edges(updates, site.shape, axis, targets, windows.whole, name):
             return listed
