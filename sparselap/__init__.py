@@ -9,8 +9,9 @@ from sparselap.diagnostics.check import check
 from sparselap.diagnostics.dependencies import jacobian_sparsity
 from sparselap.diagnostics.explain import explain
 from sparselap.diagnostics.tune import tune
+from sparselap.marked import make_laplacian_input
 from sparselap.operators import ForwardLaplacianOperator, LoopLaplacianOperator
-from sparselap.pde import hessian_diagonal, second_order, stochastic_laplacian
+from sparselap.pde import divergence, hessian_diagonal, second_order, stochastic_laplacian
 from sparselap.transforms import (
     forward_laplacian,
     kinetic_energy,
@@ -26,12 +27,14 @@ __all__ = [
     "batched_vmap",
     "check",
     "custom_laplacian",
+    "divergence",
     "explain",
     "forward_laplacian",
     "hessian_diagonal",
     "jacobian_sparsity",
     "kinetic_energy",
     "laplacian",
+    "make_laplacian_input",
     "second_order",
     "stochastic_laplacian",
     "tune",

@@ -1,6 +1,9 @@
 """Reading the coefficients of a second-order operator, in each form that users may give them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -11,6 +14,9 @@ from jax import Array
 from sparselap import arguments
 from sparselap.seeds import Seed
 from sparselap.sparsity import Metric
+from sparselap.tracing import Call
+
+Coefficient = Any  # A pytree of arrays, a function that returns one, or None.
 
 
 def evaluated(coefficient: Any, args: Sequence[Any], name: str) -> Any:
@@ -32,22 +38,135 @@ def evaluated(coefficient: Any, args: Sequence[Any], name: str) -> Any:
     return value
 
 
-def seed_of(inputs: Any, a: Any, b: Any, sigma: Any) -> Seed:
-    """For Σ aᵢⱼ ∂ᵢ∂ⱼ + Σ bᵢ ∂ᵢ, where `sigma` stands for a = σ σᵀ."""
+def seed_of(inputs: Any, a: Any, b: Any, sigma: Any = None, gradient: bool = False) -> Seed:
+    """For Σ aᵢⱼ ∂ᵢ∂ⱼ + Σ bᵢ ∂ᵢ, where `sigma` stands for a = σ σᵀ. An input that the operator
+    does not need a direction for gets none, unless the `gradient` is wanted."""
     count = sum(x.size for x in jax.tree.leaves(inputs))
-    drift = None if b is None else jnp.asarray(_per_scalar(b, inputs, "b", "a scalar"))
+    drift = None if b is None else _per_scalar(b, inputs, "b", "a scalar", _inexact)
+    twist = jnp.asarray(drift.imag) if drift is not None and jnp.iscomplexobj(drift) else None
+    seed = Seed(drift=None if drift is None else jnp.asarray(drift.real), twist=twist)
     if sigma is not None:
-        return Seed(columns=_columns(sigma, inputs, count), drift=drift)
+        columns = _columns(sigma, inputs, count)
+        if twist is None:
+            return replace(seed, columns=columns)
+        last = jnp.asarray(np.arange(columns.shape[1] + 1) == columns.shape[1], columns.dtype)
+        columns = jnp.column_stack([columns, twist.astype(columns.dtype)])
+        return replace(seed, columns=columns, metric=Metric(1 - last), twist=last)
     if _is_array(a, inputs) and (matrix := _real(a, "a")).shape == (count, count) != (1, 1):
-        return Seed(drift=drift, metric=Metric(jnp.asarray(matrix / 2 + matrix.T / 2)))
-    forms = f"a scalar, a matrix ({count}, {count})"
-    diagonal = _per_scalar(0 if a is None else a, inputs, "a", forms)
+        return replace(seed, metric=Metric(jnp.asarray(matrix / 2 + matrix.T / 2)))
+    every = gradient or twist is not None
+    if parts := with_matrices(a, inputs, "a"):
+        index, metric = _blocks(parts, jax.tree.leaves(inputs), every)
+        spread = (
+            None if twist is None else jnp.zeros_like(metric.a[0], twist.dtype).at[index].set(twist)
+        )
+        return replace(seed, index=index, metric=metric, twist=spread)
+    forms = f"a scalar, a matrix ({count}, {count}), a matrix on the input's last axis"
+    diagonal = _per_scalar(0 if a is None else a, inputs, "a", forms, _real)
     if isinstance(diagonal, np.ndarray):
+        if (diagonal == 1).all() and gradient:
+            return seed
         kept = diagonal != 0
     else:  # Some leaves may be known all the same, as the time's is in (0, diffusivity).
         known = jax.tree.map(lambda x: np.ones(x.shape) if _is_traced(x) else x, a)
-        kept = np.asarray(_per_scalar(known, inputs, "a", forms)) != 0
-    return Seed(kept=kept, drift=drift, metric=Metric(jnp.asarray(diagonal[kept.nonzero()])))
+        kept = np.asarray(_per_scalar(known, inputs, "a", forms, _real)) != 0
+    kept |= every
+    metric = Metric(jnp.asarray(diagonal[kept.nonzero()]))
+    return replace(seed, index=np.where(kept, kept.cumsum() - 1, -1), metric=metric)
+
+
+def with_matrices(value: Any, inputs: Any, name: str) -> list[Any] | None:
+    """An array for each leaf of `inputs`, if some has one more axis than its input."""
+    leaves = jax.tree.leaves(inputs)
+    if value is None or (_is_array(value, inputs) and len(leaves) > 1):
+        return None
+    given = [value] if _is_array(value, inputs) else arguments.per_leaf(value, inputs, name)
+    parts = [_real(part, name) for part in given]
+    if not any(is_matrix(part, x) and part.size > 1 for part, x in zip(parts, leaves, strict=True)):
+        return None
+    for part, x in zip(parts, leaves, strict=True):
+        full = (*x.shape, *x.shape[-1:]) if is_matrix(part, x) else x.shape
+        square = not is_matrix(part, x) or part.shape[-2:] == full[-2:]
+        sizes = zip(part.shape, full, strict=False)
+        if not square or part.ndim not in (0, len(full)) or any(n not in (1, m) for n, m in sizes):
+            matrices = f"{(*x.shape, *x.shape[-1:])} for a matrix on its last axis"
+            _refuse(name, part.shape, f"a scalar, its input's shape {x.shape}, or {matrices}")
+    return parts
+
+
+def is_matrix(part: Any, x: Array) -> bool:
+    return part.ndim == x.ndim + 1 > 1
+
+
+def _blocks(
+    parts: Sequence[Any], leaves: Sequence[Array], every: bool
+) -> tuple[np.ndarray, Metric]:
+    """Each input's direction, and the metric. Unused directions between the leaves let each block
+    start at a multiple of its size, so that no window cuts one."""
+    sides = [x.shape[-1] if is_matrix(p, x) else 1 for p, x in zip(parts, leaves, strict=True)]
+    shifts = np.arange(max(sides))[:, None]
+    indices, partners, weights, count = [], [], [], 0
+    for part, x, side in zip(parts, leaves, sides, strict=True):
+        if not (x.size and (every or _is_traced(part) or part.any())):
+            indices.append(np.full(x.size, -1))
+            continue
+        gap, own = -count % side, np.arange(x.size)
+        turned = (own + shifts) % side
+        if is_matrix(part, x):
+            part = jnp.broadcast_to(part / 2 + part.mT / 2, (*x.shape, side))
+        rows = jnp.broadcast_to(part, part.shape if is_matrix(part, x) else x.shape).reshape(
+            -1, side
+        )
+        indices.append(count + gap + own)
+        partner = np.where(shifts < side, indices[-1] - own % side + turned, -1)
+        partners.append(np.pad(partner, [(0, 0), (gap, 0)], constant_values=-1))
+        weights.append(jnp.pad(jnp.where(shifts < side, rows[own, turned], 0), [(0, 0), (gap, 0)]))
+        count += gap + x.size
+    index = np.concatenate(indices)
+    if not count:
+        return index, Metric(jnp.zeros(0))
+    table = np.concatenate(partners, 1) % (count + 1)
+    return index, Metric(jnp.concatenate(weights, 1), table.astype(np.int32), math.lcm(*sides))
+
+
+def seed_with_gradient(call: Call, weights: Any, a: Any, b: Any) -> Seed:
+    """That of `forward_laplacian`, for which `a` is 1 by default."""
+    if a is None and b is None:
+        return Seed(
+            None if weights is None else arguments.per_input(weights, call.inputs, "weights")
+        )
+    arguments.refuse_triples(call.inputs, "a coefficient")
+    if weights is not None:
+        raise arguments.error(
+            ValueError,
+            "`weights` scale the Jacobian, while with `a` or `b` it is the plain gradient. Drop "
+            "`weights`, and multiply `a` by their squares.",
+        )
+    a, b = (evaluated(x, call.positional, name) for x, name in ((a, "a"), (b, "b")))
+    return seed_of(call.inputs, 1 if a is None else a, b, gradient=True)
+
+
+def seed_of_masses(inputs: Any, masses: Any) -> Seed:
+    """For Σ (M⁻¹)ᵢⱼ ∂ᵢ∂ⱼ."""
+    arguments.refuse_triples(inputs, "`masses`")
+    leaves, structure = jax.tree.flatten(inputs)
+    given = arguments.per_leaf(masses, inputs, "masses")
+    if not any(
+        np.ndim(m) == x.ndim + 1 > 1 and np.shape(m)[-2:] == x.shape[-1:] * 2
+        for m, x in zip(given, leaves, strict=True)
+    ):
+        arguments.check_masses(masses)
+        if isinstance(masses, float) and masses == 1:
+            return Seed()
+        return Seed([mass**-0.5 for mass in arguments.per_input(masses, inputs, "masses")])
+    inverses = []
+    for part, x in zip(map(partial(_real, name="masses"), given), leaves, strict=True):
+        if not is_matrix(part, x):
+            arguments.check_masses(part)
+        inverses.append(jnp.linalg.inv(part) if is_matrix(part, x) else 1 / part)
+    a = jax.tree.unflatten(structure, inverses)
+    with_matrices(a, inputs, "masses")  # Checks their shapes.
+    return seed_of(inputs, a, None)
 
 
 def plus_multiple(results: Any, c: Any, outputs: Any) -> Any:
@@ -70,21 +189,23 @@ def plus_multiple(results: Any, c: Any, outputs: Any) -> Any:
     return jax.tree.unflatten(structure, map(added, jax.tree.leaves(results), factors, leaves))
 
 
-def _per_scalar(value: Any, inputs: Any, name: str, forms: str) -> Any:
+def _per_scalar(
+    value: Any, inputs: Any, name: str, forms: str, read: Callable[[Any, str], Any]
+) -> Any:
     """One number for each of the D input scalars. It is a NumPy array unless some are traced."""
     leaves = jax.tree.leaves(inputs)
     count = sum(x.size for x in leaves)
     shapes = [(count,), *(x.shape for x in leaves if len(leaves) == 1 and x.shape != (count,))]
     wanted = f"{forms}, or one entry for each input, in the shape {' or '.join(map(str, shapes))}"
     if _is_array(value, inputs):
-        array = _real(value, name)
+        array = read(value, name)
         if array.size == count and array.shape in ((count,), (1, 1)):
             return array.ravel()
         if array.ndim and len(leaves) > 1:
             _refuse(name, array.shape, f"{wanted} or as a pytree like the input")
         parts = [array] * len(leaves)
     else:
-        parts = [_real(part, name) for part in arguments.per_leaf(value, inputs, name)]
+        parts = [read(part, name) for part in arguments.per_leaf(value, inputs, name)]
     for part, x in zip(parts, leaves, strict=True):
         sizes = zip(part.shape, x.shape, strict=False)
         if part.ndim not in (0, x.ndim) or any(n not in (1, size) for n, size in sizes):
@@ -141,15 +262,20 @@ def _number(value: Any, name: str) -> Any:
     return array
 
 
-def _real(value: Any, name: str) -> Any:
+def _inexact(value: Any, name: str) -> Any:
     array = _number(value, name)
+    return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(float)
+
+
+def _real(value: Any, name: str) -> Any:
+    array = _inexact(value, name)
     if jnp.iscomplexobj(array):
         raise arguments.error(
             TypeError,
-            f"`{name}` is complex, but it must be real. The operator is linear in `a` and `b`, so "
-            "apply it once with their real parts and once with their imaginary parts.",
+            f"`{name}` is complex, but it must be real. The operator is linear in `a`, so apply it "
+            "once with the real part and once with the imaginary part.",
         )
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+    return array
 
 
 def _refuse(name: str, shape: tuple[int, ...], wanted: str) -> NoReturn:

@@ -28,7 +28,6 @@ REPLACEMENTS = {
     "FwdLaplArray": _TRIPLE,
     "FwdJacobian": _TRIPLE,
     "FunctionFlags": "Drop the flags: `sparselap.custom_laplacian` takes none.",
-    "make_laplacian_input": "Pass the plain array to `forward_laplacian(f, argnums=, weights=)`.",
     "api": f"{_TRIPLE} Rules from `sparselap.custom_laplacian` take no `FunctionFlags`.",
     "experimental": "Write attention with `jax.nn.softmax` or `jax.nn.dot_product_attention`.",
 }

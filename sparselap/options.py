@@ -1,7 +1,7 @@
 """The options that change how a Laplacian is computed, but not what it is."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Literal
 
@@ -53,3 +53,14 @@ class Options:
                 "kernels=True needs Triton, which is not installed. Run "
                 '`pip install "sparselap[kernels]"`, or drop the option.',
             )
+
+    def dense(self) -> "Options":
+        """For a metric that couples all directions."""
+        for name in ("chunk_size", "axis_name"):
+            if getattr(self, name) is not None:
+                raise arguments.error(
+                    ValueError,
+                    f"a matrix `a` couples all directions, so `{name}` cannot split them. Drop "
+                    f"`{name}`, or pass a diagonal `a`, one for each particle, or `sigma`.",
+                )
+        return replace(self, threshold=0)

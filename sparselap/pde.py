@@ -11,10 +11,11 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
-from sparselap import arguments, coefficients
+from sparselap import arguments, coefficients, sparsity
+from sparselap.coefficients import Coefficient
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph
-from sparselap.interpreter.jet import is_jet, laplacian_of, value_of
+from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
 from sparselap.interpreter.masking import may_be_singular
 from sparselap.interpreter.windows import CONTROL_FLOW
 from sparselap.options import JacobianPrecision, Options
@@ -22,7 +23,6 @@ from sparselap.seeds import Seed, like_inputs
 from sparselap.sparsity import Metric, Threshold
 from sparselap.tracing import Call, transform
 
-Coefficient = Any  # A pytree of real arrays, a function that returns one, or None.
 _DISTRIBUTIONS = ("rademacher", "coordinates")
 
 
@@ -53,9 +53,10 @@ def second_order(
     Args:
         f: Any JAX function, of `D` differentiated scalars.
         a: A scalar, a diagonal (of the shape `(D,)`, or like the input), or any matrix `(D, D)`.
-            Zeros of a diagonal that are known while tracing cost nothing. A matrix makes all
-            Jacobians dense, and excludes `chunk_size` and `axis_name`.
-        b: Of the shape `(D,)`, or like the input.
+            A leaf with one more axis than its input is a matrix on that input's last axis, and
+            keeps the sparsity. Zeros of a diagonal that are known while tracing cost nothing. A
+            matrix `(D, D)` makes all Jacobians dense, and excludes `chunk_size` and `axis_name`.
+        b: Of the shape `(D,)`, or like the input. It may be complex.
         c: A scalar, or like the output.
         sigma: `(D, r)`, or like the input with a last axis `r`, in place of `a = sigma @ sigma.T`.
             It costs `r` directions, not `D`.
@@ -80,15 +81,66 @@ def second_order(
         given = {"a": a, "b": b, "c": c, "sigma": sigma}
         at = {name: coefficients.evaluated(x, call.positional, name) for name, x in given.items()}
         seed = coefficients.seed_of(call.inputs, at["a"], at["b"], at["sigma"])
-        full = seed.metric is not None and seed.metric.a.ndim == 2
-        outputs, aux = call.propagate(_dense(options) if full else options, seed)
-        results = jax.tree.map(laplacian_of, outputs, is_leaf=is_jet)
+        outputs, aux = call.propagate(options, seed)
+        results = jax.tree.map(seed.operator, outputs, is_leaf=is_jet)
         if c is not None:
             values = jax.tree.map(value_of, outputs, is_leaf=is_jet)
             results = coefficients.plus_multiple(results, at["c"], values)
         return results, aux
 
     return transform("second_order", compute, f, argnums, has_aux)
+
+
+def divergence(
+    f: Callable[..., PyTree[ArrayLike]],
+    sparsity_threshold: Threshold = "auto",
+    *,
+    argnums: int | Sequence[int] | None = None,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    jacobian_precision: JacobianPrecision = None,
+    axis_name: Hashable | None = None,
+    kernels: bool = False,
+) -> Callable[..., Inexact[Array, ""]]:
+    """Transform a vector field `f`, whose output is like its input, to return Σᵢ ∂ᵢ fᵢ.
+
+    >>> print(divergence(lambda x: x**2)(jnp.array([1.0, 2.0])))
+    6.0
+
+    It takes first derivatives only. The options are those of `laplacian`.
+    """
+    options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
+
+    def compute(call: Call) -> tuple[Any, Any]:
+        arguments.refuse_triples(call.inputs, "divergence")
+
+        def beside_input(inputs: Any) -> tuple[Any, Any]:
+            field, aux = call.fn(inputs)
+            got, wanted = (jax.tree.map(jnp.shape, tree) for tree in (field, inputs))
+            if got != wanted:
+                raise arguments.error(
+                    ValueError,
+                    f"a divergence needs an output like the input, of the shape {wanted}, but the "
+                    f"function returned {got}. Reshape it, or choose the input with `argnums`.",
+                )
+            return list(zip(*map(jax.tree.leaves, (field, inputs)), strict=True)), aux
+
+        pairs, aux = replace(call, fn=beside_input).propagate(
+            options, adapt=lambda interpreter: replace(interpreter, second_order=False)
+        )
+        return sum(_trace(*pair) for pair in pairs), aux
+
+    return transform("divergence", compute, f, argnums, has_aux)
+
+
+def _trace(y: Jet | Array, x: Jet) -> Array:
+    """The input's Jacobian is the identity, so the sum over directions picks the diagonal."""
+    dtype = jnp.result_type(value_of(y), x.value)
+    if isinstance(y, Jet):
+        diagonal = sparsity.inner(y.astype(dtype).jacobian, x.astype(dtype).jacobian)
+        if diagonal is not None:
+            return jnp.broadcast_to(diagonal, x.value.shape).sum()
+    return jnp.zeros((), dtype)
 
 
 def hessian_diagonal(
@@ -250,17 +302,6 @@ def _one_by_one(call: Call, options: Options, ones: Array) -> list[list[Array]]:
         ]
 
     return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -1), lax.map(along, jnp.arange(len(ones))))
-
-
-def _dense(options: Options) -> Options:
-    for name in ("chunk_size", "axis_name"):
-        if getattr(options, name) is not None:
-            raise arguments.error(
-                ValueError,
-                f"a matrix `a` couples all directions, so `{name}` cannot split them. Drop "
-                f"`{name}`, or pass a diagonal `a`, or a factor as `sigma`.",
-            )
-    return replace(options, threshold=0)
 
 
 def _real_parts(y: Array, dtype: Any) -> list[Array]:

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, laplacian_of
 from sparselap.sparsity import Directions, Metric
 from sparselap.triple import is_triple
 
@@ -24,9 +24,10 @@ class Seed:
 
     weights: Sequence[Array] | None = None  # J = diag(weights), with an array for each leaf.
     columns: Array | None = None  # Or J = columnsᵀ, of the shape (D, directions).
-    kept: np.ndarray | None = None  # Which of the D inputs have a direction.
+    index: np.ndarray | None = None  # The direction of each of the D inputs; -1 for none.
     drift: Array | None = None  # L, of the shape (D,).
     metric: Metric | None = None
+    twist: Array | None = None  # The operator has i Σ twist[d] J[d] too: a drift's imaginary part.
 
     def count(self, leaves: Sequence[Any]) -> int:
         """The number of directions."""
@@ -34,7 +35,28 @@ class Seed:
             return len(leaves[0].jacobian.dense_array)
         if self.columns is not None:
             return self.columns.shape[1]
-        return sum(x.size for x in leaves) if self.kept is None else int(self.kept.sum())
+        return (
+            sum(x.size for x in leaves)
+            if self.index is None
+            else int(self.index.max(initial=-1)) + 1
+        )
+
+    def operator(self, output: Jet | Array) -> Array:
+        """The operator that this seed stands for, on one output."""
+        result = laplacian_of(output)
+        if self.twist is None:
+            return result
+        result = result.astype(jnp.promote_types(result.dtype, np.complex64))
+        if not isinstance(output, Jet):
+            return result
+        rows = sparsity.densify(output.jacobian).astype(result.dtype)
+        twist = 1j * self.twist.astype(result.dtype)
+        return result + jnp.tensordot(twist, rows, 1, precision=lax.Precision.HIGHEST)
+
+    def gradient(self, output: Jet) -> Array:
+        """With a row for each input, if all have a direction."""
+        rows = sparsity.densify(output.jacobian)
+        return rows if self.index is None or len(self.index) == len(rows) else rows[self.index]
 
     def varying(self, leaves: Sequence[Any]) -> frozenset[Hashable]:
         """The mesh axes along which the derivatives differ. The inputs have to be typed so too."""
@@ -62,8 +84,7 @@ class Seed:
             jacobians = list(map(dense, like_inputs(self.columns.T, leaves)))
         else:
             *firsts, size = accumulate((x.size for x in leaves), initial=0)
-            kept = np.ones(size, bool) if self.kept is None else self.kept
-            index = np.where(kept, kept.cumsum() - 1, directions.count)
+            index = np.arange(size) if self.index is None else self.index % (directions.count + 1)
             weights: Sequence[Array | None] = self.weights or [None] * len(leaves)
             jacobians = [
                 sparsity.seed(directions, x, index[first : first + x.size], weight)

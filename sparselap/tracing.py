@@ -19,9 +19,10 @@ from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.static import pin
 from sparselap.interpreter.walk import Interpreter, RuleSet
 from sparselap.interpreter.windows import Walk
+from sparselap.marked import is_marked
 from sparselap.options import Options
 from sparselap.seeds import Seed
-from sparselap.sparsity import Directions, Ledger, Metric
+from sparselap.sparsity import Directions, Ledger
 from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
@@ -30,6 +31,7 @@ RULES = RuleSet(
     rules.FALLBACK,
 )
 _WITH_OFFERS = replace(RULES, patterns=(attention.match, *RULES.patterns))
+SCOPE = "sparselap.transform"  # Of every equation that a transform makes.
 _MOST_BYTES = 1e12  # No device holds one array of this size.
 
 
@@ -42,6 +44,7 @@ class Call:
     positional: tuple[Any, ...]  # The same, always as a tuple.
     # By the mesh axes that the seeds vary along. A function with state must be called only once.
     traces: dict[Any, Any] = field(default_factory=dict)
+    weights: Sequence[Array] | None = None  # Those of marked inputs.
 
     @classmethod
     def of(
@@ -53,6 +56,8 @@ class Call:
         argnums: arguments.Argnums,
         has_aux: bool,
     ) -> "Call":
+        if any(map(is_marked, jax.tree.leaves((args, kwargs), is_marked))):
+            return cls._of_marked(name, f, (args, kwargs), argnums, has_aux)
         seeded = any(map(is_triple, jax.tree.leaves(args, is_triple)))
         chosen = arguments.positions(
             argnums, len(args), name, seeded or name == "forward_laplacian"
@@ -87,6 +92,30 @@ class Call:
         values = tuple(map(checked, chosen))
         return cls(fn, values[0] if single else values, values)
 
+    @classmethod
+    def _of_marked(
+        cls, name: str, f: Callable[..., Any], given: Any, argnums: arguments.Argnums, has_aux: bool
+    ) -> "Call":
+        leaves, structure = jax.tree.flatten(given, lambda x: is_marked(x) or is_triple(x))
+        marks = {i: leaf for i, leaf in enumerate(leaves) if is_marked(leaf)}
+        if argnums is not None or any(map(is_triple, leaves)):
+            raise arguments.error(
+                TypeError,
+                f"{name} got an input from `make_laplacian_input`, and `argnums` or a Triple too. "
+                "Choose what to differentiate in one way only.",
+            )
+
+        def unmarked(*xs: Array) -> Any:
+            args, kwargs = jax.tree.unflatten(structure, replaced(leaves, marks, xs))
+            return f(*args, **kwargs)
+
+        chosen = range(len(marks)) if len(marks) > 1 else 0
+        call = cls.of(name, unmarked, [mark.x for mark in marks.values()], {}, chosen, has_aux)
+        if all(mark.weights is None for mark in marks.values()):
+            return call
+        ones = (jnp.ones((), m.dtype) if m.weights is None else m.weights for m in marks.values())
+        return replace(call, weights=list(ones))
+
     def propagate(
         self,
         options: Options,
@@ -94,6 +123,16 @@ class Call:
         adapt: Callable[[Interpreter], Interpreter] = lambda interpreter: interpreter,
     ) -> tuple[Any, Any]:
         """The outputs, with a `Jet` for each leaf that has derivatives, and the plain aux."""
+        if self.weights:
+            if any(x is not None for x in vars(seed).values()):
+                raise arguments.error(
+                    TypeError,
+                    "the marked input has `weights`, but this transform weights the directions "
+                    "itself. Put them into its masses, weights or coefficients instead.",
+                )
+            seed = Seed(self.weights)
+        if seed.metric and seed.metric.is_full:
+            options = options.dense()
         leaves, structure = flatten_to_triples(self.inputs)
         triples = {i: leaf.x for i, leaf in enumerate(leaves) if is_triple(leaf)}
         moving = triples or dict(enumerate(leaves))
@@ -121,7 +160,9 @@ class Call:
             return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
         axes = [compat.varying(aval) for aval in avals] or [frozenset()]
-        metric = seed.metric and Metric(compat.vary(seed.metric.a, frozenset.intersection(*axes)))
+        metric = seed.metric and replace(
+            seed.metric, a=compat.vary(seed.metric.a, frozenset.intersection(*axes))
+        )
         directions = Directions(
             seed.count(seeded),
             options.threshold,
@@ -176,7 +217,11 @@ def transform(
         if "weights" in kwargs:
             from_folx.check_weights_keyword(f)
         # Indices and masks are worked out on the host, which is no transfer of the user's data.
-        with jax.transfer_guard("allow"), our_fault(user_line, f"in `{name}`"):
+        with (
+            jax.transfer_guard("allow"),
+            our_fault(user_line, f"in `{name}`"),
+            jax.named_scope(SCOPE),
+        ):
             result, aux = compute(Call.of(name, f, args, kwargs, argnums, has_aux))
         return (result, aux) if has_aux else result
 

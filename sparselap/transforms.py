@@ -1,13 +1,16 @@
 """The transforms that users call."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
 
-from sparselap import arguments, sparsity
+from sparselap import arguments, coefficients, sparsity
+from sparselap.coefficients import Coefficient
 from sparselap.interpreter.graph import holding
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
 from sparselap.kinetic import kinetic
@@ -25,6 +28,8 @@ def forward_laplacian(
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
     weights: PyTree[Real[ArrayLike, "..."]] | None = None,
+    a: Coefficient = None,
+    b: Coefficient = None,
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
@@ -49,6 +54,9 @@ def forward_laplacian(
         has_aux: `f` returns `(output, aux)`, and the transform returns `(result, aux)`.
         weights: Seeds the Jacobian with `diag(weights)`, so the Laplacian is `Σ wᵢ² ∂ᵢ² f`. Each
             leaf is a scalar or has its input's rank.
+        a: With `b`, the coefficients of `second_order`, whose result then takes the Laplacian's
+            place. Here `a` is 1 by default. The Jacobian stays the gradient along every input.
+        b: See `a`. It may be complex.
         chunk_size: Holds dense Jacobians for at most this many directions at a time, in a loop,
             which saves memory. By default, large ones are split on a CPU, where that is faster.
         jacobian_precision: `"tensorfloat32"` or `"bfloat16"` runs the products of a Jacobian with
@@ -61,9 +69,9 @@ def forward_laplacian(
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
-        seeds = None if weights is None else arguments.per_input(weights, call.inputs, "weights")
-        outputs, aux = call.propagate(options, Seed(seeds))
-        return jax.tree.map(_triple, outputs, is_leaf=is_jet), aux
+        seed = coefficients.seed_with_gradient(call, weights, a, b)
+        outputs, aux = call.propagate(options, seed)
+        return jax.tree.map(partial(_triple, seed), outputs, is_leaf=is_jet), aux
 
     return transform("forward_laplacian", compute, f, argnums, has_aux)
 
@@ -155,24 +163,24 @@ def kinetic_energy(
         log_psi: Returns log ψ, real or complex, or the pair `(sign or phase, log|ψ|)`. A phase is
             either the complex number ψ / |ψ| or the real angle. Output axes are kept.
         masses: Positive. Each leaf is a scalar or has its input's rank, so one mass for each
-            particle of an `x` of shape `(n, 3)` is `masses[:, None]`.
+            particle of an `x` of shape `(n, 3)` is `masses[:, None]`. A leaf with one more axis
+            holds invertible matrices on the input's last axis, as `(n, 3, 3)` does.
     """
-    arguments.check_masses(masses)
+    arguments.check_masses([m for m in jax.tree.leaves(masses) if np.ndim(m) < 2])  # No matrices.
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
     def compute(call: Call) -> tuple[Any, Any]:
-        weights = [mass**-0.5 for mass in arguments.per_input(masses, call.inputs, "masses")]
-        outputs, aux = call.propagate(options, Seed(weights))
+        outputs, aux = call.propagate(options, coefficients.seed_of_masses(call.inputs, masses))
         return kinetic(outputs), aux
 
     return transform("kinetic_energy", compute, log_psi, argnums, has_aux)
 
 
-def _triple(out: Jet | Array) -> Triple | Array:
+def _triple(seed: Seed, out: Jet | Array) -> Triple | Array:
     if not isinstance(out, Jet):
         return out
     with holding([out.jacobian]):
-        return Triple(out.value, sparsity.densify(out.jacobian), out.full_laplacian())
+        return Triple(out.value, seed.gradient(out), seed.operator(out))
 
 
 def _check_scalar(out: Any) -> None:

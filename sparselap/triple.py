@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jaxtyping import Array, Inexact
 
 
@@ -48,8 +49,22 @@ class Triple:
         vars(self).update(x=x, jacobian=wrapped, laplacian=laplacian)
 
     @property
-    def dense_jacobian(self) -> NoReturn:
-        raise AttributeError("folx's `dense_jacobian` is `jacobian.dense_array` here.")
+    def dense_jacobian(self) -> Inexact[Array, " directions *shape"]:
+        """`jacobian.dense_array`."""
+        return self.jacobian.dense_array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `x`, as are `ndim` and `dtype`."""
+        return np.shape(self.x)
+
+    @property
+    def ndim(self) -> int:
+        return np.ndim(self.x)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jax.numpy.result_type(self.x)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.x, self.jacobian, self.laplacian))

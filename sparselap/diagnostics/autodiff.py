@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from sparselap import arguments
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter.pushforwards import Pushforward, by_rows, forward, replaced
+from sparselap.seeds import Seed, like_inputs
 from sparselap.triple import Triple, flatten_to_triples, is_triple
 
 
@@ -41,7 +43,8 @@ def _triples(
     seeds = {i: leaf for i, leaf in enumerate(leaves) if is_triple(leaf)}
     moving = {i: seed.x for i, seed in seeds.items()} or dict(enumerate(leaves))
     xs = tuple(moving.values())
-    weights: Sequence[Any] = subject.weights(call) or [1] * len(xs)
+    start = subject.seed(call)
+    weights: Sequence[Any] = call.weights or start.weights or [1] * len(xs)
     *firsts, size = accumulate((x.size for x in xs), initial=0)
     rows = [seed.jacobian.dense_array for seed in seeds.values()]
 
@@ -64,12 +67,32 @@ def _triples(
 
     def along(d: Array) -> tuple[list[Array], list[Array]]:
         v = direction(d)
-        return push(fn, xs, v), push(lambda *at: push(fn, at, v), xs, v)
+        w = v if matrix is None else tuple(like_inputs(matrix[d], xs))
+        return push(fn, xs, v), push(lambda *at: push(fn, at, v), xs, w)
+
+    matrix = _matrix(start)
 
     jacobians, seconds = lax.map(along, jnp.arange(len(rows[0]) if rows else size))
     laplacians = [second.sum(0) for second in seconds]
     if seeds:
         carried = push(fn, xs, tuple(seed.laplacian for seed in seeds.values()))
         laplacians = list(map(jnp.add, laplacians, carried))
+    if start.drift is not None:
+        drift = start.drift
+        if start.twist is not None:
+            drift = drift + 1j * (start.twist if start.index is None else start.twist[start.index])
+        pairs = zip(laplacians, jacobians, strict=True)
+        laplacians = [y + jnp.tensordot(drift, jacobian, 1) for y, jacobian in pairs]
     triples = map(Triple, (values[k] for k in floating), jacobians, laplacians)
     return jax.tree.unflatten(out_structure, replaced(values, floating, triples))
+
+
+def _matrix(seed: Seed) -> Array | None:
+    """The coefficient `a`, as `(D, D)`."""
+    if not (metric := seed.metric) or metric.is_full:
+        return metric and metric.a
+    count = metric.a.shape[-1]
+    rows = np.arange(count)
+    columns = rows if metric.partners is None else metric.partners
+    matrix = jnp.zeros((count, count + 1), metric.a.dtype).at[rows, columns].add(metric.a)
+    return matrix[seed.index][:, seed.index]

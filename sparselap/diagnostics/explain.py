@@ -3,6 +3,7 @@
 import linecache
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import dropwhile, pairwise
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter import compat
 from sparselap.sparsity import Threshold
 from sparselap.triple import is_triple
+
+_HELPER_LINES = 2  # With derivatives: a dense layer has a product and a bias.
 
 
 def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Report:
@@ -48,28 +51,56 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Report:
         for eqn in compat.equations(outer)
         for number in SCOPE.findall(str(eqn.source_info.name_stack))
     }
-    lines: dict[tuple[str, int], list[Step]] = defaultdict(list)
-    for step in steps:
-        lines[step.origin.place[:2]].append(step)
+    booked = _booked(steps)
+    lines: dict[tuple[str, int], tuple[Place, list[Step]]] = {}
+    for step in steps:  # Sparsity ends at its own line, wherever the work is booked.
+        for place in dict.fromkeys([*[step.origin.place] * bool(step.end), booked[step]]):
+            lines.setdefault(place[:2], (place, []))[1].append(step)
     threshold = subject.options["sparsity_threshold"]
-    rows = [_row(found, sum(work[step] for step in found), threshold) for found in lines.values()]
+    rows = [
+        _row(place, found, sum(work[x] for x in found if booked[x][:2] == line), threshold)
+        for line, (place, found) in lines.items()
+    ]
     number = {line: i for i, line in enumerate(lines)}
     # A step that holds others, such as a loop, would show its result's width ahead of them.
     course = [
-        (number[step.origin.place[:2]], step.width, step.end is not None)
+        (
+            number[(step.origin.place if step.end else booked[step])[:2]],
+            step.width,
+            step.end is not None,
+        )
         for step in steps
         if step.end or (step in kept and not step.nested)
     ]
     fused = fusions(subject) if subject.options["kernels"] else None
-    return Report(subject.name, recorder.count, tuple(rows), fused, threshold, tuple(course))
+    return Report(
+        subject.name, recorder.count, tuple(rows), fused, threshold, tuple(course), recorder.nested
+    )
 
 
-def _row(steps: Sequence[Step], flops: int, threshold: Threshold) -> Row:
-    place: Place = steps[0].origin.place
+def _booked(steps: Sequence[Step]) -> dict[Step, Place]:
+    """Each step's line, or its caller's if it is in a short function that several lines call."""
+    lines, callers = defaultdict(set), defaultdict(set)
+    stacks = {step: (step.origin.place, *step.origin.callers) for step in steps}
+    for stack in stacks.values():
+        for place, caller in pairwise(stack):
+            lines[place.file, place.function].add(place.line)
+            callers[place.file, place.function].add(caller)
+
+    def is_helper(place: Place) -> bool:
+        function = place.file, place.function
+        return len(lines[function]) <= _HELPER_LINES and len(callers[function]) > 1
+
+    return {step: next(dropwhile(is_helper, stack), stack[-1]) for step, stack in stacks.items()}
+
+
+def _row(place: Place, steps: Sequence[Step], flops: int, threshold: Threshold) -> Row:
     source = linecache.getline(place.file, place.line).strip()
     width, size = max(step.width for step in steps), max(step.bytes for step in steps)
     row = Row(*place, source, width, size, flops)
-    ends = [(step.end, step.origin) for step in steps if step.end]
+    ends = [
+        (step.end, step.origin) for step in steps if step.end and step.origin.place[:2] == place[:2]
+    ]
     if not ends:
         return row
 

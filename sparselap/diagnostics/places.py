@@ -14,6 +14,7 @@ from sparselap.custom_hessian.marker import marker_p
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.location import folders, user_line
+from sparselap.tracing import SCOPE
 
 _FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \(([^()]*)\)")
 _PACKAGE = Path(__file__).parents[1]
@@ -33,7 +34,11 @@ class Place(NamedTuple):
 class Origin(NamedTuple):
     place: Place
     operation: str  # What the line called: the name of a function or of a primitive.
-    caller: Place | None  # The user's line that called the function which `place` is in.
+    callers: tuple[Place, ...]  # The user's lines that led to `place`, the nearest first.
+
+    @property
+    def caller(self) -> Place | None:
+        return next(iter(self.callers), None)
 
 
 def origin(node: Node) -> Origin:
@@ -45,7 +50,12 @@ def origin(node: Node) -> Origin:
         own = frames[:1] or [(node.eqn, Place(file, int(line) if file else 0, ""))]
     eqn, place = own[0]
     callers = (other for _, other in own if other[:2] != place[:2])
-    return Origin(place, _called(eqn).strip("_"), next(callers, None))
+    return Origin(place, _called(eqn).strip("_"), tuple(dict.fromkeys(callers)))
+
+
+def is_transformed(node: Node) -> bool:
+    """Whether one of our transforms made it."""
+    return any(SCOPE in str(eqn.source_info.name_stack) for eqn in (node.eqn, *node.callers))
 
 
 def _called(eqn: core.JaxprEqn) -> str:

@@ -66,12 +66,18 @@ class Report(display.Printable):
     _threshold: Threshold
     # For each operation in turn: its row, its width, and whether sparsity ends there.
     _course: tuple[tuple[int, int, bool], ...]
+    _nested: bool
 
     def __rich__(self) -> "RenderableType":
         from rich.console import Group
         from rich.text import Text
 
         title = f"{self.name}: D = {self.inputs}, sparsity_threshold={self._threshold!r}"
+        if self._nested:
+            title += (
+                "\nThis function already calls a sparselap transform, so the report is of a "
+                "Laplacian of that result. For the transform's own cost, pass the plain function."
+            )
         if not self.rows:
             return Text(f"{title}\nNo operation has derivatives.")
         total, largest = sum(row.flops for row in self.rows), max(row.bytes for row in self.rows)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -10,8 +11,10 @@ import jax
 
 from sparselap import sparsity
 from sparselap.diagnostics.listening import Listening
-from sparselap.diagnostics.places import Origin, Place, origin
+from sparselap.diagnostics.places import Origin, Place, is_transformed, origin
+from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.rules.derivatives import derivative_graph
 from sparselap.interpreter.walk import Apply, Interpreter, Loss, Site
 from sparselap.sparsity import Directions, Jacobian
 
@@ -46,15 +49,18 @@ class Recorder:
     def __init__(self, seeded: bool) -> None:
         self.steps: list[Step] = []
         self.count = 0
+        self.nested = False  # The function calls one of our transforms.
         self._seeded = seeded  # The input is a `Triple`, which is dense from the start.
         self._open: list[Step] = []
         self._inflation: WeakKeyDictionary[Jacobian, End] = WeakKeyDictionary()
 
     def __call__(self, interpreter: Interpreter) -> Interpreter:
         self.count = interpreter.directions.count
-        return replace(interpreter, observe=self._observe)
+        rules = replace(interpreter.rules, patterns=(_trace_rule, *interpreter.rules.patterns))
+        return replace(interpreter, rules=rules, observe=self._observe)
 
     def _observe(self, apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Jet | Any]:
+        self.nested = self.nested or is_transformed(site.node)
         given = _jacobians(operands)
         earlier = *map(self._inflation.get, given), *(outer.inflation for outer in self._open)
         step = Step(origin(site.node), inflation=next(filter(None, earlier), None))
@@ -111,6 +117,14 @@ class Recorder:
         if site.node.name in ("scan", "while") and not ended:
             return End("loop", before, self.count)
         return End("dense", before, self.count)
+
+
+def _trace_rule(node: Node) -> None:
+    """JAX keeps a `custom_jvp` rule's first trace. Made here, it has the rule's own lines, and not
+    that of the call, which every equation gets once the node's rule is running."""
+    if node.name == "custom_jvp_call":
+        with suppress(Exception):  # The node's rule reports it.
+            derivative_graph(node, [i for i, value in enumerate(node.inputs) if value.tracked])
 
 
 def _jacobians(items: Sequence[Jet | Any]) -> list[Jacobian]:

@@ -12,8 +12,10 @@ import numpy as np
 from jax import Array
 
 from sparselap import arguments
+from sparselap.coefficients import seed_with_gradient
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter
+from sparselap.marked import is_marked
 from sparselap.options import Options
 from sparselap.seeds import Seed
 from sparselap.tracing import Call
@@ -45,6 +47,8 @@ class Subject:
         chosen = arguments.positions(self.options["argnums"], len(args), tool, all_by_default=True)
         self._leaves, self._structure = jax.tree.flatten(args)
         moving = [i in chosen for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
+        if any(map(is_marked, nodes := jax.tree.leaves(args, is_marked))):
+            moving = [is_marked(node) for node in nodes for _ in jax.tree.leaves(node)]
         self._inputs: list[int] = []
         self._constants: list[int] = []
         for i, leaf in enumerate(self._leaves):
@@ -77,9 +81,8 @@ class Subject:
         args, argnums = self.args(inputs, constants), self.options["argnums"]
         return Call.of("forward_laplacian", self.f, args, {}, argnums, self.options["has_aux"])
 
-    def weights(self, call: Call) -> list[Array] | None:
-        weights = self.options["weights"]
-        return None if weights is None else arguments.per_input(weights, call.inputs, "weights")
+    def seed(self, call: Call) -> Seed:
+        return seed_with_gradient(call, *(self.options[name] for name in ("weights", "a", "b")))
 
     def transformed(self, inputs: Sequence[Array], constants: Sequence[Array], **other: Any) -> Any:
         """The outputs of `forward_laplacian`, with some `other` options, and the aux's arrays."""
@@ -105,14 +108,17 @@ class Subject:
     ) -> Any:
         """The jaxpr of `read(outputs)` under an adapted interpreter, without default windows."""
         chunk_size = self.options["chunk_size"] or ONE_WINDOW
-        options = Options(self.options["sparsity_threshold"], chunk_size, kernels=kernels)
+        precision, axis_name = self.options["jacobian_precision"], self.options["axis_name"]
+        options = Options(
+            self.options["sparsity_threshold"], chunk_size, precision, axis_name, kernels
+        )
 
         def unlimited(interpreter: Interpreter) -> Interpreter:
             return adapt(replace(interpreter, most_bytes=math.inf))
 
         def run(inputs: list[Array], constants: list[Array]) -> Any:
             call = self.call(inputs, constants)
-            return read(call.propagate(options, Seed(self.weights(call)), unlimited)[0])
+            return read(call.propagate(options, self.seed(call), unlimited)[0])
 
         return jax.make_jaxpr(run)(self.inputs, self.constants)
 

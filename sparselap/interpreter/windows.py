@@ -45,9 +45,10 @@ def in_windows(
     """`walk(interpreter)`, with at most `most` directions in any dense term."""
     directions, rules = interpreter.directions, interpreter.rules
     sharing = devices.count if devices else 1
-    steps = -(-directions.count // (most * sharing))
+    grain = directions.metric.grain if directions.metric else 1
+    steps = -(-directions.count // (max(most - most % grain, grain) * sharing))
     count = steps * sharing
-    size = -(-directions.count // count)
+    size = -(-directions.count // (count * grain)) * grain
     apart = {name: partial(_values_apart, rules.by_name[name], rules) for name in CONTROL_FLOW}
 
     def one(start: Array) -> list[tuple[Any, Any, Any]]:

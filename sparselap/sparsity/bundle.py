@@ -30,6 +30,12 @@ class Bundle:
     _masks: tuple[Mask | None, ...]  # Of each array.
     _directions: Directions
     _mask: Mask | None
+    _mixed: Arrays | None = None  # `arrays` times a metric of blocks, which moves between slots.
+
+    def halved(self) -> "Bundle":
+        """From a bundle of Jacobians and then of their products with the metric."""
+        n = len(self.arrays) // 2
+        return replace(self, arrays=self.arrays[:n], _masks=self._masks[:n], _mixed=self.arrays[n:])
 
     @property
     def windows(self) -> int:
@@ -47,7 +53,7 @@ class Bundle:
 
     def inner(self, form: Callable[[Arrays, Arrays], list[Array]]) -> list[Array]:
         """The sum over directions of any bilinear function of the tangents."""
-        parts = jax.vmap(form)(self.arrays, self._weighted(self.arrays, self.metric))
+        parts = jax.vmap(form)(self.arrays, self._mixed or self._weighted(self.arrays, self.metric))
         return [self.extrapolated(slots.sum(0)) for slots in parts]
 
     def polarised(self) -> tuple[Arrays, Arrays]:
@@ -58,11 +64,13 @@ class Bundle:
         """
         assert self.metric
         size = lax.stop_gradient(jnp.abs(self.metric.a))
-        size = jnp.sqrt(size.max(1) if size.ndim == 2 else size)
+        size = jnp.sqrt(size.max(0) if size.ndim == 2 else size)
         least = size.min(initial=1, where=size > 0) * jnp.finfo(size.dtype).eps ** 0.5
         size = jnp.where(size > 0, size, least)
         left = self._weighted(self.arrays, Metric(size / 2))
-        right = self._weighted(self._weighted(self.arrays, self.metric), Metric(0.5 / size))
+        right = self._weighted(
+            self._mixed or self._weighted(self.arrays, self.metric), Metric(0.5 / size)
+        )
         return tuple(map(jnp.add, left, right)), tuple(map(jnp.subtract, left, right))
 
     def _weighted(self, arrays: Arrays, metric: Metric | None) -> Arrays:

@@ -63,9 +63,16 @@ class Window:
 @dataclass(frozen=True, eq=False)
 class Metric:
     """Makes the sum over directions Σ a[d, e] Ja[d] Jb[e]. `a` is a diagonal, or a symmetric
-    matrix, which needs dense terms and one window."""
+    matrix, which needs dense terms and one window. With `partners` it is made of small blocks,
+    and `a[j, d]` is the entry in row `d` and column `partners[j, d]`."""
 
     a: Array
+    partners: np.ndarray | None = None
+    grain: int = 1  # No block crosses a multiple of it.
+
+    @property
+    def is_full(self) -> bool:
+        return self.a.ndim == 2 and self.partners is None
 
     def applied(
         self, data: Array, index: Array | np.ndarray | None, window: Window | None
@@ -73,7 +80,7 @@ class Metric:
         """a J, for `data` in the slots of `index` (None: dense)."""
         a = self.a.astype(jnp.finfo(data.dtype).dtype)
         if a.ndim == 2:
-            assert index is None and window is None
+            assert self.is_full and index is None and window is None
             return jnp.tensordot(a, data, 1, precision=lax.Precision.HIGHEST)
         if index is not None:
             return data * jnp.take(a, index, mode="clip")

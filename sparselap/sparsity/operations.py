@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from sparselap.sparsity import hubs, listing
+from sparselap.sparsity.blocks import mixed
 from sparselap.sparsity.bundle import Bundle
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.entries import Entries
@@ -257,6 +258,12 @@ def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jac
 def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> Array | None:
     labels = tuple(range(len(left.shape)))
     spec = form or Contraction(labels, labels, labels)
+    if (metric := left.directions.metric) and metric.partners is not None:
+        left, right = (under(x, replace(x.directions, metric=None)) for x in (left, right))
+        if width(left) <= width(right):
+            left = mixed(left, metric)
+        else:
+            right = mixed(right, metric)
     if _lists([left, right]):
         left, right = for_product(left, right, spec)
     if _lists([left, right]) and not (left.is_zero or right.is_zero):
@@ -266,7 +273,11 @@ def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> A
 
 
 def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Sequence[int]]) -> Bundle:
-    return hubs.bundle(list(map(unlisted, jacobians)), independent)
+    jacobians, metric = list(map(whole, jacobians)), jacobians[0].directions.metric
+    if not metric or metric.partners is None:
+        return hubs.bundle(jacobians, independent)
+    weighted = (mixed(under(x, replace(x.directions, metric=None)), metric) for x in jacobians)
+    return hubs.bundle([*jacobians, *weighted], [*independent, *independent]).halved()
 
 
 def scatter(jacobian: Jacobian, *args: Any) -> Jacobian:

@@ -214,3 +214,47 @@ def test_a_function_without_derivatives():
 def test_an_unknown_option_lists_the_known_ones():
     with pytest.raises(TypeError, match=r"test_explain.py.*`threshold`.*sparsity_threshold"):
         explain(jnp.sin, X, threshold=3)
+
+
+def linear(h, width):
+    return jnp.dot(h, np.ones((h.shape[1], width)))
+
+
+def test_a_shared_helpers_work_is_booked_to_its_callers():
+    def model(x):
+        small = jnp.sin(linear(x, 10))
+        return linear(small, 1000)
+
+    rows = explain(model, X).rows
+    assert [row.function for row in rows if row.function == "linear"] == []
+    assert max(rows, key=lambda row: row.flops).source == "return linear(small, 1000)"
+
+
+def test_a_function_that_is_already_transformed_is_named():
+    def model(x):
+        return jnp.sin(x).sum()
+
+    inner = jax.jit(sparselap.laplacian(model))
+    assert "already calls a sparselap transform" in " ".join(
+        str(explain(lambda x: inner(x), X)).split()
+    )
+    assert "already" not in str(explain(model, X))
+
+
+def test_options_are_honoured_or_refused():
+    with pytest.raises(ValueError, match="not the name of an enclosing axis"):
+        explain(jnp.sin, X, axis_name="devices")
+
+
+@jax.jit
+@jax.custom_jvp
+def running(h):
+    return jnp.cumsum(h, 0)
+
+
+running.__wrapped__.defjvp(lambda xs, ts: (running(*xs), jnp.cumsum(ts[0], 0)))
+
+
+def test_the_line_inside_a_jitted_custom_rule_is_named():
+    rows = explain(lambda x: running(jnp.sin(x)), X).rows
+    assert ["jnp.cumsum(ts[0], 0)" in row.source for row in rows if row.reason] == [True]
