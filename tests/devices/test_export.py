@@ -27,6 +27,12 @@ def lowered(fn, params, walkers):
     ]
 
 
+def shapes_in(text):
+    """Each also without its first axis, for what all walkers share."""
+    shapes = set(re.findall(r"tensor<((?:\d+x)*)", text))
+    return shapes | {shape.partition("x")[2] for shape in shapes}
+
+
 def largest_constant(text):
     shapes = re.findall(r'stablehlo.constant dense<["\[].*> : tensor<((?:\d+x)*)', text)
     return max((math.prod(map(int, shape.split("x")[:-1])) for shape in shapes), default=0)
@@ -36,12 +42,13 @@ def largest_constant(text):
 def test_workloads_at_full_size(name):
     fn, params, walkers = CASES[name].full()
     ours = lowered(sparselap.value_grad_and_laplacian(fn, argnums=1), params, walkers)
-    for text, plain in zip(ours, lowered(fn, params, walkers), strict=True):
+    for platform, text, plain in zip(PLATFORMS, ours, lowered(fn, params, walkers), strict=True):
         assert "callback" not in text
         # JAX's own factorisation has a loop on a TPU.
         assert text.count("stablehlo.while") <= plain.count("stablehlo.while")
-        barriers = re.findall(r"optimization_barrier .*x(\w+)>", text)
-        assert set(barriers) <= {"i32"}  # Those on Jacobians were measured on a CPU alone.
+        barriers = re.findall(r"optimization_barrier .*<((?:\d+x)*)[fc]\w+", text)
+        # Those on Jacobians were measured on a CPU alone. A GPU has some on values and Laplacians.
+        assert set(barriers) <= (shapes_in(plain) if platform == "cuda" else set())
         if name in WAVE_FUNCTIONS:
             assert "stablehlo.scatter" not in text
             assert largest_constant(text) <= walkers[0].size ** 2
