@@ -27,8 +27,8 @@ def _sum(site: Site, x: Jet) -> Jet:
         return y
     # On a GPU, XLA makes a tiled kernel of a row's sum that is broadcast back, as in a layer norm.
     # It then searches the tilings anew for each operation that it fuses in, Jacobians and all.
-    laplacian = None if y.laplacian is None else sparsity.apart(y.laplacian)
-    return Jet(sparsity.apart(y.value), jacobian, laplacian)
+    fenced = None if y.laplacian is None else sparsity.apart(y.laplacian)
+    return Jet(sparsity.apart(y.value), jacobian, fenced)
 
 
 def _extreme(site: Site, x: Jet) -> Jet:
