@@ -27,15 +27,22 @@ def lowered(fn, params, walkers):
     ]
 
 
+def shapes_in(text):
+    """Each also without its first axis, for what all walkers share."""
+    shapes = set(re.findall(r"tensor<((?:\d+x)*)", text))
+    return shapes | {shape.partition("x")[2] for shape in shapes}
+
+
 def largest_constant(text):
     shapes = re.findall(r'stablehlo.constant dense<["\[].*> : tensor<((?:\d+x)*)', text)
     return max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
 
 
 def barriers(text):
-    found = re.findall(r"optimization_barrier .*[<x]([a-z]+\d+)>", text)
+    """The shapes of those on floats."""
+    found = re.findall(r"optimization_barrier .*<((?:\d+x)*)([a-z])[\w<]+>", text)
     assert len(found) == text.count("optimization_barrier")
-    return set(found)
+    return {shape for shape, kind in found if kind in "fc"}
 
 
 @pytest.mark.core
@@ -48,18 +55,19 @@ def test_the_patterns_find_what_they_look_for():
 
     text = jax.jit(f).lower(None, normal(3, 7)).as_text()
     assert all(word in text for word in ("callback", "stablehlo.while", "stablehlo.scatter"))
-    assert barriers(text) == {"f64"} and largest_constant(text) == 14
+    assert barriers(text) == {"3x7x"} and largest_constant(text) == 14
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("-14")])
 def test_workloads_at_full_size(name):
     fn, params, walkers = CASES[name].full()
     ours = lowered(sparselap.value_grad_and_laplacian(fn, argnums=1), params, walkers)
-    for text, plain in zip(ours, lowered(fn, params, walkers), strict=True):
+    for platform, text, plain in zip(PLATFORMS, ours, lowered(fn, params, walkers), strict=True):
         assert "callback" not in text
         # JAX's own factorisation has a loop on a TPU.
         assert text.count("stablehlo.while") <= plain.count("stablehlo.while")
-        assert barriers(text) <= {"i32"}  # Those on Jacobians were measured on a CPU alone.
+        # Those on Jacobians were measured on a CPU alone. A GPU has some on values and Laplacians.
+        assert barriers(text) <= (shapes_in(plain) if platform == "cuda" else set())
         if name in WAVE_FUNCTIONS:
             assert "stablehlo.scatter" not in text
             assert largest_constant(text) <= walkers[0].size ** 2
