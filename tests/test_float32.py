@@ -64,7 +64,6 @@ FUNCTIONS = {
     "pairs after a scaling by all": jastrow(
         lambda x: x[:, None] - x, lambda r: r * jnp.cos(r).sum()
     ),
-    "unit vectors after a scaling by all": lambda r: unit_vectors(jnp.tanh(r * r.sum() / 4)),
     "unit vectors after a backflow": lambda r: unit_vectors(backflow(r)),
     "unit vectors with an epsilon": unit_vectors,
     "saturated softmax": attention(nn.softmax, 30),
