@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax, nn
 
+from sparselap.sparsity import copied
 from tests.cases import with_jvp
 
 STEPS = {}
-# The same functions in a form that plain autodiff can take, where a step's own gives it NaN.
+# The same functions in a form that plain autodiff can take, where it fails on a step's own.
 GUARDED = {}
 
 
@@ -330,6 +331,9 @@ def masked(rng, a, b, guard=False):
 
 
 GUARDED["masked"] = partial(masked, guard=True)
+# XLA can miscompile plain autodiff of an update that overlaps its source.
+GUARDED["scatter"] = lambda rng, a, b: scatter(rng, copied(a), b)
+GUARDED["dynamic"] = lambda rng, a, b: dynamic(rng, copied(a), b)
 
 
 def run(program, *inputs, guarded=False):
