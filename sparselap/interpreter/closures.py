@@ -36,17 +36,18 @@ def trace(fn: Callable[..., Any], *args: Any) -> Graph:
     if stranded is None:
         return graph
     raise NotImplementedError(
-        f"{stranded.location}: this function's custom derivative rule closes over an array that "
+        f"{stranded}: this function's custom derivative rule closes over an array that "
         "was computed around the call, and the rule runs later. Pass the array to the function as "
         "an argument."
     )
 
 
-def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, "_Call | None"]:
-    """The graph, and a call with derivatives whose rule reads a value of the graph, if any."""
-    calls: list[_Call] = []
+def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, str | None]:
+    """The graph, and the line of a call with derivatives whose rule reads one of its values."""
+    lines: list[str] = []
 
     def run(*args: Any) -> Any:
+        calls: list[_Call] = []
         with (
             compat.take_current_trace() as staging,
             compat.set_current_trace(_Watch(staging, calls)),
@@ -54,7 +55,8 @@ def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, "_Call
             result = fn(*args)
         for call in calls:
             call.refuse_a_changed_rule()
-        calls[:] = [call for call in calls if call.tracers]
+        calls = [call for call in calls if call.tracers]
+        lines.extend(call.location for call in calls)
         # As outputs, a rule's tracers show whether they are of this trace or of an outer one.
         return result, [(call.operands, call.tracers) for call in calls]
 
@@ -62,9 +64,9 @@ def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, "_Call
         jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
     graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
     outputs, read = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
-    for call, (operands, tracers) in zip(calls, read, strict=True):
+    for line, (operands, tracers) in zip(lines, read, strict=True):
         if any(v.tracked for v in operands) and any(v.constant is None for v in tracers):
-            return graph, call
+            return graph, line
     return Graph(graph.inputs, graph.nodes, jax.tree.leaves(outputs)), None
 
 

@@ -167,3 +167,11 @@ def test_inside_shard_map(kind):
         sharded = jax.shard_map(jax.vmap(one), mesh=devices, in_specs=spec, out_specs=spec)
         got = jax.jit(sharded)(jax.device_put(rs, NamedSharding(devices, spec)))
     assert_close(got, jax.jit(jax.vmap(one))(rs))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "read", [lambda a: jnp.take(a, 2), jnp.median, lambda a: jnp.take(a, 99, fill_value=1)]
+)
+def test_a_gather_with_a_scalar_result(read):
+    assert_agrees(lambda x: read(jnp.sin(x)) ** 2, normal(4, 3), thresholds=["auto"])

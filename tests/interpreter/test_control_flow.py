@@ -148,3 +148,15 @@ def test_effects_run_once_with_the_value(wrap, calls):
     jax.effects_barrier()
     assert len(seen) == calls
     assert np.isclose(np.ravel(seen[0])[0], np.sin(X[0, 0]))
+
+
+def test_hubs_leave_a_branch_and_a_loop():
+    receivers = np.r_[np.zeros(30, int), np.arange(30)]
+
+    def heard(x):
+        return jax.ops.segment_sum(jnp.tile(jnp.sin(x), 2), receivers, 30)
+
+    def f(x):
+        return lax.cond(x[0] > 9, jnp.cos, heard, x), lax.fori_loop(0, 1, lambda _, h: heard(h), x)
+
+    assert_agrees(f, normal(30), thresholds=["auto"])

@@ -48,3 +48,21 @@ def test_a_complex_update_nests_and_has_a_gradient():
 
     x = normal(2)
     assert_close(jax.jit(jax.grad(laplacian(laplacian(fn))))(x), -np.sin(x))
+
+
+@pytest.mark.core
+def test_nor_does_one_at_a_run_time_index_in_a_loop():
+    def fn(x, write):
+        def step(_, c):
+            zero = 1 * jnp.isnan(c).any()
+            a = jnp.tanh(c @ normal(2, 2))[np.arange(32).reshape(16, 2) % 5 + zero]
+            return jnp.sin(write(a, 6 + zero)).sum(-1) + x
+
+        return lax.fori_loop(0, 2, step, x).sum()
+
+    def in_place(x):
+        return fn(x, lambda a, i: lax.dynamic_update_slice(a, a[:10], (i, 0, 0)))
+
+    x = normal(16, 2)
+    expected = reference(lambda x: fn(x, lambda a, _: jnp.concatenate([a[:6], a[:10]])), x)
+    assert_agrees(in_place, x, expected=expected, thresholds=["auto"])

@@ -133,3 +133,9 @@ def test_a_primitive_is_not_known_by_its_name(name):
     ad.defjvp(cube, lambda t, x: 3 * x**2 * t)
     batching.defvectorized(cube)
     assert_close(jax.jit(laplacian(lambda x: cube.bind(x**2)))(X), 30 * X**4)
+
+
+def test_watching_the_rules_leaks_no_tracer():
+    with jax.checking_leaks():
+        got = jax.jit(laplacian(lambda w, x: sine(w)(jax.nn.relu(x)), argnums=1))(2.0, X)
+    assert_close(got, -4 * np.sin(2 * X) * (X > 0))

@@ -69,7 +69,7 @@ def unpack(ports: Sequence[Port], packed: Sequence[Packed]) -> list[Jet | Any]:
 def traced(
     walk: Callable[..., list[Jet | Any]], *args: Any
 ) -> tuple[list[Jet | Any], Callable[..., list[Jet | Any]]]:
-    """The results of `walk`, which are good for their masks alone, and a function that repeats its
+    """The results of `walk`, with types in place of arrays, and a function that repeats its
     equations. Walking again would double the time with each level of nesting."""
     found: list[Any] = []
 
@@ -89,7 +89,10 @@ def traced(
 def widened(
     ports: Sequence[Port], items: Sequence[Jet | Any], most: int | None = None
 ) -> list[Port]:
-    return [port.widened(item, most) for port, item in zip(ports, items, strict=False)]
+    """`ports`, widened to fit the first of `items`, which need only have types."""
+    found: list[Port] = []
+    jax.make_jaxpr(lambda xs: found.extend(map(partial(Port.widened, most=most), ports, xs)))(items)
+    return found
 
 
 def fitted(
