@@ -25,6 +25,9 @@ from tests.oracle import (
 pytestmark = pytest.mark.core
 X = normal(5, 3)
 HERE = r"^\S*test_surroundings.py:\d+"
+mixes_widths = pytest.mark.skipif(
+    jax.__version_info__ < (0, 8), reason="this JAX cannot lower a float64 literal without x64"
+)
 
 
 @contextmanager
@@ -79,6 +82,7 @@ def test_loops_are_refused_under_the_next_scan():
             laplacian(lambda x: lax.fori_loop(0, 2, lambda _, h: jnp.sin(h), x))(X)
 
 
+@mixes_widths
 @pytest.mark.parametrize("chunk_size", [None, 2])
 @pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
 def test_float64_steps_in_a_float32_program(around, chunk_size):
@@ -95,6 +99,7 @@ def test_float64_steps_in_a_float32_program(around, chunk_size):
     np.testing.assert_allclose(got.laplacian, want, 1e-5)
 
 
+@mixes_widths
 @pytest.mark.parametrize("chunk_size", [None, 2])
 def test_a_float64_result_of_a_float32_program(chunk_size):
     def f(x):

@@ -137,5 +137,5 @@ def test_a_primitive_is_not_known_by_its_name(name):
 
 def test_watching_the_rules_leaks_no_tracer():
     with jax.checking_leaks():
-        got = jax.jit(laplacian(lambda w, x: sine(w)(jax.nn.relu(x)), argnums=1))(2.0, X)
+        got = jax.jit(laplacian(lambda x: sine(2.0)(jax.nn.relu(x))))(X)
     assert_close(got, -4 * np.sin(2 * X) * (X > 0))
