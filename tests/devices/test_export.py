@@ -33,7 +33,7 @@ def largest_constant(text):
 
 def barriers(text):
     found = re.findall(r"optimization_barrier .*[<x]([a-z]+\d+)>", text)
-    assert len(found) == text.count("optimization_barrier")
+    assert len(found) == text.count("stablehlo.optimization_barrier")
     return set(found)
 
 
