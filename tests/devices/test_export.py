@@ -41,7 +41,7 @@ def largest_constant(text):
 def barriers(text):
     """The shapes of those on floats."""
     found = re.findall(r"optimization_barrier .*<((?:\d+x)*)([a-z])[\w<]+>", text)
-    assert len(found) == text.count("optimization_barrier")
+    assert len(found) == text.count("stablehlo.optimization_barrier")
     return {shape for shape, kind in found if kind in "fc"}
 
 

@@ -186,3 +186,11 @@ def test_layers_in_a_scan_are_as_sparse_as_in_a_python_loop():
     assert_agrees(scanned, normal(20, 3), thresholds=["auto"])
     r = normal(200, 3)
     assert dot_flops(lambda r: scanned(r)[0], r) == dot_flops(looped, r)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "read", [lambda a: jnp.take(a, 2), jnp.median, lambda a: jnp.take(a, 99, fill_value=1)]
+)
+def test_a_gather_with_a_scalar_result(read):
+    assert_agrees(lambda x: read(jnp.sin(x)) ** 2, normal(4, 3), thresholds=["auto"])
