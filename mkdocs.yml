@@ -29,6 +29,7 @@ nav:
   - In your code:
       - From folx: from-folx.md
       - DeepQMC: deepqmc.md
+      - JaQMC: jaqmc.md
       - NetKet: netket.md
       - FermiNet: ferminet.md
       - Flax, Equinox and Haiku: libraries.md

@@ -24,6 +24,7 @@ def test_readme(capsys):
         pytest.param("devices", marks=batches_psum),
         "from-folx",
         "graphs",
+        "jaqmc",
         "kernels",
         "memory",
         "pde",
