@@ -86,6 +86,7 @@ def test_every_coefficient_in_random_programs(program, threshold, chunk_size):
     except (TypeError, ValueError, IndexError, ZeroDivisionError):  # JAX refuses some empty arrays.
         hessian = np.nan
     assume(np.isfinite(hessian).all())
+    hessian = (hessian + hessian.T) / 2  # Some steps have rules that are no true derivatives.
     drift = np.concatenate([[b[0]], b[1].ravel(), [b[2]] * 2])
     expected = (hessian * block_diag(a[0], *a[1], a[2])).sum() + gradient @ drift
     out = jax.jit(sparselap.forward_laplacian(fn, threshold, a=a, b=b, chunk_size=chunk_size))(

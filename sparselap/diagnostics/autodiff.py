@@ -90,7 +90,7 @@ def _triples(
 def _matrix(seed: Seed) -> Array | None:
     """The coefficient `a`, as `(D, D)`."""
     if not (metric := seed.metric) or metric.is_full:
-        return metric and metric.a
+        return metric.a if metric else None
     count = metric.a.shape[-1]
     rows = np.arange(count)
     columns = rows if metric.partners is None else metric.partners

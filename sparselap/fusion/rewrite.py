@@ -23,7 +23,6 @@ from sparselap.kernels import rows as row_kernel
 from sparselap.kernels.writer import Writer, is_concrete
 
 _OFFERED = {"attention": attention.write, "determinant": determinant.write}
-_FREE = formulas.REORDERINGS | {"broadcast_in_dim"}  # XLA folds these into its own dot.
 _CHEAP = 1.25  # Several kernels may each recompute a value that reads this many times its size.
 
 
@@ -120,7 +119,7 @@ def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Regio
         writer = Writer("sparselap_rows", region.precise, is_stored)
         parts = region.roles, region.nodes, region.dots, region.sums, region.outputs
         row_kernel.write(writer, region.space, *parts)
-        work = [x for x in (*region.nodes, *writer.absorbed) if x.name not in _FREE]
+        work = [x for x in (*region.nodes, *writer.absorbed) if x.name not in formulas.MOVES]
         if len(work) == 1 and not region.precise:
             interpreter.note(first, False, "nothing follows this dot, so XLA's own is as fast")
             continue

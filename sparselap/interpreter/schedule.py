@@ -25,6 +25,8 @@ from sparselap.sparsity import Jacobian
 _CACHE = 3 * 2**20
 # With fewer directions in a window, or fewer windows, the loop costs more than it saves.
 _FEWEST_DIRECTIONS, _FEWEST_WINDOWS = 12, 3
+# Up to this many bytes of dense Jacobians in all, a backward pass does not repeat their products.
+_KEPT = 2**29
 
 
 def run(
@@ -116,6 +118,8 @@ def _as_suits_the_platform(interpreter: Interpreter, walk: Walk, walkers: int) -
         return whole()
     size = max(_FEWEST_DIRECTIONS, directions.count * _CACHE // (walkers * largest))
 
+    small = walkers * sum(sizes) <= _KEPT
+
     def densified(y: Jet | Any) -> Jet | Any:
         if not is_jet(y):
             return y
@@ -126,7 +130,7 @@ def _as_suits_the_platform(interpreter: Interpreter, walk: Walk, walkers: int) -
         )
 
     return lax.platform_dependent(
-        cpu=lambda: in_windows(replace(interpreter, kernels=False), walk, size),
+        cpu=lambda: in_windows(replace(interpreter, kernels=False), walk, size, keep_dots=small),
         default=lambda: list(map(densified, whole())),
     )
 

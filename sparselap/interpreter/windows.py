@@ -40,9 +40,14 @@ CONTROL_FLOW = ("cond", "remat2", "scan", "while")
 
 
 def in_windows(
-    interpreter: Interpreter, walk: Walk, most: int, devices: Devices | None = None
+    interpreter: Interpreter,
+    walk: Walk,
+    most: int,
+    devices: Devices | None = None,
+    keep_dots: bool = False,
 ) -> list[Jet | Any]:
-    """`walk(interpreter)`, with at most `most` directions in any dense term."""
+    """`walk(interpreter)`, with at most `most` directions in any dense term. With `keep_dots`,
+    a backward pass stores the products' results, and computes only the rest again."""
     directions, rules = interpreter.directions, interpreter.rules
     sharing = devices.count if devices else 1
     grain = directions.metric.grain if directions.metric else 1
@@ -76,9 +81,11 @@ def in_windows(
     stacked = [j for _, j, _ in outputs if j]
     constants = [value.constant for value in traced]
 
+    policy = jax.checkpoint_policies.dots_saveable if keep_dots else None
+
     def share(position: Array | int, constants: Sequence[Array]) -> list[Share]:
         starts = (np.arange(steps, dtype=np.int32) + position * steps) * size
-        env = _run(graph, dict(zip(traced, constants, strict=True)), starts, stacked)
+        env = _run(graph, dict(zip(traced, constants, strict=True)), starts, stacked, policy)
         return [
             (env[y], j and env[j, "stacked"].reshape(steps * size, *y.shape), lap and env[lap])
             for y, j, lap in outputs
@@ -105,7 +112,7 @@ def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> lis
 
 
 def _run(
-    graph: Graph, env: dict[Any, Any], starts: Any, stacked: Sequence[Value]
+    graph: Graph, env: dict[Any, Any], starts: Any, stacked: Sequence[Value], policy: Any
 ) -> dict[Any, Any]:
     """The graph's outputs; for those in `stacked`, all windows' under `(value, "stacked")`."""
     varying = downstream(graph.nodes, graph.inputs)
@@ -139,7 +146,8 @@ def _run(
     made = [value for node in ahead for value in node.outputs]
     env = env | dict(zip(made, replay(ahead, env, made), strict=True))
 
-    @partial(jax.checkpoint, prevent_cse=False)  # Or `grad` would store every window's Jacobians.
+    # Or `grad` would store every window's Jacobians.
+    @partial(jax.checkpoint, prevent_cse=False, policy=policy)
     def window(start: Array) -> list[Any]:
         return replay(inside, env | {graph.inputs[0]: start}, averaged + each)
 

@@ -87,6 +87,10 @@ def _dense(term: Term, partners: np.ndarray, weights: Array, directions: Directi
     kept, total = {axis: axis for axis in range(1, rank)}, []
     for step, weight in zip(steps.astype(np.int32), weights, strict=True):
         slots = np.arange(directions.slots, dtype=np.int32) + (window.cut(step) if window else step)
-        data = gather(term.data, {0: along(slots, 0, rank)}, kept) if step.any() else term.data
+        data = (
+            gather(term.data, {0: slots.reshape(-1, *(1,) * (rank - 1))}, kept)
+            if step.any()
+            else term.data
+        )
         total.append(data * along(window.cut(weight) if window else weight, 0, rank))
     return replace(term, data=sum(total[1:], total[0]))

@@ -78,10 +78,13 @@ def _pair(
 ) -> Array | None:
     if a is b and spec.left == spec.right:
         growth = math.prod(a.extent) / math.prod(a.data.shape[1:])
-        late = a.scale is not None and growth >= _WORTH_NORMALISING
-        a = _normalised(a) if late else Term(a.mask, a.product())
+        grows = a.scale is not None and growth >= _WORTH_NORMALISING
+        a = _normalised(a) if grows else Term(a.mask, a.product())
         return _sum(a.weighted(directions), spec.left, a, spec.right, spec, sizes)
-    a, b = a.folded(), b.folded()
+    # One number goes into a dense term only after the few directions of an indexed one are picked.
+    picked = bool(a.mask) != bool(b.mask)
+    late = [picked and not t.mask and t.scale is not None and t.scale.size == 1 for t in (a, b)]
+    a, b = (t if waits else t.folded() for t, waits in zip((a, b), late, strict=True))
     if (not b.mask, len(b.data), b.scale is None) < (not a.mask, len(a.data), a.scale is None):
         a, b, spec = b, a, spec.swapped()  # The narrower term, or the one with a scale, is first.
     a = a.weighted(directions)

@@ -280,3 +280,16 @@ def test_by_default_symbolic_shapes_get_one_window():
 def test_by_default_sparse_programs_get_no_loop():
     jaxpr = traced(lambda x: jnp.tanh(x @ normal(3, 50)), normal(400, 3), chunk_size=None)
     assert not {"scan", "cond"} & {eqn.primitive.name for eqn in equations(jaxpr)}
+
+
+def test_training_a_small_model_repeats_no_product():
+    fn, params, walkers = models.pinn(50, 256)
+
+    def dots(**options):
+        each = jax.vmap(sparselap.laplacian(fn, argnums=1, **options), (None, 0))
+        gradient = jax.grad(lambda p: each(p, walkers.astype(np.float32)).sum())
+        program = jax.jit(gradient).lower(jax.tree.map(np.float32, params)).as_text()
+        return program.count("dot_general"), "stablehlo.while" in program
+
+    (default, loops), (repeating, _) = dots(), dots(chunk_size=12)
+    assert loops and default < repeating

@@ -128,5 +128,7 @@ def _pooling(site: Site, image: Jet) -> Jet | list[Jet | Any]:
 
 RULES: dict[str, Rule] = {
     "conv_general_dilated": _convolution,
-    **dict.fromkeys(("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _pooling),
+    "reduce_window_sum": _pooling,
+    "reduce_window_max": _pooling,
+    "reduce_window_min": _pooling,
 }
