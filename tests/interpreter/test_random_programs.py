@@ -70,7 +70,7 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
 @settings(max_examples=settings().max_examples // 2)
 @given(
     st.lists(steps, min_size=1, max_size=3),
-    st.tuples(st.sampled_from(["pairs", "pairs", "masked", "softmax"]), *step_parts),
+    st.tuples(st.sampled_from(["pairs", "pairs", "masked", "scalar"]), *step_parts),
     st.sampled_from([(4, 3), (5,), (2, 2, 2)]),
     st.sampled_from(["auto", "auto", 1.0, 0]),
     st.sampled_from([WHOLE, WHOLE, 3]),
