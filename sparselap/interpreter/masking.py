@@ -7,13 +7,15 @@ where it is locally constant, and is None if that is known of no element.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sparselap.interpreter import compat
 from sparselap.interpreter.graph import (
     Graph,
     Node,
@@ -49,7 +51,9 @@ _MOVES = frozenset(
 )
 _SELECTIONS = frozenset({"clamp", "max", "min", "select_n"})
 _RULES = {"custom_jvp_call": forward, "custom_vjp_call": transposed}
-_FOLLOWED = _ELEMENTWISE | _MOVES | _SELECTIONS | {*_RULES, "remat2"}
+_FOLLOWED = (
+    _ELEMENTWISE | _MOVES | _SELECTIONS | {*_RULES, "cond", "dot_general", "remat2", "scan", "sort"}
+)
 
 
 def may_be_singular(node: Node) -> bool:
@@ -61,7 +65,10 @@ def may_be_singular(node: Node) -> bool:
             return node.params["y"] < 0
         case "abs":
             return jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
-    return node.name in SMOOTH - _REGULAR or node.name in _RULES
+        case "custom_jvp_call" | "custom_vjp_call":
+            names = set(map(compat.name, compat.equations(node.eqn)))
+            return not names <= (_FOLLOWED | {"jit"}) - (SMOOTH - _REGULAR) - {"div"}
+    return node.name in SMOOTH - _REGULAR
 
 
 def needed(graph: Graph) -> set[Node]:
@@ -111,10 +118,15 @@ def of_outputs(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> 
             for x, value in zip(args, node.inputs, strict=True)
         ]
         return [y != 0 for y in node.bind(*marks)]
-    if node.name == "remat2":
-        graph = flatten(node.params["jaxpr"], [v.inner() for v in node.inputs], node, False)
-        inner = {a: known[b] for a, b in zip(graph.inputs, node.inputs, strict=True) if b in known}
-        return _through(graph, args, inner, nested=True)
+    if node.name == "dot_general" and all(live is not None for live in lives):
+        return [
+            _any([_of_factor(node, side, known) for side in (0, 1) if node.inputs[side] in known])
+        ]
+    if node.name == "sort" and len(args) == 1 and lives[0] is not None:
+        both = jnp.asarray(args[0]), jnp.broadcast_to(lives[0], node.inputs[0].shape)
+        return [lax.sort(both, node.params["dimension"], num_keys=1)[1]]
+    if node.name in ("cond", "remat2", "scan"):
+        return _of_control_flow(node, args, known)
     if node.name in _RULES:
         return _through_rule(node, args, known)
     return [None] * len(node.outputs)
@@ -151,6 +163,67 @@ def _of_selection(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) 
     return _any([_both(known[value], here) for value, here in pairs if value in known])
 
 
+def _of_factor(node: Node, side: int, known: Mapping[Value, Live]) -> Array:
+    """Where an element of a dot reads a live one of the operand at `side`."""
+    (inner, batch), value = node.params["dimension_numbers"], node.inputs[side]
+    live, rank = (
+        jnp.broadcast_to(_both(known[value], jnp.array(True)), value.shape),
+        len(value.shape),
+    )
+    free = [axis for axis in range(rank) if axis not in (*inner[side], *batch[side])]
+    kept, shape = [*batch[side], *free], node.outputs[0].shape
+    live = live.transpose(*kept, *inner[side]).any(range(len(kept), rank))
+    first = len(shape) - len(free) if side else len(batch[side])
+    axes = (*range(len(batch[side])), *range(first, first + len(free)))
+    return lax.broadcast_in_dim(live, shape, axes)
+
+
+def _of_control_flow(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> list[Live]:
+    """For a checkpoint, a branch or a map. A carry's mask is not followed."""
+    unknown: list[Live] = [None] * len(node.outputs)
+    first = int(node.name == "cond")
+    operands, args = node.inputs[first:], list(args)
+
+    def body(jaxpr: Any) -> Graph:
+        pairs = zip(compat.opened(jaxpr)[0].invars, operands, strict=True)
+        return flatten(
+            jaxpr, [Value(var.aval, tracked=v in known) for var, v in pairs], node, False
+        )
+
+    def inside(graph: Graph, xs: Sequence[Any], lives: Sequence[Live]) -> list[Array]:
+        given = {v: live for v, live in zip(graph.inputs, lives, strict=True) if v.tracked}
+        found = zip(graph.outputs, _through(graph, xs, given, nested=True), strict=True)
+        return [jnp.broadcast_to(_both(live, jnp.array(v.tracked)), v.shape) for v, live in found]
+
+    graphs = list(map(body, node.params["branches"] if first else [node.params["jaxpr"]]))
+    lives = [known.get(value) for value in operands]
+    constant = any(is_inexact(v.aval) and not v.tracked for g in graphs for v in g.outputs)
+    selects = any(_selects(inner) for graph in graphs for inner in graph.nodes)
+    on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in args if isinstance(x, Array))
+    if not (constant or selects or any(live is not None for live in lives)) or node.eqn.effects:
+        return unknown
+    if node.name == "remat2":
+        return list(inside(graphs[0], args, lives))
+    if on_mesh or node.params.get("branches_platforms"):
+        return unknown
+    if node.name == "cond":
+        return lax.switch(args[0], [partial(inside, graph, args[1:], lives) for graph in graphs])
+    fixed, carried = compat.scan_counts(node.params)
+    if carried or fixed == len(args):
+        return unknown
+    pairs = zip(lives[fixed:], operands[fixed:], strict=True)
+    rows = [None if live is None else jnp.broadcast_to(live, v.shape) for live, v in pairs]
+    return lax.map(
+        lambda row: inside(graphs[0], args[:fixed] + row[0], lives[:fixed] + row[1]),
+        (args[fixed:], rows),
+    )
+
+
+def _selects(node: Node) -> bool:
+    selects = node.name in (*_SELECTIONS, *_RULES) or multiplies_by_a_mask(node)
+    return selects and _is_followed(node)
+
+
 def _through_rule(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> list[Live]:
     """An output is live where its tangent is, as `relu`'s rule selects it."""
     moving = [i for i, value in enumerate(node.inputs) if value in known]
@@ -171,10 +244,7 @@ def _through(
     followed = ancestors(graph.outputs, through=_is_followed)
     moving = downstream(graph.nodes, known)
     followed = [node for node in followed if node in moving and (nested or node.name not in _RULES)]
-    selects = any(
-        node.name in (*_SELECTIONS, *_RULES) or multiplies_by_a_mask(node) for node in followed
-    )
-    if not selects and all(live is None for live in known.values()):
+    if not any(map(_selects, followed)) and all(live is None for live in known.values()):
         return [None] * len(graph.outputs)
     read = [value for node in followed for value in node.inputs]
     given = dict(zip(graph.inputs, args, strict=True))

@@ -27,7 +27,12 @@ MASKS = {
     "filling gather": lambda a: a.at[np.array([0, 9])].get(mode="fill", fill_value=0),
     "empty segment": lambda a: jax.ops.segment_sum(a, np.array([0, 0, 2, 2, 2]), 3),
     "then moved and summed": lambda a: (2 * jnp.triu(a, 1).T ** 2).sum(0)[::-1],
+    "then sorted": lambda a: jnp.sort(jnp.where(KEEP, a, 0)),
+    "then in a dot": lambda a: np.ones((2, 3)) @ jnp.triu(a, 1).T,
+    "then in a batch of dots": lambda a: jnp.einsum("ij,ij->j", *[jnp.triu(a, 1)] * 2),
     "in a checkpoint": jax.checkpoint(lambda a: jnp.where(KEEP, a, 0)),
+    "in a map": lambda a: lax.map(nn.relu, a - 1),
+    "a constant branch": lambda a: lax.cond(a[0, 0] < 0, jnp.exp, jnp.zeros_like, a),
 }
 # Each is 0 at 0, where its slope or its curvature is not finite.
 SINGULAR = {

@@ -61,7 +61,7 @@ def body(node: Node) -> Graph:
 def through_jvp(site: Site, *operands: Jet) -> list[Jet | Any]:
     """Walk the node's derivative rule; where that is not sound, evaluate it on dense slots."""
     results = _by_rule(site, *operands)
-    if all(jet.live is None for jet in operands):
+    if all(jet.live is None for jet in operands) or not masking.may_be_singular(site.node):
         return results
     known = {v: jet.live for v, jet in zip(site.node.inputs, operands, strict=True) if jet.tracked}
     return list(map(_masked, results, masking.of_outputs(site.node, site.arguments, known)))
