@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 import jax
 import pytest
@@ -38,10 +39,10 @@ def _leave_nothing_behind():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """With `JAX_SCAN3=1`, a test that needs a loop ends in the refusal that says so."""
+    """With `JAX_SCAN3=1`, a test that needs a loop ends in our refusal, or in JAX's."""
     try:
         return (yield)
-    except NotImplementedError as error:
-        if os.environ.get("JAX_SCAN3") and "Turn `jax_scan3` off" in str(error):
+    except (AssertionError, NotImplementedError) as error:
+        if os.environ.get("JAX_SCAN3") and re.search("jax_scan3|Scan3|`new_ref`", str(error)):
             pytest.xfail("JAX's next scan is unsound")
         raise
