@@ -55,7 +55,8 @@ def summed(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -> J
         fitting = (other for other in kept if _worth_merging(other, term, directions))
         if partner := next(chain(crossing, fitting), None):
             kept.remove(partner)
-            pending.insert(0, _merge(directions, partner, term))
+            pair = (_rounded(partner), _rounded(term)) if cancelling else (partner, term)
+            pending.insert(0, _merge(directions, *pair))
         else:
             kept.append(term)
         if not pending and len(kept) > _MOST_TERMS:
@@ -109,6 +110,13 @@ def _cross(a: Term, b: Term) -> bool:
     shapes = (a.data.shape, b.data.shape), (a.extent, b.extent)
     differences = (np.subtract(*pair) for pair in shapes)
     return not (a.mask or b.mask) and any((d < 0).any() and (d > 0).any() for d in differences)
+
+
+def _rounded(term: Term) -> Term:
+    """With the scale multiplied in, behind a select. A fused multiply-add would round only one of
+    two equal products, and leave their difference."""
+    product = term.product()
+    return Term(term.mask, jnp.where(jnp.isfinite(product), product, np.nan))
 
 
 def _worth_merging(a: Term, b: Term, directions: Directions) -> bool:

@@ -3,7 +3,7 @@ from functools import partial
 
 import jax
 import numpy as np
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from sparselap import jacobian_sparsity, sparsity
@@ -68,6 +68,10 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
 
 
 @settings(max_examples=settings().max_examples // 2)
+# Two equal products must both be rounded before they cancel.
+@example(
+    [("unary", 0, 0, 226), ("scatter", 0, 0, 4677)], ("pairs", 0, 0, 147), (4, 3), "auto", WHOLE
+)
 @given(
     st.lists(steps, min_size=1, max_size=3),
     st.tuples(st.sampled_from(["pairs", "pairs", "masked", "scalar"]), *step_parts),
