@@ -155,8 +155,8 @@ def _separate(a: Term, b: Term) -> tuple[Term, Term]:
         return a, b
     slots = shrink(matches.slots())
     shared = Matches(a.mask.index, b.mask.index, a.mask.count).counts > 0
-    data = b.product()
+    first, data = (t.data if t.scale is None else _rounded(t).data for t in (a, b))
     return (
-        Term(a.mask, a.product() + take_slots(data, slots)),
+        Term(a.mask, first + take_slots(data, slots)),
         Term(b.mask.without(shared), keep(data, ~shared)),
     )
