@@ -70,8 +70,8 @@ def seed_of(inputs: Any, a: Any, b: Any, sigma: Any = None, gradient: bool = Fal
     else:  # Some leaves may be known all the same, as the time's is in (0, diffusivity).
         known = jax.tree.map(lambda x: np.ones(x.shape) if _is_traced(x) else x, a)
         kept = np.asarray(_per_scalar(known, inputs, "a", forms, _real)) != 0
-    kept |= every
-    metric = Metric(jnp.asarray(diagonal[kept.nonzero()]))
+    silent, kept = ~kept if every else None, kept | every
+    metric = Metric(jnp.asarray(diagonal[kept.nonzero()]), silent=silent)
     return replace(seed, index=np.where(kept, kept.cumsum() - 1, -1), metric=metric)
 
 
@@ -105,12 +105,12 @@ def _blocks(
     start at a multiple of its size, so that no window cuts one."""
     sides = [x.shape[-1] if is_matrix(p, x) else 1 for p, x in zip(parts, leaves, strict=True)]
     shifts = np.arange(max(sides))[:, None]
-    indices, partners, weights, count = [], [], [], 0
+    indices, partners, weights, silent, count = [], [], [], [], 0
     for part, x, side in zip(parts, leaves, sides, strict=True):
         if not (x.size and (every or _is_traced(part) or part.any())):
             indices.append(np.full(x.size, -1))
             continue
-        gap, own = -count % side, np.arange(x.size)
+        gap, own, given = -count % side, np.arange(x.size), part
         turned = (own + shifts) % side
         if is_matrix(part, x):
             part = jnp.broadcast_to(part / 2 + part.mT / 2, (*x.shape, side))
@@ -121,12 +121,15 @@ def _blocks(
         partner = np.where(shifts < side, indices[-1] - own % side + turned, -1)
         partners.append(np.pad(partner, [(0, 0), (gap, 0)], constant_values=-1))
         weights.append(jnp.pad(jnp.where(shifts < side, rows[own, turned], 0), [(0, 0), (gap, 0)]))
+        silent += [not (_is_traced(given) or given.any())] * (gap + x.size)
         count += gap + x.size
     index = np.concatenate(indices)
     if not count:
         return index, Metric(jnp.zeros(0))
     table = np.concatenate(partners, 1) % (count + 1)
-    return index, Metric(jnp.concatenate(weights, 1), table.astype(np.int32), math.lcm(*sides))
+    return index, Metric(
+        jnp.concatenate(weights, 1), table.astype(np.int32), math.lcm(*sides), np.array(silent)
+    )
 
 
 def seed_with_gradient(call: Call, weights: Any, a: Any, b: Any) -> Seed:
@@ -136,7 +139,7 @@ def seed_with_gradient(call: Call, weights: Any, a: Any, b: Any) -> Seed:
             None if weights is None else arguments.per_input(weights, call.inputs, "weights")
         )
     arguments.refuse_triples(call.inputs, "a coefficient")
-    if weights is not None:
+    if weights is not None or call.weights:
         raise arguments.error(
             ValueError,
             "`weights` scale the Jacobian, while with `a` or `b` it is the plain gradient. Drop "
@@ -151,13 +154,12 @@ def seed_of_masses(inputs: Any, masses: Any) -> Seed:
     arguments.refuse_triples(inputs, "`masses`")
     leaves, structure = jax.tree.flatten(inputs)
     given = arguments.per_leaf(masses, inputs, "masses")
+    given = [_number(m, "masses") if isinstance(m, list | tuple) else m for m in given]
     if not any(
         np.ndim(m) == x.ndim + 1 > 1 and np.shape(m)[-2:] == x.shape[-1:] * 2
         for m, x in zip(given, leaves, strict=True)
     ):
         arguments.check_masses(masses)
-        if isinstance(masses, float) and masses == 1:
-            return Seed()
         return Seed([mass**-0.5 for mass in arguments.per_input(masses, inputs, "masses")])
     inverses = []
     for part, x in zip(map(partial(_real, name="masses"), given), leaves, strict=True):

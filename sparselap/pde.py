@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal
 
 import jax
@@ -128,14 +129,19 @@ def divergence(
         pairs, aux = replace(call, fn=beside_input).propagate(
             options, adapt=lambda interpreter: replace(interpreter, second_order=False)
         )
-        return sum(_trace(*pair) for pair in pairs), aux
+        firsts = accumulate((x.value.size for _, x in pairs), initial=0)
+        return sum(_trace(*pair, first) for pair, first in zip(pairs, firsts, strict=False)), aux
 
     return transform("divergence", compute, f, argnums, has_aux)
 
 
-def _trace(y: Jet | Array, x: Jet) -> Array:
-    """The input's Jacobian is the identity, so the sum over directions picks the diagonal."""
+def _trace(y: Jet | Array, x: Jet, first: int) -> Array:
+    """The input's Jacobian is the identity, so the sum over directions picks the diagonal.
+    Its directions start at `first`."""
     dtype = jnp.result_type(value_of(y), x.value)
+    if isinstance(y, Jet) and sparsity.is_dense(x.jacobian):  # Its zeros would meet infinities.
+        size = x.value.size
+        return jnp.trace(sparsity.densify(y.jacobian)[first : first + size].reshape(size, size))
     if isinstance(y, Jet):
         diagonal = sparsity.inner(y.astype(dtype).jacobian, x.astype(dtype).jacobian)
         if diagonal is not None:

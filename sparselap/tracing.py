@@ -32,6 +32,7 @@ RULES = RuleSet(
 )
 _WITH_OFFERS = replace(RULES, patterns=(attention.match, *RULES.patterns))
 SCOPE = "sparselap.transform"  # Of every equation that a transform makes.
+_WEIGHTED = ("forward_laplacian", "laplacian")  # These take a marked input's weights.
 _MOST_BYTES = 1e12  # No device holds one array of this size.
 
 
@@ -56,8 +57,8 @@ class Call:
         argnums: arguments.Argnums,
         has_aux: bool,
     ) -> "Call":
-        if any(map(is_marked, jax.tree.leaves((args, kwargs), is_marked))):
-            return cls._of_marked(name, f, (args, kwargs), argnums, has_aux)
+        if any(map(is_marked, jax.tree.leaves(args, is_marked))):
+            return cls._of_marked(name, partial(f, **kwargs), args, argnums, has_aux)
         seeded = any(map(is_triple, jax.tree.leaves(args, is_triple)))
         chosen = arguments.positions(
             argnums, len(args), name, seeded or name == "forward_laplacian"
@@ -106,13 +107,18 @@ class Call:
             )
 
         def unmarked(*xs: Array) -> Any:
-            args, kwargs = jax.tree.unflatten(structure, replaced(leaves, marks, xs))
-            return f(*args, **kwargs)
+            return f(*jax.tree.unflatten(structure, replaced(leaves, marks, xs)))
 
         chosen = range(len(marks)) if len(marks) > 1 else 0
         call = cls.of(name, unmarked, [mark.x for mark in marks.values()], {}, chosen, has_aux)
         if all(mark.weights is None for mark in marks.values()):
             return call
+        if name not in _WEIGHTED:
+            raise arguments.error(
+                TypeError,
+                f"the marked input has `weights`, which {name} does not take. Drop them, or use "
+                "`forward_laplacian`.",
+            )
         ones = (jnp.ones((), m.dtype) if m.weights is None else m.weights for m in marks.values())
         return replace(call, weights=list(ones))
 
@@ -127,8 +133,8 @@ class Call:
             if any(x is not None for x in vars(seed).values()):
                 raise arguments.error(
                     TypeError,
-                    "the marked input has `weights`, but this transform weights the directions "
-                    "itself. Put them into its masses, weights or coefficients instead.",
+                    "both the marked input and the transform have `weights`. Multiply the two, and "
+                    "pass them once.",
                 )
             seed = Seed(self.weights)
         if seed.metric and seed.metric.is_full:

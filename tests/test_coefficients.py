@@ -212,3 +212,29 @@ def test_the_divergence_of_a_pair_field_is_cheap():
     x = normal(64, 3)
     ours = total_flops(sparselap.divergence(pair_field, chunk_size=WHOLE), x)
     assert 10 * ours <= total_flops(jax.jacfwd(pair_field), x)
+
+
+@pytest.mark.parametrize("determinant", [jnp.linalg.det, lambda a: jnp.linalg.slogdet(a)[1]])
+def test_a_block_that_couples_the_rows_of_a_determinant(determinant):
+    def fn(x):
+        return determinant(jnp.sin(x.reshape(4, 1) * np.arange(1.0, 5) + 1))
+
+    assert_close(jax.jit(sparselap.second_order(fn, A[:2]))(X[:2]), contracted(fn, X[:2], A[:2]))
+
+
+@pytest.mark.parametrize("space", [1, np.eye(2)])
+def test_a_zero_coefficient_hides_an_infinite_curvature(space):
+    out = sparselap.forward_laplacian(lambda t, x: t**1.5 + (x**3).sum(), a=(0, space))
+    assert_close(out(0.0, np.ones(2)).laplacian, 12.0)
+
+
+def test_a_divergence_ignores_what_is_off_the_diagonal():
+    def field(x):
+        return jnp.stack([x[0] + jnp.sqrt(x[1]), x[1]])
+
+    assert [sparselap.divergence(field, t)(np.array([1.0, 0])) for t in ("auto", 1.0)] == [2, 2]
+
+
+def test_traced_masses_in_a_list():
+    energy = jax.jit(lambda m: sparselap.kinetic_energy(lambda x: x.sum(), [m, 2 * m])(X[0]))
+    assert_close(energy(1.0), -0.75)

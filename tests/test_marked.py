@@ -55,5 +55,5 @@ def test_it_keeps_the_sparsity_and_suits_the_other_transforms():
 def test_two_ways_of_choosing_or_weighting_are_refused():
     with pytest.raises(TypeError, match=r"test_marked.py:\d+: .*one way only"):
         forward_laplacian(closed, argnums=0)(make_laplacian_input(R))
-    with pytest.raises(TypeError, match="weights the directions"):
+    with pytest.raises(TypeError, match="kinetic_energy does not take"):
         sparselap.kinetic_energy(closed, 2.0)(make_laplacian_input(R, weights=2.0))

@@ -69,6 +69,7 @@ class Metric:
     a: Array
     partners: np.ndarray | None = None
     grain: int = 1  # No block crosses a multiple of it.
+    silent: np.ndarray | None = None  # The directions whose weights are known to be zero.
 
     @property
     def is_full(self) -> bool:

@@ -12,7 +12,7 @@ from jax import Array
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.entries import Entries
-from sparselap.sparsity.masks import Mask, cover, fold, repeats
+from sparselap.sparsity.masks import Mask, cover, fold, repeats, union
 from sparselap.sparsity.slots import expand, keep
 from sparselap.sparsity.terms import Term
 
@@ -151,4 +151,9 @@ def is_local(jacobian: Jacobian, axis: int, across: int) -> bool:
     index = cover(masks, [across]).index
     if index.shape[axis + 1] < jacobian.shape[axis]:
         return False
-    return not repeats(fold(index, [axis]), jacobian.directions.count)
+    count, metric = jacobian.directions.count, jacobian.directions.metric
+    if metric and metric.partners is not None:  # The directions of one block count as one.
+        index = union([np.append(metric.partners.min(0), count)[index]], count)
+        if index.shape[axis + 1] < jacobian.shape[axis]:
+            return False
+    return not repeats(fold(index, [axis]), count)

@@ -18,7 +18,7 @@ from jax import Array
 from sparselap.sparsity import hubs, listing
 from sparselap.sparsity.blocks import mixed
 from sparselap.sparsity.bundle import Bundle
-from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.directions import Directions, Metric
 from sparselap.sparsity.entries import Entries
 from sparselap.sparsity.hubs import resized
 from sparselap.sparsity.jacobian import Jacobian, Shape, from_dense
@@ -87,10 +87,12 @@ def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
     return hubs.reshape(unlisted(jacobian), shape)
 
 
-def _places(chosen: Any, size: int) -> np.ndarray:
+def _only(entries: Entries, chosen: np.ndarray, size: int) -> Entries:
+    """The rows `chosen` out of `size`. The others are cleared, or `grad` would meet their NaNs."""
     places = np.full(size, -1)
     places[chosen] = np.arange(len(chosen))
-    return places
+    entries, rank = entries.moved(places), len(entries.data.shape)
+    return replace(entries, data=hubs.select(entries.data, entries.live(rank)))
 
 
 def cut(jacobian: Jacobian, ranges: Mapping[int, range]) -> Jacobian:
@@ -98,7 +100,7 @@ def cut(jacobian: Jacobian, ranges: Mapping[int, range]) -> Jacobian:
     if not (entries := jacobian._entries):
         return terms
     if (axis := entries.axis) in ranges:
-        entries = entries.moved(_places(np.array(ranges[axis], int), jacobian.shape[axis]))
+        entries = _only(entries, np.array(ranges[axis], int), jacobian.shape[axis])
     data = hubs.cut(entries.data, {a: span for a, span in ranges.items() if a != axis})
     return attached(terms, replace(entries, data=data))
 
@@ -143,7 +145,7 @@ def _taken(
             isinstance(at, np.ndarray) and 1 < len(np.unique(at)) == max(at.shape) == at.size
         ):
             return None
-        entries = entries.moved(_places(at.ravel(), jacobian.shape[axis]))
+        entries = _only(entries, at.ravel(), jacobian.shape[axis])
         to = int(np.argmax(at.shape))
         axes = [kept.get(a, to) for a in range(len(jacobian.shape))]
         data = hubs.broadcast(entries.data, resized(shape, to, len(entries)), axes)
@@ -258,7 +260,9 @@ def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jac
 def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> Array | None:
     labels = tuple(range(len(left.shape)))
     spec = form or Contraction(labels, labels, labels)
-    if (metric := left.directions.metric) and metric.partners is not None:
+    if (metric := left.directions.metric) and any(_is_silent(x, metric) for x in (left, right)):
+        return None
+    if metric and metric.partners is not None:
         left, right = (under(x, replace(x.directions, metric=None)) for x in (left, right))
         if width(left) <= width(right):
             left = mixed(left, metric)
@@ -270,6 +274,14 @@ def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> A
         return listed_inner(left, right, spec)
     first = terms_of(left)
     return hubs.inner(first, first if left is right else terms_of(right), spec)
+
+
+def _is_silent(jacobian: Jacobian, metric: Metric) -> bool:
+    """Whether all its directions have a weight that is known to be zero."""
+    if metric.silent is None or jacobian._hubs or jacobian._entries:
+        return False
+    silent, terms = np.append(metric.silent, True), jacobian._terms
+    return all(t.mask and not t.has_aliases and silent[t.mask.index].all() for t in terms)
 
 
 def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Sequence[int]]) -> Bundle:

@@ -102,15 +102,23 @@ def network(steps, end, mode="drop"):
     return fn
 
 
+def traced(fn, edges):
+    return lambda x: fn(x, *(edges + jnp.isnan(x).any()))
+
+
+def right(fn, x, edges, chunk_size=WHOLE):
+    assert_agrees(traced(fn, np.asarray(edges)), x, thresholds=["auto"], chunk_size=chunk_size)
+
+
 @pytest.mark.parametrize("name", STEPS)
 def test_each_step_after_a_sum(name):
-    agrees(network([name], "rows"), normal(N, 2), edge_list(N, N), "auto", WHOLE)
+    right(network([name], "rows"), normal(N, 2), edge_list(N, N))
 
 
 @pytest.mark.parametrize("name", ENDS)
 @pytest.mark.parametrize("chunk_size", [WHOLE, 7])
 def test_each_end(name, chunk_size):
-    agrees(network(["spins"], name), normal(N, 2), edge_list(N, N), "auto", chunk_size)
+    right(network(["spins"], name), normal(N, 2), edge_list(N, N), chunk_size)
 
 
 @settings(max_examples=settings().max_examples // 4)
@@ -125,10 +133,6 @@ def test_each_end(name, chunk_size):
 def test_random_networks(steps, end, mode, count, threshold, chunk_size):
     edges = edge_list(N, count, len(steps))
     agrees(network(steps, end, mode), normal(N, 2), edges, threshold, chunk_size)
-
-
-def traced(fn, edges):
-    return lambda x: fn(x, *(edges + jnp.isnan(x).any()))
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -207,6 +211,35 @@ def test_what_an_edge_reads_from_its_receiver_needs_no_entry(mode):
     def fn(x, i, j):
         return jnp.tanh(jax.ops.segment_sum(jnp.sin(x[i] * x[j]).sum(1), i, len(x), mode=mode))
 
-    agrees(fn, normal(N, 2), edge_list(N, N), "auto", WHOLE)
-    report = sparselap.explain(fn, normal(100, 2), *edge_list(100, 300), argnums=0)
+    right(fn, normal(N, 2), edge_list(N, N))
+    report = sparselap.explain(fn, normal(100, 2), *np.int32(edge_list(100, 300)), argnums=0)
     assert report.rows[-1].width == {"drop": 2 + 2 * 3, "clip": 4 * 3}[mode]
+
+
+def test_padding_that_is_sliced_off_spoils_no_gradient():
+    edges = np.array([[0, 1, 2, 3, N, N], [1, 2, 5, 7, N, N]])
+
+    def fn(w, r, i, j):
+        distance = jnp.sqrt(((r[i] - r[j]) ** 2).sum(-1, keepdims=True))
+        return jnp.tanh(
+            jax.ops.segment_sum(jnp.exp(-distance * np.arange(1, 3)), i, N + 1)[:-1] @ w
+        ).sum()
+
+    def gradient(threshold):
+        return jax.jit(jax.grad(sparselap.laplacian(fn, threshold, argnums=1)))(
+            normal(2, 2), normal(N, 2), *edges
+        )
+
+    assert_close(gradient("auto"), gradient(0))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda i: i.astype(np.int32),
+        lambda i: jax.lax.broadcast_in_dim(i, (2, 2, 1), (1, 0))[..., 0],
+    ],
+)
+def test_indices_that_only_look_alike(other):
+    i = np.array([[0, 5], [7, np.iinfo(np.int64).max]])
+    right(lambda r, i: jnp.sin(r[i] + r[other(i)]), normal(30), [i])

@@ -80,6 +80,7 @@ def test_random_pooling(slides, kind, threshold, chunk_size):
         return jnp.tanh(pooled)
 
     assume(jax.eval_shape(fn, normal(*sizes)).size)
+    assume(max(steps[0]) > 1)  # XLA can abort on a padded window of one element.
     assert_agrees(fn, normal(*sizes), thresholds=[threshold], chunk_size=chunk_size)
 
 

@@ -70,7 +70,7 @@ def coordinate_names(
 ) -> dict[int, Hashable]:
     """For each axis of the operand. Coordinates with equal names are equal at run time. With
     `wrap`, they are the names that `array[indices]` would give."""
-    source, added = _unwrapped(_unshaped(indices)) if indices.shape[-1] == 1 else (indices, None)
+    source, added = _unwrapped(indices) if indices.shape[-1] == 1 else (indices, None)
     expression = _expression(source)
     return {
         axis: (expression, size if wrap and added is None else added, windows.role(axis))
@@ -78,19 +78,22 @@ def coordinate_names(
     }
 
 
-def _unshaped(value: Value) -> Value:
-    """The same integers in the same order, before they got their shape and type."""
-    if node := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "reshape"):
-        before, sizes = node.inputs[0], (math.prod(x.shape) for x in (value, node.inputs[0]))
-        wide = all(x.dtype.kind == "i" and x.dtype.itemsize >= 4 for x in (value, before))
-        if wide and len(set(sizes)) == 1 and node.params.get("dimensions") is None:
-            return _unshaped(before)
-    return value
+def _unshaped(value: Value, narrowed: bool = False) -> Value:
+    """The same integers in the same order, before they got their shape and type. JAX narrows an
+    index after it has wrapped it, for a gather and a scatter alike."""
+    if not (node := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "reshape")):
+        return value
+    before, axes = node.inputs[0], list(node.params.get("broadcast_dimensions", ()))
+    signed = before.dtype.kind == value.dtype.kind == "i"
+    exact = signed and value.dtype.itemsize >= (4 if narrowed else before.dtype.itemsize)
+    ordered = axes == sorted(axes) and node.params.get("dimensions") is None
+    whole = math.prod(before.shape) == math.prod(value.shape)
+    return _unshaped(before, narrowed) if exact and ordered and whole else value
 
 
 def _unwrapped(value: Value) -> tuple[Value, int | None]:
     """`i` and `n`, if `value` is where(i < 0, i + n, i)."""
-    if (node := value.made_by("select_n")) and len(node.inputs) == 3:
+    if (node := _unshaped(value, narrowed=True).made_by("select_n")) and len(node.inputs) == 3:
         test, plain, total = (
             node.inputs[0].made_by("lt"),
             node.inputs[1],
@@ -100,7 +103,7 @@ def _unwrapped(value: Value) -> tuple[Value, int | None]:
             zero, added = (static_value(x.inputs[1]) for x in (test, total))
             if zero is not None and added is not None and not (zero.any() or added.shape):
                 return _unshaped(plain), int(added)
-    return value, None
+    return _unshaped(value), None
 
 
 def _expression(value: Value, depth: int = 0) -> Hashable:
