@@ -94,9 +94,8 @@ def test_attributes_of_folx_point_to_their_replacements():
     with pytest.raises(AttributeError, match=r"test_operators.py:\d+: .*custom_laplacian"):
         sparselap.register_function("f", None)
     out = sparselap.forward_laplacian(jnp.sin)(X)
-    for read in (lambda: out.jacobian.data, lambda: out.dense_jacobian):
-        with pytest.raises(AttributeError, match="dense_array"):
-            read()
+    with pytest.raises(AttributeError, match="dense_array"):
+        _ = out.jacobian.data
     assert not hasattr(sparselap, "register_function") and not hasattr(sparselap, "misspelt")
 
 

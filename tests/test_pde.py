@@ -311,8 +311,7 @@ def test_sigma_may_be_like_the_inputs():
     assert_close(jax.jit(generator)(0.5, x), want)
     with pytest.raises(ValueError, match=r"test_pde.py:\d+.*Pass \(2,\) for that input, or 0"):
         second_order(f, sigma=(1, sigma), argnums=(0, 1))(0.5, x)
-    with pytest.raises(ValueError, match=r"test_pde.py:\d+.*together.*\(4, 4\)"):
-        second_order(f, a=(0, sigma @ sigma.T), argnums=(0, 1))(0.5, x)
+    assert_close(second_order(f, a=(0, sigma @ sigma.T), b=(1, 0), argnums=(0, 1))(0.5, x), want)
 
 
 @pytest.mark.core
@@ -329,7 +328,7 @@ def test_sigma_may_be_like_the_inputs():
         ({"a": 1, "axis_name": ("d", "d")}, "different names"),
         ({"a": "one"}, "no array of numbers"),
         ({"b": A}, r"`b` has shape \(12, 12\)"),
-        ({"b": 1j * B}, "`b` is complex.*apply it once"),
+        ({"a": 1j}, "`a` is complex.*apply it once"),
         ({"c": B}, r"`c` has shape \(12,\).*output's shape \(\)"),
         ({"sigma": SIGMA.T}, r"`sigma` has shape \(2, 12\).*\(12, r\)"),
         ({"sigma": B}, r"`sigma` has shape \(12,\)"),

@@ -12,7 +12,7 @@ from sparselap.kernels.rows import WIDEST, Roles, Space, Sum
 def weights_side(node: Node, slots: int) -> int | None:
     """If `node` is a dot of a dense Jacobian with a matrix, which operand the matrix is.
 
-    A Jacobian is known by the size of its first axis. Any other array of that shape is only a
+    A Jacobian is known by an axis of the size `slots`. Any other array of that shape is only a
     poor choice for a region, never a wrong one.
     """
     if node.name != "dot_general":
@@ -21,15 +21,23 @@ def weights_side(node: Node, slots: int) -> int | None:
     if not all(isinstance(n, int) for n in sizes) or slots < 2:
         return None
     for data in sorted(range(2), key=lambda i: -math.prod(node.inputs[i].shape)):
-        if 0 in _free(node, data) and node.inputs[data].shape[0] == slots:
+        if _directions_axis(node, data, slots) is not None:
             columns = math.prod(node.inputs[1 - data].shape[a] for a in _free(node, 1 - data))
             return 1 - data if columns > 1 else None
     return None
 
 
-def of_dot(node: Node, side: int) -> tuple[Space, Roles]:
+def _directions_axis(node: Node, side: int, slots: int) -> int | None:
+    """It is the first axis, except in a batch of dots."""
+    batched = bool(node.params["dimension_numbers"][1][0])
+    axes = (a for a in _free(node, side) if batched or a == 0)
+    return next((a for a in axes if node.inputs[side].shape[a] == slots), None)
+
+
+def of_dot(node: Node, side: int, slots: int) -> tuple[Space, Roles]:
     batch = "r" * len(node.params["dimension_numbers"][1][0])
-    parts = ["d" + "r" * (len(_free(node, 1 - side)) - 1), "f" * len(_free(node, side))]
+    axis = _directions_axis(node, 1 - side, slots)
+    parts = ["".join("rd"[a == axis] for a in _free(node, 1 - side)), "f" * len(_free(node, side))]
     shape = node.outputs[0].shape
     roles = _tidy(batch + "".join(parts if side else parts[::-1]), shape)
     return _space(shape, roles), roles

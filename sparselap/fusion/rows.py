@@ -49,7 +49,7 @@ def find(
             decline(node, f"kernels take float32, not {min(other)}")
             growth.skip(node)
         elif all(map(formulas.fits, (*node.inputs, *node.outputs))):
-            growth.start(node, side)
+            growth.start(node, side, slots)
         else:
             decline(node, "an array is empty, or has over 2³¹ elements for one walker")
             growth.skip(node)
@@ -68,8 +68,8 @@ class _Growth:
     def skip(self, node: Node) -> None:
         self._behind |= dict.fromkeys(node.outputs, self._nearest(node.inputs))
 
-    def start(self, node: Node, side: int) -> None:
-        space, roles = axes.of_dot(node, side)
+    def start(self, node: Node, side: int, slots: int) -> None:
+        space, roles = axes.of_dot(node, side, slots)
         self.regions.append(region := Rows(space, is_precise(node), [], {node: side}, {}))
         self._add(region, node, roles, node.inputs)
 

@@ -12,12 +12,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import triton
 from jax import Array
 from jax.extend.backend import backends
 from triton.runtime.cache import get_cache_manager
@@ -112,7 +112,7 @@ def _remembered(candidate: Candidate, device: Any, capability: int, walkers: int
     walkers = min(walkers, max(2, _BYTES // each))
     # Processes must all compile one program, so they cannot each go by their own clock.
     timed = jax.process_count() == 1
-    versions = _VERSION, jax.__version__, triton.__version__, device.device_kind
+    versions = _VERSION, version("jax"), version("triton"), device.device_kind
     facts = versions, candidate.source, candidate.mapped, candidate.identity, walkers, timed
     with cache_folder():
         cache = get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())

@@ -55,8 +55,7 @@ def summed(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -> J
         fitting = (other for other in kept if _worth_merging(other, term, directions))
         if partner := next(chain(crossing, fitting), None):
             kept.remove(partner)
-            pair = (_rounded(partner), _rounded(term)) if cancelling else (partner, term)
-            pending.insert(0, _merge(directions, *pair))
+            pending.insert(0, _merged_pair(directions, partner, term, cancelling))
         else:
             kept.append(term)
         if not pending and len(kept) > _MOST_TERMS:
@@ -64,7 +63,7 @@ def summed(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -> J
                 combinations(kept, 2), key=lambda pair: _growth(pair[0], pair[1], directions)
             )
             kept = [other for other in kept if other not in pair]
-            pending.append(_merge(directions, *pair))
+            pending.append(_merged_pair(directions, *pair, cancelling))
     if directions.crowded([term.mask.width for term in kept if term.mask and term.mask.axes]):
         return made_dense(replace(like, _terms=tuple(kept)))
     for i, j in combinations(range(len(kept)), 2):
@@ -108,8 +107,7 @@ def _cross(a: Term, b: Term) -> bool:
     nothing: it varies along fewer axes than the logits do, and along no others.
     """
     shapes = (a.data.shape, b.data.shape), (a.extent, b.extent)
-    differences = (np.subtract(*pair) for pair in shapes)
-    return not (a.mask or b.mask) and any((d < 0).any() and (d > 0).any() for d in differences)
+    return not (a.mask or b.mask) and any(_extents_cross(*pair) for pair in shapes)
 
 
 def _rounded(term: Term) -> Term:
@@ -117,6 +115,20 @@ def _rounded(term: Term) -> Term:
     two equal products, and leave their difference."""
     product = term.product()
     return Term(term.mask, jnp.where(jnp.isfinite(product), product, np.nan))
+
+
+def _merged_pair(directions: Directions, a: Term, b: Term, cancelling: bool) -> Term:
+    """Terms that cross may cancel where they meet, as on the diagonal of x[:, None] - x."""
+    if cancelling:
+        a, b = _rounded(a), _rounded(b)
+    elif a.mask and b.mask and _extents_cross(a.extent, b.extent):
+        a, b = (term if term.scale is None else _rounded(term) for term in (a, b))
+    return _merge(directions, a, b)
+
+
+def _extents_cross(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    difference = np.subtract(a, b)
+    return bool((difference < 0).any() and (difference > 0).any())
 
 
 def _worth_merging(a: Term, b: Term, directions: Directions) -> bool:

@@ -68,7 +68,8 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
 
 
 @settings(max_examples=settings().max_examples // 2)
-# Two equal products must both be rounded before they cancel.
+# Two equal products must cancel, however each is rounded.
+@example([("dot", 0, 0, 1)], ("pairs", 0, 0, 162), (4, 3), "auto", WHOLE)
 @example(
     [("unary", 0, 0, 226), ("scatter", 0, 0, 4677)], ("pairs", 0, 0, 147), (4, 3), "auto", WHOLE
 )

@@ -148,7 +148,7 @@ OPERATORS = {
     "sigma": (partial(sparselap.second_order, sigma=matrix(5, 3)), ALL),
     "signed": (partial(sparselap.second_order, a=matrix(5)), {"rows"}),
     "matrix": (partial(sparselap.second_order, a=matrix(5, 5)), {"rows"}),
-    "hessian_diagonal": (sparselap.hessian_diagonal, {"rows"}),
+    "hessian_diagonal": (sparselap.hessian_diagonal, ALL),
     "stochastic": (
         lambda f, **kw: sparselap.stochastic_laplacian(f, 3, jax.random.key(0), **kw),
         ALL,
