@@ -130,7 +130,8 @@ def divergence(
             options, adapt=lambda interpreter: replace(interpreter, second_order=False)
         )
         firsts = accumulate((x.value.size for _, x in pairs), initial=0)
-        return sum(_trace(*pair, first) for pair, first in zip(pairs, firsts, strict=False)), aux
+        traces = [_trace(y, x, first) for (y, x), first in zip(pairs, firsts, strict=False)]
+        return sum(traces), aux
 
     return transform("divergence", compute, f, argnums, has_aux)
 

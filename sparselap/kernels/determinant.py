@@ -30,7 +30,15 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
         with writer.loop(inner):
             across, down = writer.along(inner, 1), writer.along(inner, 0)
             left = writer.filled(writer.read(jacobian, (d, b, i, across)), i, across)
-            writer.dot(left, writer.read_weights(g, (b, down, j), down), m, rows, columns, inner)
+            writer.dot(
+                left,
+                writer.read_weights(g, (b, down, j), down),
+                m,
+                rows,
+                columns,
+                inner,
+                lean=side > 64,
+            )
             along_v = writer.cleared(writer.read(v, (b, across)), across)
             writer.line(f"{u} += tl.sum({left} * {along_v}, 1, keep_dims=True)")
         terms = writer.cleared(f"({scale} * {m} + 2 * {u} * {w_j}) * tl.trans({m})", i, j)

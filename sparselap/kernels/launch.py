@@ -71,11 +71,14 @@ class Launch(NamedTuple):
         types = [jax.ShapeDtypeStruct((*walkers, n), np.float32) for n in source.written(tiling)]
         if built is None:
 
-            def run(*arrays: Any) -> list[np.ndarray]:
+            # In one array, since JAX 0.7 cannot return several from a callback inside `shard_map`.
+            def run(*arrays: Any) -> np.ndarray:
                 outputs = interpret(source, tiling, mapped, count, arrays)
-                return [y.reshape(*walkers, -1) for y in outputs]
+                return np.concatenate(outputs, 1).reshape(*walkers, -1)
 
-            return jax.pure_callback(run, types, *arrays)
+            sizes = source.written(tiling)
+            joined = jax.ShapeDtypeStruct((*walkers, sum(sizes)), np.float32)
+            return list(lax.split(jax.pure_callback(run, joined, *arrays), sizes, len(walkers)))
         programs = count * tiling.steps(*source.grid)
         cost = "_".join(str(int(x)) for x in source.cost(tiling, mapped, count))
         call = opaque(built, tiling.warps, programs, len(source.arrays))

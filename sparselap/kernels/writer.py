@@ -150,9 +150,18 @@ class Writer:
         of squares, so it is rounded to nearest first."""
         return tile if self.precise else self.let(f"to_tf32({tile})")
 
-    def dot(self, a: str, b: str, onto: str, *sides: Axis) -> None:
-        precision = "tf32x3" if self.precise else "tf32"
-        self.line(f'{onto} = tl.dot({a}, {b}, {onto}, input_precision="{precision}")')
+    def dot(self, a: str, b: str, onto: str, *sides: Axis, lean: bool = False) -> None:
+        """Triton's own precise dot needs a second accumulator, and a `lean` one does not."""
+        pairs, precision = [(a, b)], "tf32x3" if self.precise and not lean else "tf32"
+        if self.precise and lean:
+            high, other = (self.let(f"to_tf32({x})") for x in (a, b))
+            pairs = [
+                (f"to_tf32({a} - {high})", other),
+                (high, f"to_tf32({b} - {other})"),
+                (high, other),
+            ]
+        for x, y in pairs:
+            self.line(f'{onto} = tl.dot({x}, {y}, {onto}, input_precision="{precision}")')
         self._dots.append(Dot(sides, tuple(axis for axis in self._open if axis not in sides)))
 
     def store(
