@@ -118,6 +118,8 @@ def _as_suits_the_platform(interpreter: Interpreter, walk: Walk, walkers: int) -
         return whole()
     size = max(_FEWEST_DIRECTIONS, directions.count * _CACHE // (walkers * largest))
 
+    # A window may be a quarter smaller, if the last one then has fewer empty directions.
+    size = min(range(size, size - size // 4 - 1, -1), key=lambda n: -directions.count % n)
     small = walkers * sum(sizes) <= _KEPT
 
     def densified(y: Jet | Any) -> Jet | Any:

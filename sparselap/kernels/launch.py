@@ -70,7 +70,6 @@ class Launch(NamedTuple):
         count = math.prod(walkers)
         types = [jax.ShapeDtypeStruct((*walkers, n), np.float32) for n in source.written(tiling)]
         if built is None:
-
             # In one array, since JAX 0.7 cannot return several from a callback inside `shard_map`.
             def run(*arrays: Any) -> np.ndarray:
                 outputs = interpret(source, tiling, mapped, count, arrays)
