@@ -14,10 +14,9 @@ from sparselap.sparsity import hubs, listing
 from sparselap.sparsity.addition import summed
 from sparselap.sparsity.aliases import Aliases
 from sparselap.sparsity.directions import Directions, Metric
-from sparselap.sparsity.entries import along
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Mask
-from sparselap.sparsity.slots import gather, keep
+from sparselap.sparsity.slots import gather, keep, laid_along
 from sparselap.sparsity.terms import Term
 
 
@@ -36,7 +35,7 @@ def mixed(jacobian: Jacobian, metric: Metric) -> Jacobian:
         replace(
             entries,
             directions=jnp.asarray(partner)[held],
-            data=hubs.scale(entries.data, along(weight[held], axis, rank)),
+            data=hubs.scale(entries.data, laid_along(weight[held], axis, rank)),
             origin=object(),
         )
         for partner, weight in zip(partners, weights, strict=True)
@@ -87,10 +86,6 @@ def _dense(term: Term, partners: np.ndarray, weights: Array, directions: Directi
     kept, total = {axis: axis for axis in range(1, rank)}, []
     for step, weight in zip(steps.astype(np.int32), weights, strict=True):
         slots = np.arange(directions.slots, dtype=np.int32) + (window.cut(step) if window else step)
-        data = (
-            gather(term.data, {0: slots.reshape(-1, *(1,) * (rank - 1))}, kept)
-            if step.any()
-            else term.data
-        )
-        total.append(data * along(window.cut(weight) if window else weight, 0, rank))
+        data = gather(term.data, {0: laid_along(slots, 0, rank)}, kept) if step.any() else term.data
+        total.append(data * laid_along(window.cut(weight) if window else weight, 0, rank))
     return replace(term, data=sum(total[1:], total[0]))

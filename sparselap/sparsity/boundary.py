@@ -9,7 +9,7 @@ from jax import Array
 
 from sparselap.sparsity.hubs import parts
 from sparselap.sparsity.jacobian import Jacobian, from_dense, pack
-from sparselap.sparsity.masks import Mask, Matches, cover
+from sparselap.sparsity.masks import Mask, cover
 from sparselap.sparsity.operations import whole
 from sparselap.sparsity.slots import spread
 from sparselap.sparsity.terms import Term
@@ -39,7 +39,7 @@ class Layout:
         masks = [term.mask for term in jacobian._terms if term.mask and not term.has_aliases]
         if len(masks) < len(jacobian._terms):  # An alias may mean another direction in each step.
             return self.dense()
-        if self._mask and all(_covers(self._mask, mask) for mask in masks):
+        if self._mask and all(self._mask.covers(mask) for mask in masks):
             return self
         mask = cover([*masks, self._mask] if self._mask else masks)
         return (
@@ -60,10 +60,6 @@ class Layout:
         mask = self._mask and Mask(self._mask.index[:, None], self._mask.count)
         terms = [] if arrays is None else [Term(mask, arrays.swapaxes(0, 1))]
         return self._zero._with(terms, (length, *self._zero.shape))
-
-
-def _covers(mask: Mask, other: Mask) -> bool:
-    return bool(((Matches(mask.index, other.index, mask.count).counts > 0) | ~other.used).all())
 
 
 def is_dense(jacobian: Jacobian) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.slots import gather, keep, scatter_add
+from sparselap.sparsity.slots import gather, keep, laid_along, scatter_add
 
 if TYPE_CHECKING:
     from sparselap.sparsity.jacobian import Jacobian
@@ -55,7 +55,9 @@ class Entries:
 
     def live(self, rank: int | None = None, axis: int | None = None) -> Array:
         alive = self._placed() >= 0
-        return alive if rank is None else along(alive, self.axis if axis is None else axis, rank)
+        return (
+            alive if rank is None else laid_along(alive, self.axis if axis is None else axis, rank)
+        )
 
     def moved(self, places: np.ndarray) -> "Entries":
         """Row `i` goes to `places[i]`, or nowhere for -1."""
@@ -77,12 +79,12 @@ class Entries:
     def landed(self, array: Array, axis: int, slots: Array, width: int, size: int) -> Array:
         """As `summed`, into a new first axis of `width` slots. An entry with slot -1 is dropped."""
         shape = (width, *array.shape[:axis], size, *array.shape[axis + 1 :])
-        wanted = keep(array, along(self.live() & (slots >= 0), axis, array.ndim))
+        wanted = keep(array, laid_along(self.live() & (slots >= 0), axis, array.ndim))
         rows = self.rows if size > 1 else jnp.zeros_like(slots)
         at = {0: slots.clip(0), axis + 1: rows}
         kept = {other + 1: other for other in range(array.ndim) if other != axis}
         return scatter_add(
-            wanted, shape, {a: along(x, axis, array.ndim) for a, x in at.items()}, kept
+            wanted, shape, {a: laid_along(x, axis, array.ndim) for a, x in at.items()}, kept
         )
 
     def table(self, count: int, size: int) -> Array:
@@ -92,15 +94,11 @@ class Entries:
         return jnp.zeros((count, size), np.int32).at[at].add(numbers, mode="drop") - 1
 
 
-def along(vector: Array, axis: int, rank: int) -> Array:
-    return vector.reshape([len(vector) if other == axis else 1 for other in range(rank)])
-
-
 def _addressed(
     at: dict[int, Array], axis: int, rank: int
 ) -> tuple[dict[int, Array], dict[int, int]]:
     kept = {other: other for other in range(rank) if other != axis}
-    return {a: along(x, axis, rank) for a, x in at.items()}, kept
+    return {a: laid_along(x, axis, rank) for a, x in at.items()}, kept
 
 
 def distinct(rows: Array, directions: Array, size: int) -> tuple[Array, Array, Array]:

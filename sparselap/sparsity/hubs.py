@@ -24,7 +24,7 @@ from sparselap.sparsity.inner import inner as plain_inner
 from sparselap.sparsity.jacobian import Hubs, Jacobian, Shape
 from sparselap.sparsity.masks import projections
 from sparselap.sparsity.products import Contraction
-from sparselap.sparsity.slots import gather, keep
+from sparselap.sparsity.slots import gather, keep, laid_along
 
 
 def joined(rest: Jacobian, axis: int, rows: np.ndarray, wide: Jacobian) -> Jacobian:
@@ -46,7 +46,7 @@ def whole(jacobian: Jacobian) -> Jacobian:
         return jacobian
     axis, rows, wide = jacobian._hubs
     return addition.add(
-        _rest(jacobian), _rows(whole(wide), axis, _inverse(rows, jacobian.shape[axis]))
+        _rest(jacobian), _rows(whole(wide), axis, inverse(rows, jacobian.shape[axis]))
     )
 
 
@@ -139,7 +139,7 @@ def take(
         return joined(
             rest, to, rows, wide if where is None else select(wide, _pick(where, to, rows))
         )
-    at = np.asarray(_inverse(hubs.rows, jacobian.shape[hubs.axis])[at])
+    at = np.asarray(inverse(hubs.rows, jacobian.shape[hubs.axis])[at])
     hits = (at >= 0) & (where if isinstance(where, np.ndarray) else True)
     if not hits.any():
         return rest
@@ -296,13 +296,16 @@ def _halves(jacobian: Jacobian, axis: int | None, rows: np.ndarray) -> tuple[Jac
     if len(rows) == jacobian.shape[axis]:  # Kept apart again, the same hubs would meet forever.
         return _rest(jacobian)._with([]), whole(jacobian)
     jacobian = jacobian if hubs and hubs.axis == axis else whole(jacobian)
-    outside = _along(_inverse(rows, jacobian.shape[axis]) < 0, axis, len(jacobian.shape))
+    outside = laid_along(inverse(rows, jacobian.shape[axis]) < 0, axis, len(jacobian.shape))
     return pointwise.select(_rest(jacobian), outside), _rows(jacobian, axis, rows)
 
 
 def _rows(jacobian: Jacobian, axis: int, rows: np.ndarray) -> Jacobian:
     """The positions `rows` along `axis`, with zeros for -1."""
-    at, shape = _along(rows, axis, len(jacobian.shape)), resized(jacobian.shape, axis, len(rows))
+    at, shape = (
+        laid_along(rows, axis, len(jacobian.shape)),
+        resized(jacobian.shape, axis, len(rows)),
+    )
     kept = {other: other for other in range(len(shape)) if other != axis}
     return take(jacobian, shape, {axis: at.clip(0)}, kept, at >= 0)
 
@@ -315,23 +318,19 @@ def _pick(array: Any, axis: int, rows: np.ndarray) -> Any:
         return array.take(rows, axis)
     axis %= array.ndim
     kept = {other: other for other in range(array.ndim) if other != axis}
-    return gather(jnp.asarray(array), {axis: _along(rows, axis, array.ndim)}, kept)
+    return gather(jnp.asarray(array), {axis: laid_along(rows, axis, array.ndim)}, kept)
 
 
 def _spread(array: Array, axis: int, rows: np.ndarray, size: int) -> Array:
     """`array` at `rows` of `size` positions, and zero elsewhere."""
-    at = _inverse(rows, size)
-    return keep(_pick(array, axis, at.clip(0)), _along(at >= 0, axis, array.ndim))
+    at = inverse(rows, size)
+    return keep(_pick(array, axis, at.clip(0)), laid_along(at >= 0, axis, array.ndim))
 
 
-def _inverse(rows: np.ndarray, size: int) -> np.ndarray:
+def inverse(rows: np.ndarray, size: int) -> np.ndarray:
     positions = np.full(size, -1)
     positions[rows] = np.arange(len(rows))
     return positions
-
-
-def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
-    return vector.reshape([len(vector) if other == axis else 1 for other in range(rank)])
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

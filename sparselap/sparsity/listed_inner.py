@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparselap.sparsity import hubs
-from sparselap.sparsity.entries import Entries, along
+from sparselap.sparsity.entries import Entries
 from sparselap.sparsity.hubs import resized
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.listing import array_of, as_data, is_clear_of, row_cover, terms_of
 from sparselap.sparsity.products import Contraction
-from sparselap.sparsity.slots import expand, gather, keep
+from sparselap.sparsity.slots import expand, gather, keep, laid_along
 from sparselap.sparsity.terms import Term
 
 
@@ -40,7 +40,7 @@ def _of_entries(left: Jacobian, right: Jacobian, spec: Contraction) -> Iterator[
         weights = directions.metric.applied(
             jnp.ones(len(entries), jnp.finfo(data.dtype).dtype), entries.directions, None
         )
-        data = hubs.scale(data, along(weights, entries.axis, rank))
+        data = hubs.scale(data, laid_along(weights, entries.axis, rank))
     out = spec.out if label in spec.out else (label, *spec.out)
     shape = resized(right.shape, axis, len(entries))
 
@@ -72,25 +72,25 @@ def _of_entries(left: Jacobian, right: Jacobian, spec: Contraction) -> Iterator[
 def _from_dense(term: Term, entries: Entries, axis: int, right: Jacobian) -> Array:
     rank, slots = len(right.shape), right.directions.dense_slots(entries.directions)
     rows = entries.rows if term.data.shape[axis + 1] > 1 else jnp.zeros_like(slots)
-    at = {0: along(slots.clip(0), axis, rank), axis + 1: along(rows, axis, rank)}
+    at = {0: laid_along(slots.clip(0), axis, rank), axis + 1: laid_along(rows, axis, rank)}
     picked = gather(term.data, at, {other + 1: other for other in range(rank) if other != axis})
     picked = picked if term.scale is None else picked * entries.read(term.scale[0], axis)
-    return keep(picked, along(slots >= 0, axis, rank))
+    return keep(picked, laid_along(slots >= 0, axis, rank))
 
 
 def _from_indexed(term: Term, entries: Entries, axis: int, right: Jacobian) -> Array:
     assert term.mask
     held = entries.read(right.directions.resolved(term.mask.index), axis + 1)
-    hits = held == along(entries.directions, axis + 1, len(right.shape) + 1)
+    hits = held == laid_along(entries.directions, axis + 1, len(right.shape) + 1)
     return keep(entries.read(term.product(), axis + 1), hits).sum(0)
 
 
 def _from_entries(other: Entries, entries: Entries, axis: int, right: Jacobian) -> Array:
     rank, size = len(right.shape), right.shape[other.axis]
     table = other.table(right.directions.count, size)
-    rows = along(entries.rows, axis, rank)
-    theirs = rows if other.axis == axis else along(jnp.arange(size), other.axis, rank)
-    numbers = gather(table, {0: along(entries.directions, axis, rank), 1: theirs}, {})
+    rows = laid_along(entries.rows, axis, rank)
+    theirs = rows if other.axis == axis else laid_along(jnp.arange(size), other.axis, rank)
+    numbers = gather(table, {0: laid_along(entries.directions, axis, rank), 1: theirs}, {})
     at = {axis: rows, other.axis: numbers.clip(0)}
     kept = {a: a for a in range(rank) if a not in at}
     return keep(gather(array_of(other), at, kept), numbers >= 0)

@@ -14,11 +14,11 @@ from jax import Array
 
 from sparselap.sparsity import hubs
 from sparselap.sparsity.directions import Directions
-from sparselap.sparsity.entries import Entries, along, distinct
+from sparselap.sparsity.entries import Entries, distinct
 from sparselap.sparsity.jacobian import Jacobian, Shape, from_dense, pack
-from sparselap.sparsity.masks import Mask, Matches, cover, repeats, shrink
+from sparselap.sparsity.masks import Mask, cover, repeats, shrink
 from sparselap.sparsity.rearrange import place
-from sparselap.sparsity.slots import keep, scatter_add
+from sparselap.sparsity.slots import keep, laid_along, scatter_add
 from sparselap.sparsity.terms import Term
 
 # An entry is gathered and scattered, so it is priced at this many rows of a dense term.
@@ -71,7 +71,7 @@ def is_clear_of(jacobian: Jacobian, mask: Mask | None) -> bool:
     assert jacobian._entries
     if not (mask and (own := row_cover(jacobian, jacobian._entries.axis))):
         return mask is None
-    return bool(((Matches(own.index, mask.index, own.count).counts > 0) | ~mask.used).all())
+    return own.covers(mask)
 
 
 def separated(terms: Jacobian, entries: Entries) -> Jacobian:
@@ -89,7 +89,7 @@ def separated(terms: Jacobian, entries: Entries) -> Jacobian:
     hits = held == entries.directions
     slots = jnp.where(hits.any(0), hits.argmax(0).astype(np.int32), -1)
     moved = Term(home, entries.landed(array, axis, slots, home.width, size))
-    left = as_data(keep(array, along(slots < 0, axis, array.ndim)))
+    left = as_data(keep(array, laid_along(slots < 0, axis, array.ndim)))
     return attached(hubs.add(terms, terms._with([moved])), replace(entries, data=left))
 
 
@@ -101,8 +101,8 @@ def listed(
     rows, directions = jnp.where(alive, rows, size), jnp.where(alive, directions, 0)
     rows, directions, to = distinct(rows.astype(np.int32), directions.astype(np.int32), size)
     kept = {other: other for other in range(array.ndim) if other != axis}
-    array = keep(array, along(alive, axis, array.ndim))
-    total = scatter_add(array, array.shape, {axis: along(to, axis, array.ndim)}, kept)
+    array = keep(array, laid_along(alive, axis, array.ndim))
+    total = scatter_add(array, array.shape, {axis: laid_along(to, axis, array.ndim)}, kept)
     return Entries(rows, directions, as_data(total), axis, tuple(range(size)), object())
 
 

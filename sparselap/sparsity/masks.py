@@ -68,6 +68,9 @@ class Mask:
     def same(self, other: "Mask") -> bool:
         return self is other or np.array_equal(self.index, other.index)
 
+    def covers(self, other: "Mask") -> bool:
+        return bool(((Matches(self.index, other.index, self.count).counts > 0) | ~other.used).all())
+
     def packed(self) -> "Mask":
         """The same dependencies in fewer slots, where that pays."""
         if self.used.all():

@@ -89,9 +89,7 @@ def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
 
 def _only(entries: Entries, chosen: np.ndarray, size: int) -> Entries:
     """The rows `chosen` out of `size`. The others are cleared, or `grad` would meet their NaNs."""
-    places = np.full(size, -1)
-    places[chosen] = np.arange(len(chosen))
-    entries, rank = entries.moved(places), len(entries.data.shape)
+    entries, rank = entries.moved(hubs.inverse(chosen, size)), len(entries.data.shape)
     return replace(entries, data=hubs.select(entries.data, entries.live(rank)))
 
 

@@ -25,6 +25,10 @@ def expand(array: Array, shape: tuple[int, ...]) -> Array:
     return array if array.shape == shape else jnp.broadcast_to(array, shape)
 
 
+def laid_along(vector: Any, axis: int, rank: int) -> Any:
+    return vector.reshape([len(vector) if other == axis else 1 for other in range(rank)])
+
+
 def keep(array: Array, where: Array | np.ndarray) -> Array:
     """Zero `array` outside `where`, by a select, so that no NaN gets through."""
     if isinstance(where, np.ndarray):
