@@ -56,7 +56,7 @@ def _rewritten(interpreter: Interpreter, jaxpr: Any, *arrays: Array) -> list[Any
     steps = _in_order([*effects, *(made.get(x, x.node) for x in graph.outputs)], made)
     read = [*(x for step in steps for x in step.inputs), *graph.outputs]
     stored = list(dict.fromkeys(x for x in read if isinstance(x.constant, Array)))
-    # One `jit` frees arrays as it goes, and compiles once, even if the caller has none.
+    # If the caller has no `jit`, this one frees arrays as it goes. It compiles on each call.
     run = jax.jit(partial(_run, steps, [*graph.inputs, *stored], graph.outputs))
     return run(*arrays, *(x.constant for x in stored))
 
