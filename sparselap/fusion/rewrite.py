@@ -14,10 +14,10 @@ from jax.extend.core import jaxpr_as_fun
 from sparselap.fusion import rows
 from sparselap.fusion.plan import Fused
 from sparselap.interpreter import compat, regions
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, flatten, is_inexact
 from sparselap.interpreter.offers import Offer
 from sparselap.interpreter.walk import Interpreter
-from sparselap.interpreter.windows import CONTROL_FLOW, Walk
+from sparselap.interpreter.windows import Walk
 from sparselap.kernels import attention, determinant, formulas
 from sparselap.kernels import rows as row_kernel
 from sparselap.kernels.writer import Writer, is_concrete

@@ -15,6 +15,7 @@ from jax.extend import core, source_info_util
 from sparselap.interpreter import compat
 from sparselap.interpreter.location import line_of, our_fault
 
+CONTROL_FLOW = ("cond", "remat2", "scan", "while")
 _PIECEWISE_CONSTANT = frozenset({"stop_gradient", "floor", "ceil", "round"})
 # Their results can differ between trace time and run time, although their operands do not.
 _NEVER_STATIC = frozenset({"axis_index", "platform_index", "pure_callback", "rng_uniform", "psum"})

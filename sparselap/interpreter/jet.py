@@ -31,10 +31,14 @@ class Jet:
     laplacian: Array | None = None
     tracked: bool = True
     vanishes: bool = False  # The value is zero, as a tangent's is in a derivative rule.
-    live: Array | None = None  # For an operand: false where a mask has made it constant.
+    live: Array | None = None  # False where a mask has made it constant.
 
     def full_laplacian(self) -> Array:
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
+
+    def full_live(self) -> Array:
+        everywhere = jnp.full_like(self.value, self.tracked, bool)
+        return everywhere if self.live is None else everywhere & self.live
 
     def astype(self, dtype: np.dtype) -> "Jet":
         if dtype == self.jacobian.dtype:

@@ -7,22 +7,21 @@ where it is locally constant, and is None if that is known of no element.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import (
+    CONTROL_FLOW,
     Graph,
     Node,
     Value,
     ancestors,
     downstream,
-    flatten,
     is_inexact,
     replay,
 )
@@ -51,9 +50,7 @@ _MOVES = frozenset(
 )
 _SELECTIONS = frozenset({"clamp", "max", "min", "select_n"})
 _RULES = {"custom_jvp_call": forward, "custom_vjp_call": transposed}
-_FOLLOWED = (
-    _ELEMENTWISE | _MOVES | _SELECTIONS | {*_RULES, "cond", "dot_general", "remat2", "scan", "sort"}
-)
+_FOLLOWED = _ELEMENTWISE | _MOVES | _SELECTIONS | {*_RULES, "dot_general", "sort"}
 
 
 def may_be_singular(node: Node) -> bool:
@@ -71,12 +68,12 @@ def may_be_singular(node: Node) -> bool:
     return node.name in SMOOTH - _REGULAR
 
 
-def needed(graph: Graph) -> set[Node]:
-    """The nodes whose live masks can reach one that may be singular."""
-    nesting = ("cond", "remat2", "scan", "while")
-    asking = (node for node in graph.nodes if may_be_singular(node) or node.name in nesting)
-    operands = [value for node in asking for value in node.inputs if value.tracked]
-    return set(ancestors(operands, through=_is_followed))
+def needed(graph: Graph, nested: bool) -> set[Node]:
+    """The nodes whose live masks can reach one that may be singular. Masks cross the borders of
+    control flow with their jets, so those of a `nested` graph's outputs may reach one too."""
+    asking = (node for node in graph.nodes if may_be_singular(node) or node.name in CONTROL_FLOW)
+    read = [value for node in asking for value in node.inputs] + graph.outputs * nested
+    return set(ancestors((value for value in read if value.tracked), through=_is_followed))
 
 
 def _is_followed(node: Node) -> bool:
@@ -125,8 +122,6 @@ def of_outputs(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> 
     if node.name == "sort" and len(args) == 1 and lives[0] is not None:
         both = jnp.asarray(args[0]), jnp.broadcast_to(lives[0], node.inputs[0].shape)
         return [lax.sort(both, node.params["dimension"], num_keys=1)[1]]
-    if node.name in ("cond", "remat2", "scan"):
-        return _of_control_flow(node, args, known)
     if node.name in _RULES:
         return _through_rule(node, args, known)
     return [None] * len(node.outputs)
@@ -178,47 +173,6 @@ def _of_factor(node: Node, side: int, known: Mapping[Value, Live]) -> Array:
     return lax.broadcast_in_dim(live, shape, axes)
 
 
-def _of_control_flow(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> list[Live]:
-    """For a checkpoint, a branch or a map. A carry's mask is not followed."""
-    unknown: list[Live] = [None] * len(node.outputs)
-    first = int(node.name == "cond")
-    operands, args = node.inputs[first:], list(args)
-
-    def body(jaxpr: Any) -> Graph:
-        pairs = zip(compat.opened(jaxpr)[0].invars, operands, strict=True)
-        return flatten(
-            jaxpr, [Value(var.aval, tracked=v in known) for var, v in pairs], node, False
-        )
-
-    def inside(graph: Graph, xs: Sequence[Any], lives: Sequence[Live]) -> list[Array]:
-        given = {v: live for v, live in zip(graph.inputs, lives, strict=True) if v.tracked}
-        found = zip(graph.outputs, _through(graph, xs, given, nested=True), strict=True)
-        return [jnp.broadcast_to(_both(live, jnp.array(v.tracked)), v.shape) for v, live in found]
-
-    graphs = list(map(body, node.params["branches"] if first else [node.params["jaxpr"]]))
-    lives = [known.get(value) for value in operands]
-    constant = any(is_inexact(v.aval) and not v.tracked for g in graphs for v in g.outputs)
-    selects = any(_selects(inner) for graph in graphs for inner in graph.nodes)
-    on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in args if isinstance(x, Array))
-    if not (constant or selects or any(live is not None for live in lives)) or node.eqn.effects:
-        return unknown
-    if node.name == "remat2":
-        return list(inside(graphs[0], args, lives))
-    if on_mesh or node.params.get("branches_platforms"):
-        return unknown
-    if node.name == "cond":
-        return lax.switch(args[0], [partial(inside, graph, args[1:], lives) for graph in graphs])
-    fixed, carried = compat.scan_counts(node.params)
-    if carried or fixed == len(args):
-        return unknown
-    pairs = zip(lives[fixed:], operands[fixed:], strict=True)
-    rows = [None if live is None else jnp.broadcast_to(live, v.shape) for live, v in pairs]
-    return lax.map(
-        lambda row: inside(graphs[0], args[:fixed] + row[0], lives[:fixed] + row[1]),
-        (args[fixed:], rows),
-    )
-
-
 def _selects(node: Node) -> bool:
     selects = node.name in (*_SELECTIONS, *_RULES) or multiplies_by_a_mask(node)
     return selects and _is_followed(node)
@@ -233,17 +187,21 @@ def _through_rule(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) 
         return [None] * len(node.outputs)
     tangents = graph.inputs[len(args) :]
     inner = {t: known[node.inputs[i]] for t, i in zip(tangents, moving, strict=True)}
-    found = iter(_through(graph, [*args, *(args[i] for i in moving)], inner, nested=False))
+    found = iter(
+        _through(
+            graph,
+            [*args, *(args[i] for i in moving)],
+            inner,
+        )
+    )
     return [next(found) if is_inexact(value.aval) else None for value in node.outputs]
 
 
-def _through(
-    graph: Graph, args: Sequence[Any], known: dict[Value, Live], nested: bool
-) -> list[Live]:
-    """Without `nested`, rules are not followed, since one may call its own function."""
+def _through(graph: Graph, args: Sequence[Any], known: dict[Value, Live]) -> list[Live]:
+    """Rules inside the graph are not followed, since one may call its own function."""
     followed = ancestors(graph.outputs, through=_is_followed)
     moving = downstream(graph.nodes, known)
-    followed = [node for node in followed if node in moving and (nested or node.name not in _RULES)]
+    followed = [node for node in followed if node in moving and node.name not in _RULES]
     if not any(map(_selects, followed)) and all(live is None for live in known.values()):
         return [None] * len(graph.outputs)
     read = [value for node in followed for value in node.inputs]

@@ -14,11 +14,11 @@ from jax.extend.core import jaxpr_as_fun
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.devices import Devices
-from sparselap.interpreter.graph import Graph, Value
+from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Value
 from sparselap.interpreter.jet import Jet, is_jet
 from sparselap.interpreter.location import user_line
 from sparselap.interpreter.walk import Apply, Interpreter, Site, unsound_scan
-from sparselap.interpreter.windows import CONTROL_FLOW, Walk, in_windows
+from sparselap.interpreter.windows import Walk, in_windows
 from sparselap.sparsity import Jacobian
 
 # On a CPU, a window of about this many bytes, over all walkers, stays in the cache.

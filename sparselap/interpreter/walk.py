@@ -14,7 +14,7 @@ from jax.export import is_symbolic_dim
 
 from sparselap import sparsity
 from sparselap.interpreter import compat, masking
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, flatten, is_inexact
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.static import pin, static_value
 from sparselap.sparsity import Contraction, Directions, Jacobian
@@ -74,11 +74,13 @@ class Interpreter:
         first_order: frozenset[Node] = frozenset(),
         vanishing: frozenset[Value] = frozenset(),
         wanted: Sequence[Value] | None = None,
+        nested: bool = False,
     ) -> list[Jet | Any]:
         """A jet for each output that has derivatives, and a plain array for each other one.
 
         Nodes in `first_order` skip their Laplacians, values in `vanishing` are known to be zero,
-        and only the outputs in `wanted` (by default, all) need derivatives.
+        and only the outputs in `wanted` (by default, all) need derivatives. The jets that a
+        graph `nested` in control flow returns have their live masks.
         """
         for node in sorted(graph.nodes, key=lambda node: node.name != "Scan3"):
             _refuse_references(node)
@@ -89,7 +91,7 @@ class Interpreter:
         last_read: dict[Value, Node | None] = {v: node for node in graph.nodes for v in reads[node]}
         last_read |= dict.fromkeys(graph.outputs)
         env = dict(zip(graph.inputs, inputs, strict=True))
-        following = masking.needed(graph)
+        following = masking.needed(graph, nested)
         lives = {value: item.live for value, item in env.items() if isinstance(item, Jet)}
 
         def read(value: Value) -> Any:
@@ -110,11 +112,16 @@ class Interpreter:
                 else:
                     results = node.bind(*values)
             env.update(zip(node.outputs, results, strict=True))
+            if node.name in CONTROL_FLOW:
+                lives |= {v: env[v].live for v in node.outputs if isinstance(env[v], Jet)}
             for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
                 if last_read[value] is node:
                     env.pop(value, None)
                     lives.pop(value, None)
-        return [read(value) for value in graph.outputs]
+        return [
+            replace(y, live=lives.get(value) if nested else None) if isinstance(y, Jet) else y
+            for value, y in zip(graph.outputs, map(read, graph.outputs), strict=True)
+        ]
 
     def as_jet(
         self, item: Jet | Any, like: Value, vanishes: bool = False, live: masking.Live = None
@@ -145,7 +152,8 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
             laplacian = compat.vary_like(laplacian, output.aval)
         jacobian = sparsity.convert(result.jacobian, output.dtype)
         _refuse_a_huge_jacobian(site, jacobian)
-        return Jet(result.value, sparsity.broadcast(jacobian, output.shape), laplacian)
+        jacobian = sparsity.broadcast(jacobian, output.shape)
+        return Jet(result.value, jacobian, laplacian, live=result.live)
 
     try:
         results = rule(site, *operands)
@@ -208,7 +216,8 @@ class Site:
         self, jaxpr: Any, inputs: Sequence[Jet | Any], same: Sequence[Value] = ()
     ) -> list[Jet | Any]:
         """Walk a nested jaxpr. Its first inputs are the values `same` of this graph."""
-        return self.interpreter.run(self.flatten(jaxpr, inputs, same), inputs)
+        graph = self.flatten(jaxpr, inputs, same)
+        return self.interpreter.run(graph, inputs, nested=self.node.name in CONTROL_FLOW)
 
     def flatten(self, jaxpr: Any, inputs: Sequence[Jet | Any], same: Sequence[Value] = ()) -> Graph:
         values = [value.inner() for value in same]

@@ -21,6 +21,7 @@ from jax.interpreters import ad
 from sparselap import sparsity
 from sparselap.interpreter.devices import Devices, Share
 from sparselap.interpreter.graph import (
+    CONTROL_FLOW,
     Graph,
     Node,
     Value,
@@ -36,7 +37,6 @@ from sparselap.sparsity import Window
 
 # From an interpreter, to a jet or a plain array for each output.
 Walk = Callable[[Interpreter], list[Jet | Any]]
-CONTROL_FLOW = ("cond", "remat2", "scan", "while")
 
 
 def in_windows(

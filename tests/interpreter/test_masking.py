@@ -32,6 +32,12 @@ MASKS = {
     "then in a batch of dots": lambda a: jnp.einsum("ij,ij->j", *[jnp.triu(a, 1)] * 2),
     "in a checkpoint": jax.checkpoint(lambda a: jnp.where(KEEP, a, 0)),
     "in a map": lambda a: lax.map(nn.relu, a - 1),
+    "in a carry": lambda a: lax.fori_loop(0, 2, lambda _, h: jnp.triu(h + a, 1), a),
+    "in a sum that starts at zero": lambda a: lax.scan(
+        lambda total, row: (total + jnp.where(KEEP[0], row, 0), None), jnp.zeros(3), a
+    )[0],
+    "in a while": lambda a: lax.while_loop(lambda h: h.max() > 1, lambda h: nn.relu(h / 2 - 1), a),
+    "through a carry": lambda a: lax.fori_loop(0, 2, lambda _, h: 2 * h[::-1], jnp.triu(a, 1)),
     "a constant branch": lambda a: lax.cond(a[0, 0] < 0, jnp.exp, jnp.zeros_like, a),
 }
 # Each is 0 at 0, where its slope or its curvature is not finite.
@@ -44,6 +50,8 @@ SINGULAR = {
     "custom_jvp": with_jvp(jnp.sqrt, lambda a, t: t / (2 * jnp.sqrt(a))),
     "custom_vjp": with_vjp(jnp.sqrt, lambda a, g: (g / (2 * jnp.sqrt(a)),)),
     "in a checkpoint": jax.checkpoint(jnp.sqrt),
+    "in a map": lambda a: lax.map(jnp.sqrt, a),
+    "in each step": lambda a: lax.fori_loop(0, 2, lambda _, h: jnp.sqrt(h), a),
     "in a branch": lambda a: lax.cond(a.sum() > 0, jnp.sqrt, jnp.sin, a),
 }
 
@@ -89,6 +97,7 @@ def test_the_root_of_a_triangle_of_distances(chunk_size):
         lambda x: jnp.sqrt((x**4).sum()),
         lambda x: jnp.sqrt(x).sum() ** 4,
         lambda x: jnp.sqrt(jnp.where(np.array([True, False]), x**4, 0)).sum(),
+        lambda x: jnp.sqrt(lax.fori_loop(0, 2, lambda i, s: s + (1 - i) * x[i] ** 4, 0.0)),
         lambda x: nn.softmax(jnp.log(x**2 + np.array([0, 1])))[0],
     ],
 )

@@ -124,7 +124,12 @@ def _rows(item: Jet | Any) -> tuple[list[Any], Callable[..., Jet | Any]]:
     if not isinstance(item, Jet):
         return [item], lambda row: row
     arrays, rebuild = sparsity.unstack(item.jacobian)
-    return [item.value, item.laplacian, *arrays], lambda x, lap, *rest: Jet(x, rebuild(*rest), lap)
+
+    def row(value: Any, laplacian: Any, live: Any, *arrays: Any) -> Jet:
+        return Jet(value, rebuild(*arrays), laplacian, live=live)
+
+    live = None if item.live is None else item.full_live()
+    return [item.value, item.laplacian, live, *arrays], row
 
 
 RULES: dict[str, Rule] = {"scan": _scan, "while": _while}

@@ -1,7 +1,7 @@
 """Passing jets into and out of JAX's control flow, which takes only arrays of fixed shape."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, value_of
-from sparselap.sparsity import Jacobian, Layout
+from sparselap.sparsity import Layout
 
 # A carry that still widens after this many steps (a stencil) would take as many as the loop has.
 _MOST_WIDENINGS = 3
@@ -20,42 +20,51 @@ Packed = tuple[Any, ...]
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    """How one value crosses: alone, or with a Jacobian in `layout` and perhaps a Laplacian."""
+    """How one value crosses: alone, or with a Jacobian in `layout`, a Laplacian if it is `curved`
+    and a live mask if it is `masked`."""
 
     layout: Layout | None = None
     curved: bool = False
+    masked: bool = False
     widenings: int = 0
 
     def widened(self, item: Jet | Any, most: int | None = None) -> "Port":
         """A port that `item` fits too; this very one if it already does."""
         if not isinstance(item, Jet):
-            return self
+            return self if self.masked else replace(self, masked=True)
         layout = self.layout.widened(item.jacobian) if self.layout else Layout.of(item.jacobian)
         curved = self.curved or item.laplacian is not None
+        masked = self.masked or item.live is not None
         if layout is self.layout:
-            return self if curved == self.curved else Port(layout, curved, self.widenings)
+            same = (curved, masked) == (self.curved, self.masked)
+            return self if same else Port(layout, curved, masked, self.widenings)
         exhausted = most is not None and self.widenings > most
-        return Port(layout.dense() if exhausted else layout, curved, self.widenings + 1)
+        return Port(layout.dense() if exhausted else layout, curved, masked, self.widenings + 1)
 
     def pack(self, item: Jet | Any) -> Packed:
         if self.layout is None:
             return (value_of(item),)
-        jet = item if isinstance(item, Jet) else Jet(item, self.layout.unpack(None))
-        parts = self.layout.pack(jet.jacobian), jet.full_laplacian() if self.curved else None
+        jet = item if isinstance(item, Jet) else Jet(item, self.layout.unpack(None), tracked=False)
+        parts = (
+            self.layout.pack(jet.jacobian),
+            jet.full_laplacian() if self.curved else None,
+            jet.full_live() if self.masked else None,
+        )
         return jet.value, *jax.tree.map(
             lambda part: compat.vary_like(part, jax.typeof(jet.value)), parts
         )
 
     def unpack(self, packed: Packed) -> Jet | Any:
-        return (
-            Jet(packed[0], self.layout.unpack(packed[1]), packed[2]) if self.layout else packed[0]
-        )
+        if self.layout is None:
+            return packed[0]
+        value, data, laplacian, live = packed
+        return Jet(value, self.layout.unpack(data), laplacian, live=live)
 
     def unpack_stacked(self, packed: Packed) -> Jet | Any:
         if self.layout is None:
             return packed[0]
-        jacobian: Jacobian = self.layout.unpack_stacked(packed[1], len(packed[0]))
-        return Jet(packed[0], jacobian, packed[2])
+        value, data, laplacian, live = packed
+        return Jet(value, self.layout.unpack_stacked(data, len(value)), laplacian, live=live)
 
 
 def pack(ports: Sequence[Port], items: Sequence[Jet | Any]) -> list[Packed]:
