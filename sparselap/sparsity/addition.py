@@ -21,11 +21,29 @@ _MOST_TERMS = 4
 def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
     """The sum of Jacobians of one shape. With `cancelling`, dense terms that cross are merged."""
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
-    terms = [term for jacobian in present for term in jacobian._terms]
+    groups = [jacobian._terms for jacobian in present]
+    if any(_extents_cross(*pair) for pair in combinations(filter(None, map(_reach, groups)), 2)):
+        groups = list(map(_with_one_dense_term, groups))
+    terms = [term for group in groups for term in group]
     cancelling = cancelling and any(_cross(*pair) for pair in combinations(terms, 2))
     if len(present) <= 1 and not cancelling:
         return (present or jacobians)[0]
     return summed(together(present), terms, cancelling)
+
+
+def _reach(terms: tuple[Term, ...]) -> tuple[int, ...]:
+    """The extent of the dense terms together; empty if there are none."""
+    return np.broadcast_shapes(*(term.extent for term in terms if not term.mask))
+
+
+def _with_one_dense_term(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+    """In floats, (a + b + c) - (a + b + c) is zero, but a + b + c - a - b - c is not. So each side
+    of a pair difference adds up its own terms before they meet the other's."""
+    dense = [term for term in terms if not term.mask]
+    if len(dense) < 2:
+        return terms
+    first, *rest = (_rounded(term).data for term in dense)
+    return *(term for term in terms if term.mask), Term(None, sum(rest, first))
 
 
 def made_dense(jacobian: Jacobian) -> Jacobian:
