@@ -120,8 +120,8 @@ class Recorder:
 
 
 def _trace_rule(node: Node) -> None:
-    """JAX keeps a `custom_jvp` rule's first trace. Made here, it has the rule's own lines, and not
-    that of the call, which every equation gets once the node's rule is running."""
+    """A node keeps its `custom_jvp` rule's first trace. Made here, it has the rule's own lines, and
+    not that of the call, which every equation gets once the node's rule is running."""
     if node.name == "custom_jvp_call":
         with suppress(Exception):  # The node's rule reports it.
             derivative_graph(node, [i for i, value in enumerate(node.inputs) if value.tracked])

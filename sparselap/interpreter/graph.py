@@ -58,6 +58,7 @@ class Node:
     position: int
     callers: tuple[core.JaxprEqn, ...]  # The equations around this one, innermost first.
     outputs: list[Value] = field(default_factory=list)
+    derivatives: dict[Any, Any] = field(default_factory=dict)  # Its rule's jaxprs, once traced.
 
     @cached_property
     def name(self) -> str:

@@ -71,10 +71,12 @@ def derivative_graph(
         return pushforward(restricted(node, moving, args), tuple(args[i] for i in moving), tangents)
 
     avals = [value.aval for value in node.inputs]
-    jaxpr = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
+    if (key := (pushforward, *moving)) not in node.derivatives:
+        node.derivatives[key] = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
     inputs = [value.inner(i in moving) for i, value in enumerate(node.inputs)]
     inputs += [Value(avals[i], tracked=True) for i in moving]
-    return flatten(jaxpr, inputs, node, effects=False)  # The node's own value has the effects.
+    # The node's own value has the effects.
+    return flatten(node.derivatives[key], inputs, node, effects=False)
 
 
 def pullback_graph(node: Node, moving: Sequence[int]) -> Graph:

@@ -94,6 +94,7 @@ def _walk_body(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 _region = Primitive(NAME)
 _region.multiple_results = True
+_region.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # Lowering expands the body.
 _region.def_impl(_run)
 _region.def_effectful_abstract_eval(lambda *_, body, **__: (body.out_avals, body.effects))
 mlir.register_lowering(_region, partial(_lower, ""))
