@@ -59,6 +59,8 @@ def jastrow(offsets, coordinates=backflow):
 FUNCTIONS = {
     "pairs after a backflow": jastrow(lambda x: x[:, None] - x),
     "pairs as a sum, some rows only": jastrow(lambda x: x[1:4, None] + (-x)),
+    "one point minus all": jastrow(lambda x: x[:1, None] - x, lambda r: r * jnp.cos(r).sum()),
+    "pairs by gathers": lambda r: jastrow(lambda x: x[np.array([[0], [3]])] - x[np.arange(6)])(r),
     "pairs in a periodic box": jastrow(lambda x: jnp.sin(x[:, None] - x)),
     "pairs of phases": jastrow(lambda x: jnp.exp(x)[:, None] * jnp.exp(-x) - 1),
     "pairs after a scaling by all": jastrow(

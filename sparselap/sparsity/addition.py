@@ -18,12 +18,14 @@ from sparselap.sparsity.terms import Term
 _MOST_TERMS = 4
 
 
-def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
-    """The sum of Jacobians of one shape. With `cancelling`, dense terms that cross are merged."""
+def add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) -> Jacobian:
+    """The sum of Jacobians of one shape. With `cancelling`, dense terms that cross are merged.
+    `paired` Jacobians are known to hold the same elements, as those of x[0] and x do."""
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     groups = [jacobian._terms for jacobian in present]
-    if any(_extents_cross(*pair) for pair in combinations(filter(None, map(_reach, groups)), 2)):
-        groups = list(map(_with_one_dense_term, groups))
+    sides = [dense for group in groups if (dense := [term for term in group if not term.mask])]
+    if any(paired or _extents_cross(_reach(a), _reach(b)) for a, b in combinations(sides, 2)):
+        groups = [_with_one_dense_term(group, paired) for group in groups]
     terms = [term for group in groups for term in group]
     cancelling = cancelling and any(_cross(*pair) for pair in combinations(terms, 2))
     if len(present) <= 1 and not cancelling:
@@ -31,16 +33,15 @@ def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
     return summed(together(present), terms, cancelling)
 
 
-def _reach(terms: tuple[Term, ...]) -> tuple[int, ...]:
-    """The extent of the dense terms together; empty if there are none."""
-    return np.broadcast_shapes(*(term.extent for term in terms if not term.mask))
+def _reach(terms: Iterable[Term]) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(term.extent for term in terms))
 
 
-def _with_one_dense_term(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+def _with_one_dense_term(terms: tuple[Term, ...], always: bool) -> tuple[Term, ...]:
     """In floats, (a + b + c) - (a + b + c) is zero, but a + b + c - a - b - c is not. So each side
     of a pair difference adds up its own terms before they meet the other's."""
     dense = [term for term in terms if not term.mask]
-    if len(dense) < 2:
+    if len(dense) < (1 if always else 2):
         return terms
     first, *rest = (_rounded(term).data for term in dense)
     return *(term for term in terms if term.mask), Term(None, sum(rest, first))

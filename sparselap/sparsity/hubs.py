@@ -156,14 +156,14 @@ def take(
     return add(rest, joined(rest._with([]), to, rows, wide))
 
 
-def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
+def add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) -> Jacobian:
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     hubs = next(filter(None, (jacobian._hubs for jacobian in present)), None)
     if not hubs or (len(present) == 1 and not cancelling):
-        return addition.add(*jacobians, cancelling=cancelling)
+        return addition.add(*jacobians, cancelling=cancelling, paired=paired)
     rows, rests, wides = _split(present, [hubs.axis] * len(present))
-    rest = addition.add(*rests, cancelling=cancelling)
-    return joined(rest, hubs.axis, rows, add(*wides, cancelling=cancelling))
+    rest = addition.add(*rests, cancelling=cancelling, paired=paired)
+    return joined(rest, hubs.axis, rows, add(*wides, cancelling=cancelling, paired=paired))
 
 
 def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:

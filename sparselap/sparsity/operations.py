@@ -152,16 +152,18 @@ def _taken(
     return replace(entries, axis=kept[axis], data=data)
 
 
-def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
+def add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) -> Jacobian:
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     listed = [jacobian for jacobian in present if jacobian._entries]
     if not listed:
-        return hubs.add(*jacobians, cancelling=cancelling)
+        return hubs.add(*jacobians, cancelling=cancelling, paired=paired)
     if len(present) == 1:
-        return attached(hubs.add(terms_of(present[0]), cancelling=cancelling), *_lists(listed))
-    terms = hubs.add(*map(terms_of, present), cancelling=cancelling)
+        return attached(
+            hubs.add(terms_of(present[0]), cancelling=cancelling, paired=paired), *_lists(listed)
+        )
+    terms = hubs.add(*map(terms_of, present), cancelling=cancelling, paired=paired)
     return _joined(terms, listed, _lists(listed)) or hubs.add(
-        *map(unlisted, present), cancelling=cancelling
+        *map(unlisted, present), cancelling=cancelling, paired=paired
     )
 
 

@@ -73,6 +73,8 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
 @example(
     [("unary", 0, 0, 226), ("scatter", 0, 0, 4677)], ("pairs", 0, 0, 147), (4, 3), "auto", WHOLE
 )
+# And those of one point minus all.
+@example([("scatter", 0, 3, 128)], ("pairs", 0, 3, 211), (5,), 1.0, WHOLE)
 # So must two equal sums of three terms.
 @example([("reduce", 0, 4, 222)], ("pairs", 2, 4, 4), (5,), 1.0, WHOLE)
 @given(

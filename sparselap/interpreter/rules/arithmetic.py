@@ -7,11 +7,14 @@ import numpy as np
 from jax import Array
 
 from sparselap import sparsity
+from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
 from sparselap.interpreter.masking import masked
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale
+
+_READS = "broadcast_in_dim dynamic_slice gather neg reshape rev slice squeeze transpose".split()
 
 
 def spread(site: Site, jet: Jet) -> Jacobian:
@@ -26,6 +29,16 @@ def cancelled(site: Site, jet: Jet) -> Jacobian:
     return add(spread(site, jet), cancelling=True)
 
 
+def _is_paired(node: Node) -> bool:
+    """Whether it subtracts elements of one array from each other, as x[i] - x[j] does."""
+    sources, signs = set(), node.name == "sub"
+    for value in node.inputs:
+        while maker := value.made_by(*_READS):
+            value, signs = maker.inputs[0], signs != (maker.name == "neg")
+        sources.add(value)
+    return signs and len(sources) == 1
+
+
 def _combination(*coefficients: complex) -> Rule:
     """y = Σ cᵢ xᵢ."""
 
@@ -35,7 +48,7 @@ def _combination(*coefficients: complex) -> Rule:
             jet = jet.astype(site.node.outputs[0].dtype) if jet.tracked else jet
             jacobians.append(spread(site, jet) if c == 1 else scale(spread(site, jet), c))
             laplacians.append(jet.laplacian if c == 1 else times(c, jet.laplacian))
-        jacobian = add(*jacobians, cancelling=site.node.name == "sub")
+        jacobian = add(*jacobians, cancelling=site.node.name == "sub", paired=_is_paired(site.node))
         return Jet(site.value, jacobian, total(*laplacians))
 
     return rule
