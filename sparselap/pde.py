@@ -200,7 +200,7 @@ def hessian_diagonal(
                 "`fori_loop` with traced bounds. Use `lax.scan`, or take `jax.jacfwd` of "
                 "`second_order` with respect to a diagonal `a`.",
             ) from error
-        if any(_may_hide_a_nan(graph) for graph, *_ in call.traces.values()):
+        if any(_may_hide_a_nan(traced.graph) for traced, *_ in call.traces.values()):
             rows = _mended(rows, partial(_one_by_one, call, options, ones))
         joined = (lax.complex(*parts) if len(parts) == 2 else parts[0] for parts in rows)
         diagonals = [jax.tree.unflatten(structure, like_inputs(y, leaves)) for y in joined]

@@ -12,13 +12,11 @@ from jax import Array
 
 from sparselap import arguments, custom_hessian, from_folx
 from sparselap.custom_hessian import attention
-from sparselap.interpreter import closures, compat, regions, rules, schedule
+from sparselap.interpreter import closures, compat, deferred, regions, rules, schedule
 from sparselap.interpreter.jet import Jet, value_of
 from sparselap.interpreter.location import our_fault, user_line
 from sparselap.interpreter.pushforwards import replaced
-from sparselap.interpreter.static import pin
-from sparselap.interpreter.walk import Interpreter, RuleSet
-from sparselap.interpreter.windows import Walk
+from sparselap.interpreter.walk import Interpreter, RuleSet, default_settings
 from sparselap.marked import is_marked
 from sparselap.options import Options
 from sparselap.seeds import Seed
@@ -27,7 +25,7 @@ from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
     (*custom_hessian.PATTERNS, *rules.PATTERNS),
-    rules.BY_NAME | custom_hessian.BY_NAME | regions.RULES,
+    rules.BY_NAME | custom_hessian.BY_NAME | regions.RULES | deferred.RULES,
     rules.FALLBACK,
 )
 _WITH_OFFERS = replace(RULES, patterns=(attention.match, *RULES.patterns))
@@ -156,14 +154,11 @@ class Call:
         seeds_vary = seed.varying(seeded)
         values = [compat.vary(x, seeds_vary) for x in moving.values()]
         if seeds_vary not in self.traces:
-            self.traces[seeds_vary] = pin(closures.trace(flat, *values)), *traced
-        graph, out_structure, aux_structure, rest = self.traces[seeds_vary]
-        avals = [value.aval for value in graph.inputs]
+            self.traces[seeds_vary] = closures.trace(flat, *values), *traced
+        function, out_structure, aux_structure, rest = self.traces[seeds_vary]
+        graph = function.graph
+        avals = [value.aval for value in graph.inputs[: len(values)]]
         split = out_structure.num_leaves
-
-        def walk(interpreter: Interpreter) -> list[Jet | Any]:
-            jets = seed.jets(seeded, values, interpreter.directions)
-            return interpreter.run(graph, jets, wanted=graph.outputs[:split])
 
         axes = [compat.varying(aval) for aval in avals] or [frozenset()]
         metric = seed.metric and replace(
@@ -180,25 +175,17 @@ class Call:
         interpreter = Interpreter(
             RULES, directions, options.jacobian_precision, varying=varying, most_bytes=_MOST_BYTES
         )
-        run: Walk = walk
+        seeds = partial(seed.jets, seeded, values)
+        program = schedule.Program(function, values, seeds, graph.outputs[:split])
         if options.kernels:
             from sparselap.fusion.rewrite import fused  # It imports Triton.
 
             interpreter = replace(interpreter, rules=_WITH_OFFERS, kernels=True)
-            run = partial(fused, walk)
-        # The user's code has been traced under their settings. Our rules rely on the defaults.
-        with (
-            jax.numpy_rank_promotion("allow"),
-            jax.numpy_dtype_promotion("standard"),
-            compat.on_mesh_of(avals),  # Or `vmap` could not shard our own arrays.
-        ):
+            program = replace(program, rewrite=fused)
+        # Off the inputs' mesh, `vmap` could not shard our own arrays.
+        with default_settings(), compat.on_mesh_of(avals):
             results = schedule.run(
-                adapt(interpreter),
-                graph,
-                run,
-                options.chunk_size,
-                options.axis_name,
-                values,
+                adapt(interpreter), program, options.chunk_size, options.axis_name
             )
         results = [
             result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)

@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.pushforwards import replaced
+from sparselap.interpreter.pushforwards import jvp_of, replaced
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,19 +55,10 @@ def marked_call(
     def call(*operands: Array) -> list[Array]:
         return marker_p.bind(*operands, *unmarked(*operands), mark=mark, batched=())
 
-    call.defjvp(partial(_jvp_of, unmarked), symbolic_zeros=True)
+    call.defjvp(partial(jvp_of, unmarked), symbolic_zeros=True)
     # The copy is free. Without it, JAX 0.12 fails on a `custom_jvp` mapped over a NumPy array.
     operands = [x.copy() for x in (*(constants[i] for i in closed), *args)]
     return mark.structure.unflatten(call(*operands))
-
-
-def _jvp_of(fn: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-
-    def restricted(*xs: Array) -> Any:
-        return fn(*replaced(primals, moving, xs))
-
-    return jax.jvp(restricted, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def _outputs(*operands: Any, mark: Mark, batched: Any = ()) -> list[Any]:

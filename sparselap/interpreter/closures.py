@@ -8,7 +8,7 @@ array belongs to a finished trace. So each rule is traced at its call and again 
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,23 +18,30 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Value, flatten, is_inexact
 from sparselap.interpreter.location import user_line, users_fault
 from sparselap.interpreter.pushforwards import replaced
+from sparselap.interpreter.static import pin
 
 # `_Watch` is on the stack of every equation, and must not pass for the user's line.
 source_info_util.register_exclusion(__file__)
 
 
-def trace(fn: Callable[..., Any], *args: Any) -> Graph:
-    """The graph of `fn`, with all inputs tracked, whose rules mean what they did at their calls."""
+class Traced(NamedTuple):
+    graph: Graph  # Its inputs are the arguments, which are tracked, and then `captured`.
+    captured: list[Any]  # The tracers that the function closes over.
+    rules_capture: bool  # Some derivative rule closes over a tracer.
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> Traced:
+    """The graph of `fn`, whose rules mean what they did at their calls."""
 
     def with_concrete_constants(*args: Any) -> Any:
         with jax.ensure_compile_time_eval():
             return fn(*args)
 
-    graph, stranded = _watched(fn, args)
+    traced, stranded = _watched(fn, args)
     if stranded is not None:
-        graph, stranded = _watched(with_concrete_constants, args)
+        traced, stranded = _watched(with_concrete_constants, args)
     if stranded is None:
-        return graph
+        return traced
     raise NotImplementedError(
         f"{stranded}: this function's custom derivative rule closes over an array that "
         "was computed around the call, and the rule runs later. Pass the array to the function as "
@@ -42,7 +49,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> Graph:
     )
 
 
-def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, str | None]:
+def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Traced, str | None]:
     """The graph, and the line of a call with derivatives whose rule reads one of its values."""
     lines: list[str] = []
 
@@ -64,10 +71,17 @@ def _watched(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Graph, str | 
         jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
     graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
     outputs, read = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
-    for line, (operands, tracers) in zip(lines, read, strict=True):
-        if any(v.tracked for v in operands) and any(v.constant is None for v in tracers):
-            return graph, line
-    return Graph(graph.inputs, graph.nodes, jax.tree.leaves(outputs)), None
+    stranded = [
+        line
+        for line, (operands, tracers) in zip(lines, read, strict=True)
+        if any(v.tracked for v in operands) and any(v.constant is None for v in tracers)
+    ]
+    graph = pin(Graph(graph.inputs, graph.nodes, jax.tree.leaves(outputs)))
+    captured = {value: value.constant for value in graph.traced_constants()}
+    for value in captured:
+        value.constant = None
+    graph.inputs += captured
+    return Traced(graph, list(captured.values()), bool(read)), next(iter(stranded), None)
 
 
 class _Watch:

@@ -22,7 +22,7 @@ _NEVER_STATIC = frozenset({"axis_index", "platform_index", "pure_callback", "rng
 _WIDE = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Value:
     aval: Any
     node: "Node | None" = None
@@ -51,7 +51,7 @@ class Value:
         return self.node if self.node and self.node.name in names else None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     eqn: core.JaxprEqn
     inputs: list[Value]
@@ -120,6 +120,11 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+
+    def traced_constants(self) -> list[Value]:
+        """What it reads of an enclosing trace."""
+        read = (*(value for node in self.nodes for value in node.inputs), *self.outputs)
+        return list(dict.fromkeys(v for v in read if v.constant is not None and not v.static))
 
     def largest(self) -> int:
         """The size of the largest array that the nodes with derivatives make, inside loops too."""

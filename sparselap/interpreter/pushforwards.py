@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
 
@@ -22,6 +24,16 @@ def replaced(items: Iterable[Any], positions: Iterable[int], new: Iterable[Any])
 
 def forward(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
     return jax.jvp(fn, xs, ts)[1]
+
+
+def jvp_of(fn: Function, primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp`, for tangents of which some are JAX's symbolic zeros."""
+    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)]
+    return jax.jvp(
+        lambda *xs: fn(*replaced(primals, moving, xs)),
+        [primals[i] for i in moving],
+        [tangents[i] for i in moving],
+    )
 
 
 def transposed(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:

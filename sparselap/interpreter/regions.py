@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.pushforwards import jvp_of
 from sparselap.interpreter.walk import Rule, Site, plain
 
 NAME = "sparselap_region"
@@ -70,16 +71,6 @@ def _run(*args: Array, **params: Any) -> list[Array]:
         return jax.jit(partial(_region.bind, **params))(*args)
 
 
-def _jvp(primals: Any, tangents: Any, *, body: Any, **_: Any) -> tuple[Any, Any]:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def fn(*values: Array) -> list[Array]:
-        own = dict(zip(moving, values, strict=True))
-        return jaxpr_as_fun(body)(*(own.get(i, x) for i, x in enumerate(primals)))
-
-    return jax.jvp(fn, [primals[i] for i in moving], [tangents[i] for i in moving])
-
-
 def _batch(args: Any, axes: Any, *, body: Any, plan: Plan, mapped: Mapped, **_: Any) -> Any:
     own = tuple(isinstance(axis, int) for axis in axes)
     args = [jnp.moveaxis(x, a, 0) if m else x for x, a, m in zip(args, axes, own, strict=True)]
@@ -100,7 +91,7 @@ _region.def_effectful_abstract_eval(lambda *_, body, **__: (body.out_avals, body
 mlir.register_lowering(_region, partial(_lower, ""))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_region, partial(_lower, _platform), platform=_platform)
-ad.primitive_jvps[_region] = _jvp
+ad.primitive_jvps[_region] = lambda xs, ts, body, **_: jvp_of(jaxpr_as_fun(body), xs, ts)
 batching.primitive_batchers[_region] = _batch
 
 RULES: dict[str, Rule] = {NAME: _walk_body}

@@ -1,7 +1,8 @@
 """The walk over a graph's nodes, and what a rule sees of it."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
@@ -229,6 +230,18 @@ class Site:
 
     def error(self, cause: str, remedy: str) -> NotImplementedError:
         return NotImplementedError(f"{self.node.location}: {cause}. {remedy}")
+
+
+@contextmanager
+def default_settings() -> Iterator[None]:
+    """The user's code is traced under their settings, but our rules rely on JAX's defaults. Indices
+    and masks are worked out on the host, which is no transfer of the user's data."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 def plain(jet: Jet) -> Jet | Any:

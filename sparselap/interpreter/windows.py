@@ -44,10 +44,10 @@ def in_windows(
     walk: Walk,
     most: int,
     devices: Devices | None = None,
-    keep_dots: bool = False,
+    keep_dots: Callable[[], bool] = bool,
 ) -> list[Jet | Any]:
-    """`walk(interpreter)`, with at most `most` directions in any dense term. With `keep_dots`,
-    a backward pass stores the products' results, and computes only the rest again."""
+    """`walk(interpreter)`, with at most `most` directions in any dense term. If, after the
+    walk, `keep_dots()`, a backward pass stores the products' results and repeats only the rest."""
     directions, rules = interpreter.directions, interpreter.rules
     sharing = devices.count if devices else 1
     grain = directions.metric.grain if directions.metric else 1
@@ -77,11 +77,11 @@ def in_windows(
     graph = flatten(jaxpr, [Value(aval) for aval in jaxpr.in_avals])
     outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
     read = [*(value for node in graph.nodes for value in node.inputs), *graph.outputs]
-    traced = list(dict.fromkeys(v for v in read if v.constant is not None and not v.static))
+    traced = graph.traced_constants()
     stacked = [j for _, j, _ in outputs if j]
     constants = [value.constant for value in traced]
 
-    policy = jax.checkpoint_policies.dots_saveable if keep_dots else None
+    policy = jax.checkpoint_policies.dots_saveable if keep_dots() else None
 
     def share(position: Array | int, constants: Sequence[Array]) -> list[Share]:
         starts = (np.arange(steps, dtype=np.int32) + position * steps) * size

@@ -13,6 +13,7 @@ from jax.experimental import io_callback
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
+from sparselap.tracing import RULES
 from tests.oracle import (
     WHOLE,
     assert_agrees,
@@ -257,6 +258,54 @@ def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
         return jax.jit(jax.grad(lambda xs: jax.vmap(transform)(xs)[2].sum()))(x[None])
 
     assert_close(slope(default), slope(whole))
+
+
+def deep(w, x):
+    h = mixing(x) @ w
+    for seed in range(4):
+        h = jnp.tanh(h @ normal(400, 400, seed=seed) / 20)
+    return h.sum()
+
+
+@on_a_cpu
+@pytest.mark.core
+def test_default_windows_walk_the_program_once_and_hold_no_tracer(monkeypatch):
+    dots, rule = [], RULES.by_name["dot_general"]
+    monkeypatch.setitem(RULES.by_name, "dot_general", lambda *a: dots.append(1) or rule(*a))
+
+    def walked(**options):
+        each = jax.vmap(sparselap.laplacian(deep, argnums=1, **options), (None, 0))
+        dots.clear()
+        with jax.checking_leaks():
+            program = jax.jit(each).trace(normal(3, 400), normal(2, 40, 3))
+        return len(dots), "stablehlo.while" in program.lower().as_text()
+
+    (default, loops), (once, _) = walked(), walked(chunk_size=WHOLE)
+    assert loops and default == once + 4  # Only those up to the first large Jacobian repeat.
+
+
+AROUND = {
+    "plain": lambda f: f,
+    "vmap": lambda f: lambda w, x: jax.vmap(jax.jit(f), (0, None))(jnp.stack([w, -2 * w]), x),
+    "grad": jax.grad,
+    "laplacian": lambda f: lambda w, x: sparselap.laplacian(lambda c: f(c * w, x))(1.0),
+}
+
+
+@on_a_cpu
+@pytest.mark.parametrize("name", AROUND)
+def test_the_program_for_other_platforms_gives_the_same(monkeypatch, name):
+    w, x = normal(3, 400) / 2, normal(40, 3)
+    want = jax.jit(AROUND[name](sparselap.laplacian(deep, argnums=1, chunk_size=WHOLE)))(w, x)
+    choose, chosen = lax.platform_dependent, []
+
+    def swapped(default, **others):
+        chosen.append(default)
+        return choose(tpu=others.popitem()[1], default=default)
+
+    monkeypatch.setattr(lax, "platform_dependent", swapped)
+    assert_close(jax.jit(AROUND[name](sparselap.laplacian(deep, argnums=1)))(w, x), want)
+    assert chosen
 
 
 @on_a_cpu
