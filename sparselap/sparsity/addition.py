@@ -24,8 +24,12 @@ def add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) ->
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     groups = [jacobian._terms for jacobian in present]
     sides = [dense for group in groups if (dense := [term for term in group if not term.mask])]
-    if any(paired or _extents_cross(_reach(a), _reach(b)) for a, b in combinations(sides, 2)):
-        groups = [_with_one_dense_term(group, paired) for group in groups]
+    crossing = any(_extents_cross(_reach(a), _reach(b)) for a, b in combinations(sides, 2))
+    if len(sides) > 1 and (paired or (crossing and max(map(len, sides)) > 1)):
+        directions = together(present).directions
+        groups = [(_as_one(group, directions),) for group in groups]
+    elif paired and all(any(term.scale is not None for term in group) for group in groups):
+        groups = [tuple(map(_rounded, group)) for group in groups]
     terms = [term for group in groups for term in group]
     cancelling = cancelling and any(_cross(*pair) for pair in combinations(terms, 2))
     if len(present) <= 1 and not cancelling:
@@ -37,14 +41,11 @@ def _reach(terms: Iterable[Term]) -> tuple[int, ...]:
     return np.broadcast_shapes(*(term.extent for term in terms))
 
 
-def _with_one_dense_term(terms: tuple[Term, ...], always: bool) -> tuple[Term, ...]:
-    """In floats, (a + b + c) - (a + b + c) is zero, but a + b + c - a - b - c is not. So each side
-    of a pair difference adds up its own terms before they meet the other's."""
-    dense = [term for term in terms if not term.mask]
-    if len(dense) < (1 if always else 2):
-        return terms
-    first, *rest = (_rounded(term).data for term in dense)
-    return *(term for term in terms if term.mask), Term(None, sum(rest, first))
+def _as_one(terms: Iterable[Term], directions: Directions) -> Term:
+    """In floats, (a + b) - (a + b) is zero, but a + b - a - b is not. So each side of a pair
+    difference adds up its own terms before they meet the other's."""
+    first, *rest = (_rounded(term).aligned(None, directions).data for term in terms)
+    return Term(None, sum(rest, first))
 
 
 def made_dense(jacobian: Jacobian) -> Jacobian:

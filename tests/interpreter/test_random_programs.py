@@ -75,7 +75,8 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
 )
 # And those of one point minus all.
 @example([("scatter", 0, 3, 128)], ("pairs", 0, 3, 211), (5,), 1.0, WHOLE)
-# So must two equal sums of three terms.
+# So must two equal sums of several terms.
+@example([("masked", 0, 0, 1318)], ("pairs", 0, 0, 1318), (2, 2, 2), 1.0, WHOLE)
 @example([("reduce", 0, 4, 222)], ("pairs", 2, 4, 4), (5,), 1.0, WHOLE)
 @given(
     st.lists(steps, min_size=1, max_size=3),
