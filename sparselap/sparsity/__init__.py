@@ -5,6 +5,7 @@ The operations: rearrange (`broadcast`, `reshape`, `transpose`, `cut`, `flip`, `
 `inner` and `densify`.
 """
 
+from sparselap.sparsity.addition import rounded
 from sparselap.sparsity.aliases import Ledger
 from sparselap.sparsity.boundary import (
     Layout,
@@ -95,6 +96,7 @@ __all__ = [
     "portable",
     "real_part",
     "reshape",
+    "rounded",
     "scale",
     "scatter",
     "seed",

@@ -7,6 +7,7 @@ from itertools import chain, combinations
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian, together
@@ -130,11 +131,14 @@ def _cross(a: Term, b: Term) -> bool:
     return not (a.mask or b.mask) and any(_extents_cross(*pair) for pair in shapes)
 
 
+def rounded(array: Array) -> Array:
+    """`array` behind a select. In a · b - a · b, a fused multiply-add would round only one of the
+    products, and leave their difference."""
+    return jnp.where(jnp.isfinite(array), array, np.nan)
+
+
 def _rounded(term: Term) -> Term:
-    """With the scale multiplied in, behind a select. A fused multiply-add would round only one of
-    two equal products, and leave their difference."""
-    product = term.product()
-    return Term(term.mask, jnp.where(jnp.isfinite(product), product, np.nan))
+    return Term(term.mask, rounded(term.product()))
 
 
 def _merged_pair(directions: Directions, a: Term, b: Term, cancelling: bool) -> Term:

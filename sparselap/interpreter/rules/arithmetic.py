@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -36,7 +37,7 @@ def _is_paired(node: Node) -> bool:
         while maker := value.made_by(*_READS):
             value, signs = maker.inputs[0], signs != (maker.name == "neg")
         sources.add(value)
-    return signs and len(sources) == 1
+    return signs and len(sources) == 1 < len(node.inputs)
 
 
 def _combination(*coefficients: complex) -> Rule:
@@ -48,7 +49,9 @@ def _combination(*coefficients: complex) -> Rule:
             jet = jet.astype(site.node.outputs[0].dtype) if jet.tracked else jet
             jacobians.append(spread(site, jet) if c == 1 else scale(spread(site, jet), c))
             laplacians.append(jet.laplacian if c == 1 else times(c, jet.laplacian))
-        jacobian = add(*jacobians, cancelling=site.node.name == "sub", paired=_is_paired(site.node))
+        if paired := _is_paired(site.node):
+            laplacians = jax.tree.map(sparsity.rounded, laplacians)
+        jacobian = add(*jacobians, cancelling=site.node.name == "sub", paired=paired)
         return Jet(site.value, jacobian, total(*laplacians))
 
     return rule
