@@ -29,7 +29,9 @@ def test_vmap_with_any_out_axes(axes, shape):
 
 def test_passes_through_scan_and_cond():
     dense = forward_laplacian(lambda x: x * x.sum())
-    _, out = jax.lax.scan(lambda c, x: (c, jax.lax.cond(c > 0, sine, dense, x)), 1, XS)
+    _, out = jax.lax.scan(
+        lambda c, x: (c, jax.lax.cond(c > 0, sine, dense, x)), 1, jax.numpy.array(XS)
+    )
     assert_close(out.laplacian, -np.sin(XS))
 
 

@@ -269,7 +269,10 @@ def unsound_scan(location: str, what: str) -> NotImplementedError:
 
 def _refuse_references(node: Node) -> None:
     """What is written to a mutable array would come back without its derivatives."""
-    if node.name == "Scan3" and (node.has_reference or any(v.tracked for v in node.inputs)):
+    names = (
+        map(compat.name, compat.equations(node.eqn)) if compat.scan_is_unsound() else [node.name]
+    )
+    if "Scan3" in names and (node.has_reference or any(v.tracked for v in node.inputs)):
         raise unsound_scan(node.location, "this loop")
     if node.has_reference and any(value.tracked for value in node.inputs):
         raise NotImplementedError(

@@ -3,6 +3,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
@@ -67,6 +68,16 @@ def test_agrees_with_autodiff_and_masks_cover_the_jacobian(
         assert (mask | (np.abs(want[1]) < 1e-12)).all()
 
 
+@pytest.fixture
+def optimised():
+    """Unoptimised code may round two copies of one expression differently."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.mark.usefixtures("optimised")
 @settings(max_examples=settings().max_examples // 2)
 # Two equal products must cancel, however each is rounded.
 @example([("dot", 0, 0, 1)], ("pairs", 0, 0, 162), (4, 3), "auto", WHOLE)

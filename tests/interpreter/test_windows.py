@@ -13,6 +13,7 @@ from jax.experimental import io_callback
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
+from sparselap.interpreter import compat
 from sparselap.tracing import RULES
 from tests.oracle import (
     WHOLE,
@@ -241,7 +242,7 @@ def wide(x):
 
 
 on_a_cpu = pytest.mark.skipif(
-    jax.default_backend() != "cpu", reason="only there are they a default"
+    jax.default_backend() != "cpu" or compat.scan_is_unsound(), reason="they are no default here"
 )
 
 
