@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from sparselap import from_folx
 from sparselap.batching import batched_vmap
 from sparselap.custom import custom_laplacian
 from sparselap.diagnostics.check import check
 from sparselap.diagnostics.dependencies import jacobian_sparsity
 from sparselap.diagnostics.explain import explain
 from sparselap.diagnostics.tune import tune
-from sparselap.marked import make_laplacian_input
+from sparselap.frontend import folx
+from sparselap.frontend.marked import make_laplacian_input
 from sparselap.operators import ForwardLaplacianOperator, LoopLaplacianOperator
 from sparselap.pde import divergence, hessian_diagonal, second_order, stochastic_laplacian
 from sparselap.transforms import (
@@ -42,4 +42,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for an attribute.
-    __getattr__ = from_folx.missing_attribute
+    __getattr__ = folx.missing_attribute

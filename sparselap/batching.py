@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sparselap import arguments
+from sparselap.frontend import arguments
 from sparselap.interpreter.pushforwards import replaced
 
 

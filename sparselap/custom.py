@@ -9,8 +9,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 
-from sparselap import arguments
 from sparselap.custom_hessian.marker import marked_call
+from sparselap.frontend import arguments
 from sparselap.interpreter.location import user_line
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.triple import Triple, flatten_to_triples, is_triple

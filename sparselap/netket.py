@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Inexact, PyTree, Real
 from netket.utils import struct
 
-from sparselap import arguments
+from sparselap.frontend import arguments
 from sparselap.transforms import kinetic_energy
 
 __all__ = ["KineticEnergy"]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from sparselap import arguments
+from sparselap.frontend import arguments
 from sparselap.sparsity import Threshold
 from sparselap.transforms import forward_laplacian
 from sparselap.triple import is_triple

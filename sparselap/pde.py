@@ -12,17 +12,17 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
-from sparselap import arguments, coefficients, sparsity
-from sparselap.coefficients import Coefficient
+from sparselap import sparsity
+from sparselap.frontend import arguments, coefficients
+from sparselap.frontend.call import Call, transform
+from sparselap.frontend.coefficients import Coefficient
+from sparselap.frontend.options import JacobianPrecision, Options
+from sparselap.frontend.seeds import Seed, like_inputs
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Graph
+from sparselap.interpreter.graph import CONTROL_FLOW, Graph
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
-from sparselap.interpreter.masking import may_be_singular
-from sparselap.interpreter.windows import CONTROL_FLOW
-from sparselap.options import JacobianPrecision, Options
-from sparselap.seeds import Seed, like_inputs
+from sparselap.interpreter.liveness import may_be_singular
 from sparselap.sparsity import Metric, Threshold
-from sparselap.tracing import Call, transform
 
 _DISTRIBUTIONS = ("rademacher", "coordinates")
 

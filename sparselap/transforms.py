@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Inexact, PyTree, Real
 
-from sparselap import arguments, coefficients, sparsity
-from sparselap.coefficients import Coefficient
+from sparselap import sparsity
+from sparselap.frontend import arguments, coefficients
+from sparselap.frontend.call import Call, transform
+from sparselap.frontend.coefficients import Coefficient
+from sparselap.frontend.kinetic import kinetic
+from sparselap.frontend.options import JacobianPrecision, Options
+from sparselap.frontend.seeds import Seed, like_inputs
 from sparselap.interpreter.graph import holding
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
-from sparselap.kinetic import kinetic
-from sparselap.options import JacobianPrecision, Options
-from sparselap.seeds import Seed, like_inputs
 from sparselap.sparsity import Threshold
-from sparselap.tracing import Call, transform
 from sparselap.triple import Triple, flatten_to_triples
 
 

@@ -11,10 +11,10 @@ from jax.flatten_util import ravel_pytree
 import sparselap
 from benchmarks import floor
 from sparselap import sparsity
+from sparselap.frontend.call import Call
+from sparselap.frontend.options import Options
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet
-from sparselap.options import Options
-from sparselap.tracing import Call
 
 WHOLE = 10**9  # A `chunk_size` that gives one window.
 

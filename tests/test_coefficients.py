@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 import sparselap
 from benchmarks import models
-from sparselap.diagnostics import flops
+from sparselap.diagnostics import attribution
 from tests.devices.meshes import cube, mesh
 from tests.graphs import test_pair_lists as pairs
 from tests.graphs.layers import nearest, ring_with_hubs
@@ -122,7 +122,7 @@ def test_mass_matrices():
 
 
 def total_flops(fn, *args):
-    return sum(count for _, count in flops.costs(jax.make_jaxpr(fn)(*args)))
+    return sum(count for _, count in attribution.costs(jax.make_jaxpr(fn)(*args)))
 
 
 def test_mass_matrices_cost_little():

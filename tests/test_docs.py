@@ -1,11 +1,13 @@
 import doctest
+import importlib
+import pkgutil
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import sparselap
-from sparselap import tracing
+from sparselap.frontend.call import RULES
 from tests.devices.meshes import batches_psum
 from tests.oracle import assert_exact_mask, normal
 from tests.snippets import ROOT, run_examples
@@ -41,7 +43,7 @@ def test_the_tuning_page_shows_what_explain_says():
 
 
 def test_the_rule_in_the_design_is_right(monkeypatch):
-    monkeypatch.setitem(tracing.RULES.by_name, "square", run_examples("docs/design.md")["square"])
+    monkeypatch.setitem(RULES.by_name, "square", run_examples("docs/design.md")["square"])
     assert_exact_mask(lambda x: jnp.square(jnp.sin(x).sum(1)), normal(4, 3))
 
 
@@ -53,3 +55,9 @@ def test_docstring(name):
     )
     results = doctest.DocTestRunner().run(test)
     assert results.attempted and not results.failed
+
+
+def test_the_worked_examples_in_sparsity():
+    found = pkgutil.walk_packages(sparselap.sparsity.__path__, "sparselap.sparsity.")
+    results = [doctest.testmod(importlib.import_module(module.name)) for module in found]
+    assert sum(x.attempted for x in results) > 15 and not any(x.failed for x in results)

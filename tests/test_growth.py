@@ -11,7 +11,7 @@ from jax import lax
 import sparselap
 from benchmarks import models
 from sparselap import forward_laplacian, laplacian
-from sparselap.custom_hessian import recognition
+from sparselap.custom_hessian import matrix_graph
 from sparselap.interpreter.walk import Interpreter
 from tests.oracle import (
     assert_agrees,
@@ -96,11 +96,11 @@ def test_a_large_ferminet_takes_little_host_memory():
 
 
 def test_few_ways_to_batch_are_tried(monkeypatch):
-    tried = counted(monkeypatch, recognition, "_call")
+    tried = counted(monkeypatch, matrix_graph, "_call")
     traced(lambda x: jax.nn.logsumexp(x, (-1, -2)), normal(*[2] * 7))
     assert len(tried) <= 1
     traced(lambda x: jnp.linalg.slogdet(x, method="qr")[1], normal(*[2] * 7))
-    assert 0 < len(tried) <= 2 * recognition._MOST_TRIED
+    assert 0 < len(tried) <= 2 * matrix_graph._MOST_TRIED
 
 
 def test_a_map_over_many_more_rows_than_inputs_keeps_its_bound():

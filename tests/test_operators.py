@@ -76,23 +76,11 @@ def test_two_arguments_need_argnums():
         ForwardLaplacianOperator()(jnp.vdot)(X, X)
 
 
-@pytest.mark.parametrize(
-    ("statement", "replacement"),
-    [
-        ("from sparselap import register_function", "custom_laplacian"),
-        ("from sparselap import warp_without_fwd_laplacian", "stop_gradient"),
-        ("from sparselap.api import FwdLaplArray", "Triple"),
-        ("import sparselap.experimental.pallas.attention", "dot_product_attention"),
-    ],
-)
-def test_importing_a_name_of_folx_points_to_its_replacement(statement, replacement):
-    with pytest.raises(ImportError, match=rf"<string>:1: .*{replacement}"):
-        exec(statement)
-
-
 def test_attributes_of_folx_point_to_their_replacements():
     with pytest.raises(AttributeError, match=r"test_operators.py:\d+: .*custom_laplacian"):
         sparselap.register_function("f", None)
+    with pytest.raises(AttributeError, match="Triple"):
+        _ = sparselap.api.FwdLaplArray
     out = sparselap.forward_laplacian(jnp.sin)(X)
     with pytest.raises(AttributeError, match="dense_array"):
         _ = out.jacobian.data

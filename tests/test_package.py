@@ -35,9 +35,9 @@ def test_each_layer_imports_only_those_below_it():
 
 def test_terms_are_private_to_sparsity():
     for path in SOURCES:
-        if path.parent.name != "sparsity":
+        if "sparsity" not in path.relative_to(PACKAGE).parts:
             assert not re.search(
-                r"\._terms|sparselap\.sparsity\.\w+ import", path.read_text("utf-8")
+                r"\._terms|\._annex|sparselap\.sparsity\.\w+ import", path.read_text("utf-8")
             ), path
 
 

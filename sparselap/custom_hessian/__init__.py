@@ -1,11 +1,11 @@
 """Closed forms for composite functions, which are recognised by what they compute."""
 
-from sparselap.custom_hessian import det, slogdet, softmax, solve, user_rules
+from sparselap.custom_hessian import determinants, softmax, solve, user_rules
 
 PATTERNS = (
     user_rules.match,
-    slogdet.match,
-    det.match,
+    determinants.match_slogdet,
+    determinants.match_det,
     softmax.match_softmax,
     softmax.match_logsumexp,
 )

@@ -17,9 +17,9 @@ from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.custom_hessian.attention_graph import Attention, Labels, find
+from sparselap.interpreter.execution.offers import is_precise, obstacle, offered
 from sparselap.interpreter.graph import Node, Value, is_inexact, replay
 from sparselap.interpreter.jet import Jet, total
-from sparselap.interpreter.offers import is_precise, obstacle, offered
 from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Match, Site, plain
 from sparselap.sparsity import Jacobian
@@ -34,7 +34,7 @@ class _SparseOutputError(Exception):
 def match(node: Node) -> Match | None:
     if not (found := find(node)):
         return None
-    read = (x for inner in found.nodes for x in inner.inputs if x.node not in found.nodes)
+    read = (x for step in found.nodes for x in step.inputs if x.node not in found.nodes)
     operands = list(dict.fromkeys(x for x in read if x.constant is None or not x.static))
     return Match(partial(_attention, found=found, inputs=operands), operands)
 
@@ -96,7 +96,7 @@ def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
     operands = [jets[x].jacobian for x in moving], [jets[x].value for x in inputs]
     jacobian, square = offered(site, "attention", precise, operands, body, prepare, finish)
     jacobian = axes.restored(jacobian, (_D, *out), (_D,), *result)
-    square = directions.extrapolated(axes.restored(square, out, *result))
+    square = directions.over_all_windows(axes.restored(square, out, *result))
     curved = {x: jet.laplacian for x, jet in jets.items() if jet.laplacian is not None}
     values = {x: jet.value for x, jet in jets.items()}
     fn = partial(_output, found, values, curved)
@@ -110,7 +110,7 @@ class _Axes:
     def __init__(self, found: Attention, slots: int) -> None:
         self.sizes = {**found.sizes, _D: slots, None: 1}
         self.queries, self.keys = found.group("op", "kv"), found.group("pv", "o")
-        self.inner, self.features = found.group("qk", "p"), found.group("ov", "p")
+        self.summed, self.features = found.group("qk", "p"), found.group("ov", "p")
         self.heads = tuple(x for x in found.group("op") if x not in self.queries)
 
     def grouped(self, array: Any, labels: Labels, *groups: Labels) -> Array:
@@ -174,8 +174,8 @@ def _arrays(
     weights, y = replay(found.nodes, env, [found.p, *found.nodes[-1].outputs])
     p = axes.grouped(weights, found.arranged["p"], *pairs)
     three = [
-        (found.q, found.arranged["q"], axes.heads, axes.queries, axes.inner),
-        (found.k, found.arranged["k"], axes.heads, axes.keys, axes.inner),
+        (found.q, found.arranged["q"], axes.heads, axes.queries, axes.summed),
+        (found.k, found.arranged["k"], axes.heads, axes.keys, axes.summed),
         (found.v, found.arranged["v"], axes.heads, axes.keys, axes.features),
     ]
     q, k, v = (value(*x) for x in three)

@@ -8,8 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparselap.custom_hessian.masked_softmax import Masked, masked_softmax
-from sparselap.custom_hessian.softmax import softmax_of
+from sparselap.custom_hessian.softmax_graph import Masked, masked_softmax, softmax_of
 from sparselap.interpreter.graph import Node, Value, ancestors, downstream
 
 Labels = tuple[Hashable, ...]  # One for each axis. An axis of size 1 has None.
@@ -120,8 +119,8 @@ def _path(value: Value, budget: int) -> tuple[Node, list[Step]] | None:
     if (node.name == "mul" and len(tracked) > 1) or (node.name == "div" and tracked != [0]):
         return None
     for i in tracked:
-        whole = _is_move(node) or node.inputs[i].shape == value.shape
-        if whole and (found := _path(node.inputs[i], budget - 1)):
+        same_shape = _is_move(node) or node.inputs[i].shape == value.shape
+        if same_shape and (found := _path(node.inputs[i], budget - 1)):
             return found[0], [*found[1], Step(node, i)]
     return None
 
@@ -151,8 +150,8 @@ def _labelled(value: Value, name: str) -> Labels:
 
 def _dot_labels(node: Node, known: Labels, side: int, name: str) -> tuple[Labels, Labels, Labels]:
     """The labels of both operands and of the result, given those of the operand on `side`."""
-    inner, batch = node.params["dimension_numbers"]
-    shared = [(*batch[i], *inner[i]) for i in range(2)]
+    summed, batch = node.params["dimension_numbers"]
+    shared = [(*batch[i], *summed[i]) for i in range(2)]
     other = list(_labelled(node.inputs[1 - side], name))
     for own, theirs in zip(shared[side], shared[1 - side], strict=True):
         other[theirs] = known[own]

@@ -1,5 +1,6 @@
 """Linear solves, which `solve`, `inv` and the iterative solvers all trace to."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,12 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.graph import Graph
-from sparselap.interpreter.jet import Jet, times, total
+from sparselap.interpreter.jet import Jet, Result, times, total
 from sparselap.interpreter.rules.dot import contraction_of
 from sparselap.interpreter.walk import Rule, Site, plain
 
 
-def _solve(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _solve(site: Site, *operands: Jet) -> Sequence[Result]:
     """From A x = b:  Jx = A⁻¹ (Jb - JA x),  Lx = A⁻¹ (Lb - LA x - 2 Σ JA Jx).
 
     Both brackets come from walking the product A x, and every A⁻¹ reuses the one factorisation.

@@ -12,7 +12,7 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.custom_hessian.marker import Mark, marker_p
 from sparselap.interpreter.graph import Node, Value
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.rules.derivatives import body
 from sparselap.interpreter.walk import Match, Site, plain
@@ -32,13 +32,13 @@ def match(node: Node) -> Match | None:
     return None
 
 
-def _enter(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _enter(site: Site, *operands: Jet) -> Sequence[Result]:
     """Walk the primal down to its marker. The rule stands in for the body, effects included."""
     quiet = replace(site, interpreter=replace(site.interpreter, effects=False))
     return quiet.call(site.params["call_jaxpr"], [plain(jet) for jet in operands], site.node.inputs)
 
 
-def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _apply_rule(site: Site, *operands: Jet) -> Sequence[Result]:
     mark: Mark = site.params["mark"]
     levels: Sequence[tuple[bool, ...]] = site.params["batched"]  # Outermost `vmap` first.
     if any(jet.tracked for jet in operands[: mark.closed]):
@@ -53,7 +53,6 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
     apart = [n for n, level in enumerate(levels) if all(level[i] for i in moving)]
     axes = [[sum(level[i] for level in levels[:n]) for n in apart] for i in moving]
     slots = sparsity.bundle([args[i].jacobian for i in moving], axes)
-    site.loss = "custom"
     # The rule adds one window's curvature, so it gets that window's share of the Laplacian.
     shares = [args[i].full_laplacian() / slots.windows for i in moving]
 
@@ -75,7 +74,9 @@ def _apply_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
     return [
         value
         if jacobian is None
-        else Jet(value, slots.jacobian(jacobian, apart), slots.extrapolated(laplacian))
+        else Jet(
+            value, slots.jacobian(jacobian, apart), slots.over_all_windows(laplacian), loss="custom"
+        )
         for value, jacobian, laplacian in zip(values, jacobians, laplacians, strict=True)
     ]
 

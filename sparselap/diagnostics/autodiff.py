@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap import arguments
 from sparselap.diagnostics.subject import Subject
+from sparselap.frontend import arguments
+from sparselap.frontend.seeds import Seed, like_inputs
 from sparselap.interpreter.pushforwards import Pushforward, by_rows, forward, replaced
-from sparselap.seeds import Seed, like_inputs
 from sparselap.triple import Triple, flatten_to_triples, is_triple
 
 

@@ -7,24 +7,24 @@ from importlib.util import find_spec
 import jax
 import numpy as np
 
-from sparselap.diagnostics.listening import Listening
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter.walk import Interpreter
+from sparselap.sparsity import Directions
 
 _MOST_THRESHOLDS, _MOST_WINDOWS, _SMALLEST_WINDOW = 7, 4, 4
 
 
 def thresholds(subject: Subject) -> tuple[int, list[int]]:
     """`D`, and the thresholds at which the program changes."""
-    heard: list[Listening] = []
+    counts, widths = [], set[int]()
 
     def adapt(interpreter: Interpreter) -> Interpreter:
-        heard.append(Listening(interpreter.directions.count, threshold=1.0))
-        return replace(interpreter, directions=heard[0])
+        counts.append(interpreter.directions.count)
+        return replace(interpreter, directions=Directions(counts[0], 1.0, listen=widths.add))
 
     subject.trace(adapt)
-    count = heard[0].count
-    found = sorted({0, *(width for width in heard[0].widths if width < count)})
+    count = counts[0]
+    found = sorted({0, *(width for width in widths if width < count)})
     while len(found) > _MOST_THRESHOLDS:  # Drop the one whose neighbours are closest in ratio.
         del found[min(range(2, len(found) - 1), key=lambda i: found[i + 1] / found[i - 1])]
     return count, found

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from sparselap import arguments
 from sparselap.custom_hessian.marker import marker_p
 from sparselap.diagnostics import agreement, autodiff
 from sparselap.diagnostics.agreement import Difference, Results
 from sparselap.diagnostics.subject import Subject
+from sparselap.frontend import arguments
 from sparselap.interpreter import compat
 
 # A pass that needs a wider tolerance than this says little.

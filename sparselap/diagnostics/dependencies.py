@@ -10,7 +10,7 @@ from jaxtyping import Bool, PyTree
 
 from sparselap import sparsity
 from sparselap.diagnostics.subject import Subject
-from sparselap.interpreter.jet import Jet, is_jet
+from sparselap.interpreter.jet import Jet, Result, is_jet
 from sparselap.interpreter.walk import Interpreter
 from sparselap.sparsity import Directions
 
@@ -45,7 +45,7 @@ def jacobian_sparsity(
         directions = Directions(found["count"], threshold=None)
         return Interpreter(interpreter.rules, directions, second_order=False)
 
-    def mask(output: Jet | Any) -> np.ndarray:
+    def mask(output: Result) -> np.ndarray:
         if isinstance(output, Jet):
             return sparsity.dependencies(output.jacobian)
         return np.zeros((found["count"], *jnp.shape(output)), bool)

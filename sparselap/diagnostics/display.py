@@ -5,7 +5,7 @@ import shutil
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from sparselap import arguments
+from sparselap.frontend import arguments
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 
-from sparselap.diagnostics import flops
+from sparselap.diagnostics.attribution import Place, costs
 from sparselap.diagnostics.fusions import fusions
-from sparselap.diagnostics.places import Place
 from sparselap.diagnostics.reasons import explanation
 from sparselap.diagnostics.report import Report, Row
 from sparselap.diagnostics.steps import SCOPE, End, Recorder, Step
@@ -41,7 +40,7 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Report:
     recorder = Recorder(seeded=any(map(is_triple, jax.tree.leaves(args, is_triple))))
     jaxpr = subject.trace(recorder)
     steps, work = recorder.steps, Counter[Step]()
-    for scopes, count in flops.costs(jaxpr):
+    for scopes, count in costs(jaxpr):
         if numbers := SCOPE.findall(scopes):
             work[steps[int(numbers[-1])]] += count
     # A loop's body is traced again each time that its carry widens. Only the last trace is kept.

@@ -3,15 +3,15 @@
 import linecache
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from sparselap.diagnostics.places import Place, origin
+from sparselap.diagnostics.attribution import Place, origin
 from sparselap.diagnostics.steps import SCOPE
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter.graph import Node
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.walk import Apply, Site
 
 
@@ -40,7 +40,7 @@ def fusions(subject: Subject) -> tuple[Fusion, ...]:
     places: list[Place] = []
     found: set[Fusion] = set()
 
-    def observe(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Jet | Any]:
+    def observe(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
         places.append(origin(site.node).place)
         with jax.named_scope(f"sparselap.step{len(places) - 1}"):
             return apply(site, operands)

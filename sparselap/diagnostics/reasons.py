@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from sparselap.diagnostics.places import Origin
+from sparselap.diagnostics.attribution import Origin
 from sparselap.diagnostics.steps import End
 from sparselap.sparsity import Threshold
 

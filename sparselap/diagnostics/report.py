@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from sparselap.diagnostics import display
+from sparselap.diagnostics.attribution import Place
 from sparselap.diagnostics.display import amount
 from sparselap.diagnostics.fusions import Fusion
-from sparselap.diagnostics.places import Place
 from sparselap.diagnostics.reasons import Reason
 from sparselap.sparsity import Threshold
 

@@ -4,18 +4,17 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import jax
 
 from sparselap import sparsity
-from sparselap.diagnostics.listening import Listening
-from sparselap.diagnostics.places import Origin, Place, is_transformed, origin
+from sparselap.diagnostics.attribution import Origin, Place, is_transformed, origin
 from sparselap.interpreter.graph import Node
-from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.rules.derivatives import derivative_graph
-from sparselap.interpreter.walk import Apply, Interpreter, Loss, Site
+from sparselap.interpreter.jet import Jet, Loss, Result, is_jet
+from sparselap.interpreter.pushforwards import derivative_graph
+from sparselap.interpreter.walk import Apply, Interpreter, Site
 from sparselap.sparsity import Directions, Jacobian
 
 SCOPE = re.compile(r"sparselap\.step(\d+)")
@@ -59,7 +58,7 @@ class Recorder:
         rules = replace(interpreter.rules, patterns=(_trace_rule, *interpreter.rules.patterns))
         return replace(interpreter, rules=rules, observe=self._observe)
 
-    def _observe(self, apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Jet | Any]:
+    def _observe(self, apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
         self.nested = self.nested or is_transformed(site.node)
         given = _jacobians(operands)
         earlier = *map(self._inflation.get, given), *(outer.inflation for outer in self._open)
@@ -73,11 +72,11 @@ class Recorder:
             self._open.pop()
         made = _jacobians(results)
         step.width, step.bytes = _width(made), sum(map(sparsity.stored_bytes, made))
-        before = _width(given)
+        before, loss = _width(given), next((y.loss for y in results if is_jet(y)), None)
         if step is self.steps[0] and before == self.count > 1:
             step.end = End("seed" if self._seeded else "off", before, before)
-        elif site.loss and step.width > before:
-            step.end = End(site.loss, before, step.width)
+        elif loss and step.width > before:
+            step.end = End(loss, before, step.width)
             # If what is left to widen is the smaller factor, a later dense Jacobian is likely
             # this step's doing: the norm of gathered neighbours is not truly dense.
             if step.width**2 >= self.count * before:
@@ -94,24 +93,25 @@ class Recorder:
         self, step: Step, apply: Apply, site: Site, operands: Sequence[Jet], stored_dense: bool
     ) -> End | None:
         """Applies the rule again without a threshold, to see how wide the result really is."""
-        ended = [(inner, inner.end.cause) for inner in step.nested if inner.end]
+        ended = [(nested, nested.end.cause) for nested in step.nested if nested.end]
         here = step.origin.place
         if any(s.origin.place != here or why not in ("dense", "threshold") for s, why in ended):
             return None
-        for inner, _ in ended:  # They are this rule's own workings.
-            inner.end = None
+        for nested, _ in ended:  # They are this rule's own workings.
+            nested.end = None
 
         def again(directions: Directions) -> list[Jacobian]:
             directions = replace(directions, ledger=site.interpreter.directions.ledger)
             jets = [replace(x, jacobian=sparsity.under(x.jacobian, directions)) for x in operands]
             other = Interpreter(site.interpreter.rules, directions, second_order=False)
-            made: list[Jet | Any] = []
+            made: list[Result] = []
             jax.make_jaxpr(lambda: made.extend(apply(replace(site, interpreter=other), jets)))()
             return _jacobians(made)
 
-        exact = Listening(self.count, threshold=None)
+        widths: set[int] = set()
+        exact = Directions(self.count, threshold=None, listen=widths.add)
         before, after = _width(_jacobians(operands)), _width(again(exact))
-        needed = max(exact.widths, default=after)
+        needed = max(widths, default=after)
         if stored_dense and not _any_dense(again(Directions(self.count, needed))):
             return End("threshold", before, after, needed)
         if site.node.name in ("scan", "while") and not ended:
@@ -127,7 +127,7 @@ def _trace_rule(node: Node) -> None:
             derivative_graph(node, [i for i, value in enumerate(node.inputs) if value.tracked])
 
 
-def _jacobians(items: Sequence[Jet | Any]) -> list[Jacobian]:
+def _jacobians(items: Sequence[Result]) -> list[Jacobian]:
     return [item.jacobian for item in items if isinstance(item, Jet)]
 
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap import arguments
-from sparselap.coefficients import seed_with_gradient
+from sparselap.frontend import arguments
+from sparselap.frontend.call import Call
+from sparselap.frontend.coefficients import seed_with_gradient
+from sparselap.frontend.marked import is_marked
+from sparselap.frontend.options import Options
+from sparselap.frontend.seeds import Seed
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter
-from sparselap.marked import is_marked
-from sparselap.options import Options
-from sparselap.seeds import Seed
-from sparselap.tracing import Call
 from sparselap.transforms import forward_laplacian
 from sparselap.triple import flatten_to_triples, is_triple
 

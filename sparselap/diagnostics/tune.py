@@ -5,13 +5,13 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from sparselap import arguments
 from sparselap.diagnostics.display import amount
 from sparselap.diagnostics.memory import free_bytes
 from sparselap.diagnostics.search import Search, describe
 from sparselap.diagnostics.subject import Subject
 from sparselap.diagnostics.trials import Setting
 from sparselap.diagnostics.tuning import Candidate, Tuning
+from sparselap.frontend import arguments
 
 _NOISY = 0.05  # A tie at more noise than this may hide a difference that is worth having.
 

@@ -9,8 +9,8 @@ import jax
 from jax import Array, lax
 
 from sparselap.interpreter import compat
+from sparselap.interpreter.execution.regions import Mapped
 from sparselap.interpreter.graph import Value, downstream, flatten
-from sparselap.interpreter.regions import Mapped
 from sparselap.kernels import trial
 from sparselap.kernels.launch import Launch
 from sparselap.kernels.source import Shape, Source

@@ -13,11 +13,12 @@ from jax.extend.core import jaxpr_as_fun
 
 from sparselap.fusion import rows
 from sparselap.fusion.plan import Fused
-from sparselap.interpreter import compat, regions
+from sparselap.interpreter import compat
+from sparselap.interpreter.execution import regions
+from sparselap.interpreter.execution.offers import Offer
+from sparselap.interpreter.execution.windows import Walk
 from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, flatten, is_inexact
-from sparselap.interpreter.offers import Offer
 from sparselap.interpreter.walk import Interpreter
-from sparselap.interpreter.windows import Walk
 from sparselap.kernels import attention, determinant, formulas
 from sparselap.kernels import rows as row_kernel
 from sparselap.kernels.writer import Writer, is_concrete
@@ -156,8 +157,8 @@ def _attached(jaxpr: Any, node: Node) -> Graph:
     """The graph of a function of `node`'s inputs, in which a kernel can look upstream of those."""
     graph = flatten(jaxpr, [Value(x.aval) for x in node.inputs], node)
     outer = dict(zip(graph.inputs, node.inputs, strict=True))
-    for inner in graph.nodes:
-        inner.inputs = [outer.get(x, x) for x in inner.inputs]
+    for step in graph.nodes:
+        step.inputs = [outer.get(x, x) for x in step.inputs]
     return Graph(node.inputs, graph.nodes, [outer.get(x, x) for x in graph.outputs])
 
 

@@ -77,11 +77,11 @@ def as_sum(node: Node, known: Mapping[Value, Roles], space: Space) -> tuple[Sum,
         kept = tuple(a for a in range(len(node.inputs[0].shape)) if a not in axes)
         total = Sum(node.inputs[0], axes, kept)
     elif node.name == "dot_general" and (sides := _vector_sides(node, known)):
-        inner, batch = node.params["dimension_numbers"]
-        (own, other), pairs = sides, [(*batch[i], *inner[i]) for i in sides]
+        summed, batch = node.params["dimension_numbers"]
+        (own, other), pairs = sides, [(*batch[i], *summed[i]) for i in sides]
         factor_axes = tuple(int(a) for _, a in sorted(zip(pairs[1], pairs[0], strict=True)))
         kept = (*map(int, batch[own]), *_free(node, own))
-        axes = tuple(map(int, inner[own]))
+        axes = tuple(map(int, summed[own]))
         total = Sum(node.inputs[own], axes, kept, node.inputs[other], factor_axes)
     else:
         return None
@@ -106,8 +106,10 @@ def _vector_sides(node: Node, known: Mapping[Value, Roles]) -> tuple[int, int] |
 
 
 def _free(node: Node, side: int) -> list[int]:
-    inner, batch = node.params["dimension_numbers"]
-    return [a for a in range(len(node.inputs[side].shape)) if a not in (*inner[side], *batch[side])]
+    summed, batch = node.params["dimension_numbers"]
+    return [
+        a for a in range(len(node.inputs[side].shape)) if a not in (*summed[side], *batch[side])
+    ]
 
 
 def _tidy(roles: Roles, shape: Sequence[int]) -> Roles:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from sparselap.fusion import roles as axes
+from sparselap.interpreter.execution.offers import is_precise
 from sparselap.interpreter.graph import Node, Value, ancestors
-from sparselap.interpreter.offers import is_precise
 from sparselap.kernels import formulas
 from sparselap.kernels.rows import Roles, Space, Sum
 

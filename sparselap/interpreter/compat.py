@@ -108,8 +108,8 @@ def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     yield eqn
     for param in jax.tree.leaves(params(eqn)):
         if hasattr(param, "eqns"):
-            for inner in opened(param)[0].eqns:
-                yield from equations(inner)
+            for nested in opened(param)[0].eqns:
+                yield from equations(nested)
 
 
 def inlined_body(eqn: core.JaxprEqn) -> Any | None:

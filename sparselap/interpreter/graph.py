@@ -1,7 +1,7 @@
 """A jaxpr as one flat graph, in which a rule can look at what produced its operands."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +27,7 @@ class Value:
     aval: Any
     node: "Node | None" = None
     constant: Any = None  # A literal or a closed-over array, which may be a tracer.
-    alias: "Value | None" = None  # The same value in the enclosing graph.
+    outer: "Value | None" = None  # The same value in the enclosing graph.
     tracked: bool = False  # It may have derivatives.
     static: bool = False  # It can be computed at trace time.
     known: np.ndarray | None = None  # Its static value, once a rule has asked.
@@ -42,10 +42,10 @@ class Value:
     def dtype(self) -> np.dtype:
         return getattr(self.aval, "dtype", jax.dtypes.float0)
 
-    def inner(self, tracked: bool | None = None) -> "Value":
+    def as_input(self, tracked: bool | None = None) -> "Value":
         """This value as an input of a nested graph."""
         tracked = self.tracked if tracked is None else tracked
-        return Value(self.aval, alias=self, tracked=tracked, static=self.static)
+        return Value(self.aval, outer=self, tracked=tracked, static=self.static)
 
     def made_by(self, *names: str) -> "Node | None":
         return self.node if self.node and self.node.name in names else None
@@ -229,3 +229,11 @@ def _is_flat(node: Node) -> bool:
     if node.name == "sign":
         return not jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
     return node.name in _PIECEWISE_CONSTANT
+
+
+def named_axes(eqn: core.JaxprEqn) -> set[Hashable]:
+    """The axes that a collective, such as `psum`, works along."""
+    names = eqn.params.get("axis_name", eqn.params.get("axes", ()))
+    if eqn.primitive.name == "pvary" or not isinstance(names, tuple | str):
+        return set()
+    return {names} if isinstance(names, str) else {x for x in names if not hasattr(x, "__index__")}

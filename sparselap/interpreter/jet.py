@@ -1,8 +1,9 @@
 """What the interpreter carries for each array."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,15 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.sparsity import Jacobian
 
+# Why a rule's Jacobians may be wider than the true ones: an index or an order that is known only at
+# run time, a primitive without a sparse rule, or a user's rule.
+Loss = Literal["index", "order", "primitive", "custom"]
+
 
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["value", "jacobian", "laplacian", "live"],
-    meta_fields=["tracked", "vanishes"],
+    meta_fields=["tracked", "vanishes", "loss"],
 )
 @dataclass(frozen=True, eq=False)
 class Jet:
@@ -32,6 +37,7 @@ class Jet:
     tracked: bool = True
     vanishes: bool = False  # The value is zero, as a tangent's is in a derivative rule.
     live: Array | None = None  # False where a mask has made it constant.
+    loss: Loss | None = None  # In a rule's result, for `explain`.
 
     def full_laplacian(self) -> Array:
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
@@ -51,11 +57,19 @@ class Jet:
         )
 
 
-def is_jet(item: Any) -> bool:
+# For one output of a node: a plain array if it has no derivatives.
+Result = Jet | Array
+
+
+def lossy(loss: Loss | None, results: Sequence[Result]) -> list[Result]:
+    return [replace(y, loss=loss) if isinstance(y, Jet) else y for y in results]
+
+
+def is_jet(item: Any) -> TypeGuard[Jet]:
     return isinstance(item, Jet)
 
 
-def value_of(item: Jet | Any) -> Any:
+def value_of(item: Result) -> Any:
     return item.value if isinstance(item, Jet) else item
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
-from sparselap.interpreter.masking import SMOOTH
+from sparselap.interpreter.liveness import SMOOTH
 
 # Of a value that depends on the tangents. A node is the first nonlinear step on the way to it.
 State = Literal["linear", "solved"] | Node

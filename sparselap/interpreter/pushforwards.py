@@ -85,7 +85,7 @@ def derivative_graph(
     avals = [value.aval for value in node.inputs]
     if (key := (pushforward, *moving)) not in node.derivatives:
         node.derivatives[key] = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
-    inputs = [value.inner(i in moving) for i, value in enumerate(node.inputs)]
+    inputs = [value.as_input(i in moving) for i, value in enumerate(node.inputs)]
     inputs += [Value(avals[i], tracked=True) for i in moving]
     # The node's own value has the effects.
     return flatten(node.derivatives[key], inputs, node, effects=False)
@@ -99,5 +99,5 @@ def pullback_graph(node: Node, moving: Sequence[int]) -> Graph:
 
     outputs = [value.aval for value in node.outputs if is_inexact(value.aval)]
     jaxpr = jax.make_jaxpr(rule)([value.aval for value in node.inputs], outputs)
-    inputs = [*(value.inner(False) for value in node.inputs), *map(Value, outputs)]
+    inputs = [*(value.as_input(False) for value in node.inputs), *map(Value, outputs)]
     return flatten(jaxpr, inputs, node, effects=False)

@@ -77,18 +77,18 @@ def _rounds(node: Node) -> bool:
 def _is_exact(node: Node) -> bool:
     """Whether it is arithmetic on whole numbers that its types hold, as in `1 - eye(n)`."""
 
-    def whole(value: Value) -> bool:
+    def integral(value: Value) -> bool:
         x, floats = np.asarray(value.known), jnp.finfo(node.outputs[0].dtype)
         return x.dtype == bool or bool(((x == x.round()) & (abs(x) <= 2.0**floats.nmant)).all())
 
-    return node.name in _UFUNCS and all(map(whole, (*node.inputs, *node.outputs)))
+    return node.name in _UFUNCS and all(map(integral, (*node.inputs, *node.outputs)))
 
 
 def _compute(value: Value) -> None:
     pending = [value]
     while pending:
         top = pending[-1]
-        sources = top.node.inputs if top.node else [top.alias] if top.alias else []
+        sources = top.node.inputs if top.node else [top.outer] if top.outer else []
         if top.known is not None:
             pending.pop()
         elif missing := [source for source in sources if source.known is None]:
@@ -100,7 +100,7 @@ def _compute(value: Value) -> None:
             for output in top.node.outputs:
                 output.rounded = rounded or (_rounds(top.node) and not _is_exact(top.node))
         else:
-            top.known = top.alias.known if top.alias else _as_numpy(top.constant, top)
+            top.known = top.outer.known if top.outer else _as_numpy(top.constant, top)
             top.rounded = any(source.rounded for source in sources)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +14,15 @@ from jax import Array
 from jax.export import is_symbolic_dim
 
 from sparselap import sparsity
-from sparselap.interpreter import compat, masking
+from sparselap.interpreter import compat, liveness
 from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, flatten, is_inexact
-from sparselap.interpreter.jet import Jet, value_of
+from sparselap.interpreter.jet import Jet, Result, lossy, value_of
 from sparselap.interpreter.static import pin, static_value
 from sparselap.sparsity import Contraction, Directions, Jacobian
 
 # `rule(site, *operands)` returns a jet, or a list with a jet or a plain array for each output.
-Rule = Callable[..., Any]
-# Why a rule's Jacobians may be wider than the true ones: an index or an order that is known only at
-# run time, a primitive without a sparse rule, or a user's rule.
-Loss = Literal["index", "order", "primitive", "custom"]
-Apply = Callable[["Site", Sequence[Jet]], list[Jet | Any]]
+Rule = Callable[..., Jet | Sequence[Result]]
+Apply = Callable[["Site", Sequence[Jet]], list[Result]]
 
 
 class Match(NamedTuple):
@@ -58,7 +55,7 @@ class Interpreter:
     directions: Directions
     jacobian_precision: str | None = None  # For products of a Jacobian with a constant matrix.
     # `observe(apply, site, operands)` runs each rule, as `apply(site, operands)`.
-    observe: Callable[..., list[Jet | Any]] = lambda apply, *args: apply(*args)
+    observe: Callable[..., list[Result]] = lambda apply, *args: apply(*args)
     effects: bool = True  # Otherwise someone else has the values and prints of nested jaxprs.
     second_order: bool = True  # Otherwise only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
@@ -71,12 +68,12 @@ class Interpreter:
     def run(
         self,
         graph: Graph,
-        inputs: Sequence[Jet | Any],
+        inputs: Sequence[Result],
         first_order: frozenset[Node] = frozenset(),
         vanishing: frozenset[Value] = frozenset(),
         wanted: Sequence[Value] | None = None,
         nested: bool = False,
-    ) -> list[Jet | Any]:
+    ) -> list[Result]:
         """A jet for each output that has derivatives, and a plain array for each other one.
 
         Nodes in `first_order` skip their Laplacians, values in `vanishing` are known to be zero,
@@ -92,7 +89,7 @@ class Interpreter:
         last_read: dict[Value, Node | None] = {v: node for node in graph.nodes for v in reads[node]}
         last_read |= dict.fromkeys(graph.outputs)
         env = dict(zip(graph.inputs, inputs, strict=True))
-        following = masking.needed(graph, nested)
+        following = liveness.needed(graph, nested)
         lives = {value: item.live for value, item in env.items() if isinstance(item, Jet)}
 
         def read(value: Value) -> Any:
@@ -104,17 +101,17 @@ class Interpreter:
             with node.source(), node.blamed():
                 if node in following:
                     known = {value: lives.get(value) for value in node.inputs if value.tracked}
-                    found = masking.of_outputs(node, values, known)
+                    found = liveness.of_outputs(node, values, known)
                     lives.update(zip(node.outputs, found, strict=True))
                 if any(isinstance(read(value), Jet) for value in operands):
                     jets = [self.as_jet(read(v), v, v in vanishing, lives.get(v)) for v in operands]
-                    inner = replace(self, second_order=False) if node in first_order else self
-                    results = self.observe(partial(_apply, rule), Site(inner, node, values), jets)
+                    own = replace(self, second_order=False) if node in first_order else self
+                    results = self.observe(partial(_apply, rule), Site(own, node, values), jets)
                 else:
                     results = node.bind(*values)
-            env.update(zip(node.outputs, results, strict=True))
+            env.update(zip(node.outputs, lossy(None, results), strict=True))
             if node.name in CONTROL_FLOW:
-                lives |= {v: env[v].live for v in node.outputs if isinstance(env[v], Jet)}
+                lives |= {v: y.live for v in node.outputs if isinstance(y := env[v], Jet)}
             for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
                 if last_read[value] is node:
                     env.pop(value, None)
@@ -125,7 +122,7 @@ class Interpreter:
         ]
 
     def as_jet(
-        self, item: Jet | Any, like: Value, vanishes: bool = False, live: masking.Live = None
+        self, item: Result, like: Value, vanishes: bool = False, live: liveness.Live = None
     ) -> Jet:
         if not isinstance(item, Jet):
             value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
@@ -143,8 +140,8 @@ class Interpreter:
         return matches
 
 
-def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]:
-    def finished(result: Jet | Any, output: Value) -> Jet | Any:
+def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Result]:
+    def finished(result: Result, output: Value) -> Result:
         if not (isinstance(result, Jet) and result.tracked and output.tracked):
             return value_of(result)
         laplacian = result.laplacian if site.interpreter.second_order else None
@@ -154,7 +151,7 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
         jacobian = sparsity.convert(result.jacobian, output.dtype)
         _refuse_a_huge_jacobian(site, jacobian)
         jacobian = sparsity.broadcast(jacobian, output.shape)
-        return Jet(result.value, jacobian, laplacian, live=result.live)
+        return Jet(result.value, jacobian, laplacian, live=result.live, loss=result.loss)
 
     try:
         results = rule(site, *operands)
@@ -172,17 +169,16 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Jet | Any]
     return [finished(*pair) for pair in zip(results, site.node.outputs, strict=True)]
 
 
-_NO_MATCH = Match(lambda: None, ())
+_NO_MATCH = Match(lambda: (), ())
 
 
-@dataclass
+@dataclass(frozen=True)
 class Site:
     """One node, as its rule sees it."""
 
     interpreter: Interpreter
     node: Node
     arguments: list[Any] = field(repr=False)  # The values of the node's inputs.
-    loss: Loss | None = None  # A rule sets it, for `explain`.
 
     @property
     def params(self) -> dict[str, Any]:
@@ -208,20 +204,26 @@ class Site:
     def inner(self, a: Jacobian, b: Jacobian, form: Contraction | None = None) -> Array | None:
         return sparsity.inner(a, b, form) if self.interpreter.second_order else None
 
-    def interpret(self, fn: Callable[..., Any], *operands: Jet) -> list[Jet | Any]:
+    def interpret(self, fn: Callable[..., Any], *operands: Jet) -> list[Result]:
         """Walk `fn`, another way of writing this node, in its place."""
         jaxpr = jax.make_jaxpr(fn)(*(value.aval for value in self.node.inputs))
         return self.call(jaxpr, [plain(jet) for jet in operands], self.node.inputs)
 
+    def rewritten(self, fn: Callable[..., Array], *operands: Jet) -> Jet:
+        """`interpret` for a single output, which keeps the node's own value."""
+        (result,) = self.interpret(fn, *operands)
+        assert isinstance(result, Jet)
+        return Jet(self.value, result.jacobian, result.laplacian)
+
     def call(
-        self, jaxpr: Any, inputs: Sequence[Jet | Any], same: Sequence[Value] = ()
-    ) -> list[Jet | Any]:
+        self, jaxpr: Any, inputs: Sequence[Result], same: Sequence[Value] = ()
+    ) -> list[Result]:
         """Walk a nested jaxpr. Its first inputs are the values `same` of this graph."""
         graph = self.flatten(jaxpr, inputs, same)
         return self.interpreter.run(graph, inputs, nested=self.node.name in CONTROL_FLOW)
 
-    def flatten(self, jaxpr: Any, inputs: Sequence[Jet | Any], same: Sequence[Value] = ()) -> Graph:
-        values = [value.inner() for value in same]
+    def flatten(self, jaxpr: Any, inputs: Sequence[Result], same: Sequence[Value] = ()) -> Graph:
+        values = [value.as_input() for value in same]
         values += [Value(var.aval) for var in compat.opened(jaxpr)[0].invars[len(same) :]]
         for value, item in zip(values, inputs, strict=True):
             value.tracked = isinstance(item, Jet)
@@ -244,7 +246,7 @@ def default_settings() -> Iterator[None]:
         yield
 
 
-def plain(jet: Jet) -> Jet | Any:
+def plain(jet: Jet) -> Result:
     """The inverse of `Interpreter.as_jet`."""
     return jet if jet.tracked else jet.value
 

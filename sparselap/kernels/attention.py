@@ -21,9 +21,9 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
     """q, k and v are `(heads, rows, features)`, p and the gain `(heads, queries, keys)`, and the
     Jacobians have the directions in front. Outputs have the queries before the heads."""
     q, k, v, p, gain, jq, jk, jv, *jbias = values
-    shares, heads, queries, inner = map(Axis, "shne", jq.shape)
+    shares, heads, queries, summed = map(Axis, "shne", jq.shape)
     keys, features = map(Axis, "mg", v.shape[1:])
-    tilings = _tilings(writer.precise, *(x.size for x in (shares, queries, keys, inner, features)))
+    tilings = _tilings(writer.precise, *(x.size for x in (shares, queries, keys, summed, features)))
     writer.start(tilings, heads, shares, queries, features)
     h, n, g = writer.along(heads), writer.along(queries, 0), writer.along(features, 1)
 
@@ -34,12 +34,12 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
     def logits(d: Index) -> tuple[str, str, str]:
         """p, s and b for the current keys."""
         m, s, b = writer.along(keys, 1), writer.zeros(queries, keys), writer.zeros(queries, keys)
-        with writer.loop(inner):
-            across, down = writer.along(inner, 1), writer.along(inner, 0)
+        with writer.loop(summed):
+            across, down = writer.along(summed, 1), writer.along(summed, 0)
             left, right = tile(jq, n, across, d), tile(jk, down, m, d, flip=True)
-            writer.dot(left, right, b, queries, keys, inner)
-            writer.dot(tile(q, n, across), right, s, queries, keys, inner)
-            writer.dot(left, tile(k, down, m, flip=True), s, queries, keys, inner)
+            writer.dot(left, right, b, queries, keys, summed)
+            writer.dot(tile(q, n, across), right, s, queries, keys, summed)
+            writer.dot(left, tile(k, down, m, flip=True), s, queries, keys, summed)
         scale = writer.read(gain, (h, n, m))
         bias = "".join(f" + {writer.read(x, (d, h, n, m))}" for x in jbias)
         s, b = (f"tl.where({scale} != 0, {scale} * {x}, 0.0)" for x in (s, b))  # A mask hides NaN.
@@ -48,8 +48,8 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
 
     square, total = writer.zeros(queries, features), writer.zeros(queries)
     with writer.directions(shares) as d:
-        if writer.is_whole(inner):  # Read once, ahead of both passes.
-            writer.read(jq, (d, h, n, writer.along(inner, 1)))
+        if writer.is_uncut(summed):  # Read once, ahead of both passes.
+            writer.read(jq, (d, h, n, writer.along(summed, 1)))
         mean_s, mean_b = writer.zeros(queries), writer.zeros(queries)
         with writer.loop(keys):
             weights, s, b = logits(d)
@@ -57,7 +57,7 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
             writer.line(f"{mean_b} += tl.sum({weights} * {b}, 1, keep_dims=True)")
         out = writer.zeros(queries, features)
         with writer.loop(keys):
-            weights, s, b = (weights, s, b) if writer.is_whole(keys) else logits(d)
+            weights, s, b = (weights, s, b) if writer.is_uncut(keys) else logits(d)
             c, key = writer.let(f"{s} - {mean_s}"), writer.along(keys, 0)
             pt = writer.let(f"{weights} * (0.5 * {c} * {c} + ({b} - {mean_b}))")
             writer.line(f"{total} += tl.sum({pt}, 1, keep_dims=True)")
@@ -73,16 +73,16 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
 
 
 def _tilings(
-    precise: bool, directions: int, queries: int, keys: int, inner: int, features: int
+    precise: bool, directions: int, queries: int, keys: int, summed: int, features: int
 ) -> list[Tiling]:
-    """Registers are the limit: Triton gives each warp all of a dot's inner axis, and a precise dot
+    """Registers are the limit: Triton gives each warp all of a dot's summed axis, and a precise dot
     holds each operand twice."""
 
     def tiling(n: int, m: int, g: int, e: int, warps: int = 8, stages: int = 1) -> Tiling:
-        n, m, g, e = map(min, (n, m, g, e), map(padded, (queries, keys, features, inner)))
+        n, m, g, e = map(min, (n, m, g, e), map(padded, (queries, keys, features, summed)))
         return Tiling.of(warps, stages, s=share(directions), n=n, m=m, e=e, g=g)
 
-    e = 64 if inner <= 64 and not precise else 32
+    e = 64 if summed <= 64 and not precise else 32
     if precise and keys <= 64:
         sides = [(32, 64, 64, e), (16, 64, 64, e), (16, 64, 64, 16, 4), (16, 64, 32, 16, 4)]
     elif precise:

@@ -108,7 +108,7 @@ def _spills(cubin: bytes) -> bool:
     spans = (set(range(int(target[1], 16), int(at, 16), 16)) for at, target in jumps if target)
     products, local = addresses(r"\bHG?MMA\b"), addresses(r"\b(LDL|STL)\b")
     loops = [span for span in spans if span & products]
-    return any(loop & local for loop in loops if not any(inner < loop for inner in loops))
+    return any(loop & local for loop in loops if not any(nested < loop for nested in loops))
 
 
 def _dumped(cubin: bytes, option: str) -> str:

@@ -15,7 +15,7 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
     """J is `(directions, matrices, n, n)`, and G, v, w and α have the matrices in front."""
     jacobian, g, v, w, alpha = values
     shares, matrices, rows, columns = map(Axis, "sbij", jacobian.shape)
-    inner, side = Axis("k", rows.size), padded(rows.size)
+    summed, side = Axis("k", rows.size), padded(rows.size)
     warps = max(2, side // 16)
     tilings = [
         Tiling.of(count, stages, s=share(shares.size), i=side, j=side, k=16)
@@ -27,8 +27,8 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
     square = writer.zeros(rows)
     with writer.directions(shares) as d:
         m, u = writer.zeros(rows, columns), writer.zeros(rows)
-        with writer.loop(inner):
-            across, down = writer.along(inner, 1), writer.along(inner, 0)
+        with writer.loop(summed):
+            across, down = writer.along(summed, 1), writer.along(summed, 0)
             left = writer.filled(writer.read(jacobian, (d, b, i, across)), i, across)
             writer.dot(
                 left,
@@ -36,7 +36,7 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
                 m,
                 rows,
                 columns,
-                inner,
+                summed,
                 lean=side > 64,
             )
             along_v = writer.cleared(writer.read(v, (b, across)), across)

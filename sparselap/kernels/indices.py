@@ -95,11 +95,11 @@ def _sum(indices: Iterable[Index]) -> Index:
         strides.update(dict(index.terms))
         offset += index.offset
     for digit, stride in strides.items():
-        if whole := digit.remainder_of:
-            quotient = _quotient(whole, digit.size)
+        if dividend := digit.remainder_of:
+            quotient = _quotient(dividend, digit.size)
             if strides[quotient] == stride * digit.size:
                 rest = tuple(term for term in strides.items() if term[0] not in (digit, quotient))
-                return _sum([Index(rest, offset), whole.stretched(stride)])
+                return _sum([Index(rest, offset), dividend.stretched(stride)])
     return Index(tuple(strides.items()), offset)
 
 

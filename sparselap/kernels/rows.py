@@ -50,8 +50,8 @@ def write(
 ) -> None:
     """`dots` says which operand is the weights. Each output is written as `(d, r, f)`."""
     axes = {"d": Axis(DIRECTIONS, space.d), "r": Axis("r", space.r), "f": Axis("f", space.f)}
-    whole = any("d" not in _summed(x, roles) and "f" in _summed(x, roles) for x in sums.values())
-    writer.start(_tilings(space, whole, writer.precise), axes["r"], axes["d"], axes["f"])
+    uncut = any("d" not in _summed(x, roles) and "f" in _summed(x, roles) for x in sums.values())
+    writer.start(_tilings(space, uncut, writer.precise), axes["r"], axes["d"], axes["f"])
     at = {"r": writer.along(axes["r"]), "d": writer.along(axes["d"], 0)}
     at["f"] = writer.along(axes["f"], 1)
     tiles: dict[Value, str] = {}
@@ -130,8 +130,8 @@ def _position(shape: Shape, roles: Roles, at: Mapping[str, Index]) -> Position:
 
 
 def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str, Axis]) -> str:
-    inner, batch = node.params["dimension_numbers"]
-    sizes = [node.inputs[0].shape[axis] for axis in inner[0]]
+    summed, batch = node.params["dimension_numbers"]
+    sizes = [node.inputs[0].shape[axis] for axis in summed[0]]
     k, total = Axis("k", math.prod(sizes)), writer.zeros(axes["d"], axes["f"])
     with writer.loop(k):
         free, tiles = iter(out[len(batch[0]) :]), {}
@@ -139,7 +139,7 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
             index = writer.along(k, 0 if i == side else 1)
             known = dict(
                 zip(
-                    (*batch[i], *inner[i]),
+                    (*batch[i], *summed[i]),
                     (*out[: len(batch[i])], *unravel(index, sizes)),
                     strict=True,
                 )
@@ -147,7 +147,7 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
             at = tuple(known[a] if a in known else next(free) for a in range(len(operand.shape)))
             if i == side:
                 tile = writer.read_weights(operand, at, index)
-                # Its load masks a ragged end, unless the inner axis is too short to be addressed.
+                # Its load masks a ragged end, unless the summed axis is too short to be addressed.
                 tiles[i] = (
                     tile if k.size > 1 else writer.filled(tile, index, writer.along(axes["f"], 1))
                 )
@@ -158,10 +158,10 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
     return total
 
 
-def _tilings(space: Space, whole: bool, precise: bool) -> list[Tiling]:
+def _tilings(space: Space, uncut: bool, precise: bool) -> list[Tiling]:
     """A tall tile reads the weights less often, and a wide one the Jacobian."""
-    wide = padded(space.f) if whole else min(padded(space.f), 256)
-    narrow = wide if whole else min(wide, 128)
+    wide = padded(space.f) if uncut else min(padded(space.f), 256)
+    narrow = wide if uncut else min(wide, 128)
 
     def tiling(f: int, area: int, k: int, stages: int, most_warps: int = 8) -> Tiling:
         d = min(max(area // f, SMALLEST_TILE), padded(space.d), 128)

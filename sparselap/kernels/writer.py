@@ -90,7 +90,7 @@ class Writer:
     @contextmanager
     def loop(self, axis: Axis) -> Iterator[None]:
         """Over the tiles along `axis`."""
-        if self.is_whole(axis):
+        if self.is_uncut(axis):
             yield
             return
         with self._loop(axis, f"tl.cdiv({axis.size}, {axis.name.upper()})"):
@@ -117,7 +117,7 @@ class Writer:
         self._open.remove(axis)
         self._known = self._known.parents
 
-    def is_whole(self, axis: Axis) -> bool:
+    def is_uncut(self, axis: Axis) -> bool:
         return all(tiling.steps(axis) == 1 for tiling in self._tilings)
 
     def along(self, axis: Axis, dimension: int | None = None) -> Index:
@@ -127,7 +127,7 @@ class Writer:
             return Index.of(Digit(f"{axis.name}_step", axis.size, frozenset([span]), frozenset()))
         if span not in self._known:
             lanes = f"tl.arange(0, {side})[{('{}, None', 'None, {}')[dimension].format(':')}]"
-            start = "" if self.is_whole(axis) else f"{axis.name}_step * {side} + "
+            start = "" if self.is_uncut(axis) else f"{axis.name}_step * {side} + "
             self._known[span] = Expression(self.let(start + lanes))
         name = self._known[span].text
         ragged = any(axis.size % tiling.side(axis) for tiling in self._tilings)
@@ -181,10 +181,10 @@ class Writer:
         """The elements of `value` at `position`."""
         return self._read(value, formulas.broadcast(position, value), (), 0).text
 
-    def read_weights(self, value: Value, position: Position, inner: Index) -> str:
-        """The right operand of a dot. With its inner axis last and already rounded, it goes from
+    def read_weights(self, value: Value, position: Position, summed: Index) -> str:
+        """The right operand of a dot. With its summed axis last and already rounded, it goes from
         memory to the tensor cores without passing through registers."""
-        order = sorted(range(len(position)), key=lambda a: bool(position[a].spans & inner.spans))
+        order = sorted(range(len(position)), key=lambda a: bool(position[a].spans & summed.spans))
         return self._load(Operand(value, tuple(order), not self.precise), position, ()).text
 
     def _read(

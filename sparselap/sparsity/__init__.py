@@ -1,68 +1,53 @@
-"""Sparse Jacobians and the seven operations on them. Knows nothing of jaxprs.
+"""Sparse Jacobians and the operations on them. Knows nothing of jaxprs.
 
-The operations: rearrange (`broadcast`, `reshape`, `transpose`, `cut`, `flip`, `take`,
-`concatenate`), `scale`, `select`, `add`, `contract` (and `sum_over`, `sum_into`, `scatter`),
-`inner` and `densify`.
+Each operation is one function, written for a sum of terms. `annex/` adds its cases for graphs.
 """
 
-from sparselap.sparsity.addition import rounded
+from sparselap.sparsity.addition import add
 from sparselap.sparsity.aliases import Ledger
-from sparselap.sparsity.boundary import (
-    Layout,
+from sparselap.sparsity.annex.entries import listed_axis
+from sparselap.sparsity.annex.listing import sum_edges
+from sparselap.sparsity.annex.segments import Routes, sum_into
+from sparselap.sparsity.bundle import Bundle, bundle
+from sparselap.sparsity.cancelling import rounded
+from sparselap.sparsity.concatenation import concatenate, storage
+from sparselap.sparsity.contraction import contract, for_product, sum_over, sums_narrowly
+from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
+from sparselap.sparsity.einsum import Contraction, unrolled_sum
+from sparselap.sparsity.forms import densify, under
+from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stored
+from sparselap.sparsity.indexing import scatter, take
+from sparselap.sparsity.inner import inner
+from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
+from sparselap.sparsity.measures import (
     changes_along_rows,
+    dense_bytes,
+    dependencies,
     is_dense,
     is_indexed_at_run_time,
-    unstack,
-)
-from sparselap.sparsity.bundle import Bundle
-from sparselap.sparsity.concatenation import storage
-from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
-from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stored
-from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
-from sparselap.sparsity.operations import (
-    add,
-    broadcast,
-    bundle,
-    concatenate,
-    conjugate,
-    contract,
-    convert,
-    cut,
-    dense_bytes,
-    densify,
-    dependencies,
-    flip,
-    for_product,
-    imaginary_part,
-    inner,
     is_local,
-    listed_axis,
-    real_part,
-    reshape,
-    scale,
-    scatter,
-    select,
     stored_bytes,
-    sum_edges,
-    sum_over,
-    sums_narrowly,
-    take,
-    transpose,
-    under,
     width,
 )
-from sparselap.sparsity.portable import is_portable, portable
-from sparselap.sparsity.products import Contraction, unrolled_sum
-from sparselap.sparsity.segments import Routes, sum_into
+from sparselap.sparsity.packing import Packing, is_portable, portable, unstack
+from sparselap.sparsity.pointwise import (
+    conjugate,
+    convert,
+    imaginary_part,
+    real_part,
+    scale,
+    select,
+)
+from sparselap.sparsity.rearrange import broadcast, cut, flip, reshape, transpose
 
 __all__ = [
     "Bundle",
     "Contraction",
     "Directions",
     "Jacobian",
-    "Layout",
     "Ledger",
     "Metric",
+    "Packing",
     "Routes",
     "Threshold",
     "Window",

@@ -7,49 +7,37 @@ from itertools import chain, combinations
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from sparselap.sparsity import policy
+from sparselap.sparsity.cancelling import dense_terms_cross, extents_cross, prepared, rounded_term
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian, together
 from sparselap.sparsity.masks import Matches, cover, shrink
+from sparselap.sparsity.operation import Operation
 from sparselap.sparsity.slots import keep, take_slots
-from sparselap.sparsity.terms import Term
+from sparselap.sparsity.terms import AliasedTerm, Term
 
 # Each term costs equations in every later rule, and `inner` visits every pair.
 _MOST_TERMS = 4
 
 
+@Operation
 def add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) -> Jacobian:
-    """The sum of Jacobians of one shape. With `cancelling`, dense terms that cross are merged.
-    `paired` Jacobians are known to hold the same elements, as those of x[0] and x do."""
+    """The sum of Jacobians of one shape: all their terms, of which some merge.
+
+    Both options are for pair differences, as `cancelling.py` explains. With `cancelling`, dense
+    terms that cross are merged. `paired` sides hold the same elements, as x[0] and x do.
+    """
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
-    groups = [jacobian._terms for jacobian in present]
-    sides = [dense for group in groups if (dense := [term for term in group if not term.mask])]
-    crossing = any(_extents_cross(_reach(a), _reach(b)) for a, b in combinations(sides, 2))
-    if len(sides) > 1 and (paired or (crossing and max(map(len, sides)) > 1)):
-        directions = together(present).directions
-        groups = [(_as_one(group, directions),) for group in groups]
-    elif paired and all(any(term.scale is not None for term in group) for group in groups):
-        groups = [tuple(map(_rounded, group)) for group in groups]
-    terms = [term for group in groups for term in group]
-    cancelling = cancelling and any(_cross(*pair) for pair in combinations(terms, 2))
+    terms = prepared(present, paired)
+    cancelling = cancelling and any(dense_terms_cross(*pair) for pair in combinations(terms, 2))
     if len(present) <= 1 and not cancelling:
         return (present or jacobians)[0]
     return summed(together(present), terms, cancelling)
 
 
-def _reach(terms: Iterable[Term]) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(term.extent for term in terms))
-
-
-def _as_one(terms: Iterable[Term], directions: Directions) -> Term:
-    """In floats, (a + b) - (a + b) is zero, but a + b - a - b is not. So each side of a pair
-    difference adds up its own terms before they meet the other's."""
-    first, *rest = (_rounded(term).aligned(None, directions).data for term in terms)
-    return Term(None, sum(rest, first))
-
-
 def made_dense(jacobian: Jacobian) -> Jacobian:
+    """With dense terms alone. Unlike `densify`, it keeps their broadcasts and their scales."""
     return summed(jacobian, (term.aligned(None, jacobian.directions) for term in jacobian._terms))
 
 
@@ -60,11 +48,19 @@ def summed(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -> J
     narrowest = min((term.mask.width for term in pending if term.mask), default=0)
     for i, term in enumerate(pending):
         broadcast = term.data.shape[1:] != like.shape
-        if term.mask and broadcast and directions.swamps(term.mask.width, narrowest):
+        if (
+            term.mask
+            and broadcast
+            and policy.dense_beats_expanding(directions, term.mask.width, narrowest)
+        ):
             pending[i] = term.aligned(None, directions)
-    if any(term.has_aliases for term in pending):  # What they share shows only at run time.
+    if any(
+        isinstance(term, AliasedTerm) for term in pending
+    ):  # What they share shows only at run time.
         indexed = [term for term in pending if term.mask]
-        if directions.tangled([(t.mask.width, set(t.mask.axes)) for t in indexed if t.mask]):
+        if policy.dense_beats_matching_aliases(
+            directions, [(t.mask.width, set(t.mask.axes)) for t in indexed if t.mask]
+        ):
             return made_dense(replace(like, _terms=tuple(pending)))
         pending = [term for term in pending if not term.mask] + [_merge(directions, *indexed)]
     # Small terms meet first, so that a large one absorbs them in a single pass.
@@ -72,7 +68,7 @@ def summed(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -> J
     kept: list[Term] = []
     while pending:
         term = pending.pop(0)
-        crossing = (other for other in kept if cancelling and _cross(other, term))
+        crossing = (other for other in kept if cancelling and dense_terms_cross(other, term))
         fitting = (other for other in kept if _worth_merging(other, term, directions))
         if partner := next(chain(crossing, fitting), None):
             kept.remove(partner)
@@ -85,7 +81,9 @@ def summed(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -> J
             )
             kept = [other for other in kept if other not in pair]
             pending.append(_merged_pair(directions, *pair, cancelling))
-    if directions.crowded([term.mask.width for term in kept if term.mask and term.mask.axes]):
+    if policy.dense_beats_several(
+        directions, [term.mask.width for term in kept if term.mask and term.mask.axes]
+    ):
         return made_dense(replace(like, _terms=tuple(kept)))
     for i, j in combinations(range(len(kept)), 2):
         kept[i], kept[j] = _separate(kept[i], kept[j])
@@ -100,7 +98,7 @@ def _share_data(terms: Iterable[Term]) -> list[Term]:
             if other.data is term.data and _same_slots(other, term):
                 one = np.ones((1,) * term.data.ndim, term.data.dtype)
                 first, second = (one if t.scale is None else t.scale for t in (other, term))
-                kept[position] = Term(term.mask, term.data, jnp.add(first, second))
+                kept[position] = Term.of(term.mask, term.data, jnp.add(first, second))
                 break
         else:
             kept.append(term)
@@ -120,39 +118,13 @@ def _growth(a: Term, b: Term, directions: Directions) -> int:
     return width * math.prod(np.broadcast_shapes(a.extent, b.extent)) - sum(held)
 
 
-def _cross(a: Term, b: Term) -> bool:
-    """Whether both are dense, and each is broadcast along an axis on which the other is not.
-
-    Those of x[:, None] - x are, and on the diagonal they are equal and opposite. Left apart, they
-    would cancel only after being squared, or scaled by a large slope. A softmax's mean crosses
-    nothing: it varies along fewer axes than the logits do, and along no others.
-    """
-    shapes = (a.data.shape, b.data.shape), (a.extent, b.extent)
-    return not (a.mask or b.mask) and any(_extents_cross(*pair) for pair in shapes)
-
-
-def rounded(array: Array) -> Array:
-    """`array` behind a select. In a · b - a · b, a fused multiply-add would round only one of the
-    products, and leave their difference."""
-    return jnp.where(jnp.isfinite(array), array, np.nan)
-
-
-def _rounded(term: Term) -> Term:
-    return Term(term.mask, rounded(term.product()))
-
-
 def _merged_pair(directions: Directions, a: Term, b: Term, cancelling: bool) -> Term:
     """Terms that cross may cancel where they meet, as on the diagonal of x[:, None] - x."""
     if cancelling:
-        a, b = _rounded(a), _rounded(b)
-    elif a.mask and b.mask and _extents_cross(a.extent, b.extent):
-        a, b = (term if term.scale is None else _rounded(term) for term in (a, b))
+        a, b = rounded_term(a), rounded_term(b)
+    elif a.mask and b.mask and extents_cross(a.extent, b.extent):
+        a, b = (term if term.scale is None else rounded_term(term) for term in (a, b))
     return _merge(directions, a, b)
-
-
-def _extents_cross(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    difference = np.subtract(a, b)
-    return bool((difference < 0).any() and (difference > 0).any())
 
 
 def _worth_merging(a: Term, b: Term, directions: Directions) -> bool:
@@ -172,11 +144,13 @@ def _merge(directions: Directions, first: Term, *rest: Term) -> Term:
     mask, masks = None, [term.mask for term in (first, *rest) if term.mask]
     if len(masks) > len(rest):
         if all(masks[0].same(other) for other in masks):
-            return Term(masks[0], sum(map(Term.product, rest), first.product())).settled(directions)
+            return Term.of(masks[0], sum(map(Term.product, rest), first.product())).deduplicated(
+                directions
+            )
         mask = cover(masks)
-        mask = None if directions.too_wide(mask.width, mask.outline[0].size) else mask
+        mask = None if policy.too_wide(directions, mask.width, mask.filled[0].size) else mask
     head, *tail = (term.folded().aligned(mask, directions).product() for term in (first, *rest))
-    return Term(mask, sum(tail, head))
+    return Term.of(mask, sum(tail, head))
 
 
 def _separate(a: Term, b: Term) -> tuple[Term, Term]:
@@ -191,8 +165,8 @@ def _separate(a: Term, b: Term) -> tuple[Term, Term]:
         return a, b
     slots = shrink(matches.slots())
     shared = Matches(a.mask.index, b.mask.index, a.mask.count).counts > 0
-    first, data = (t.data if t.scale is None else _rounded(t).data for t in (a, b))
+    first, data = (t.data if t.scale is None else rounded_term(t).data for t in (a, b))
     return (
-        Term(a.mask, first + take_slots(data, slots)),
-        Term(b.mask.without(shared), keep(data, ~shared)),
+        Term.of(a.mask, first + take_slots(data, slots)),
+        Term.of(b.mask.without(shared), keep(data, ~shared)),
     )

@@ -52,7 +52,11 @@ def united(groups: Iterable[Sequence[Aliases]]) -> tuple[Aliases, ...]:
 
 
 def looked_up(index: np.ndarray, known: Sequence[Aliases]) -> Array:
-    """`index`, with each alias replaced by its direction."""
+    """`index`, with each alias replaced by its direction.
+
+    >>> looked_up(np.array([-1, 3, -2]), [Aliases((-2,), jnp.array([[7, 5]]))]).tolist()
+    [5, 3, 7]
+    """
     starts = np.array([start for aliases in known for start in aliases.starts])
     lengths = np.array([aliases.table.shape[1] for aliases in known for _ in aliases.starts])
     order = np.argsort(starts)

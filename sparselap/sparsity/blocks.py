@@ -10,40 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sparselap.sparsity import hubs, listing
 from sparselap.sparsity.addition import summed
 from sparselap.sparsity.aliases import Aliases
 from sparselap.sparsity.directions import Directions, Metric
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Mask
+from sparselap.sparsity.operation import Operation
 from sparselap.sparsity.slots import gather, keep, laid_along
-from sparselap.sparsity.terms import Term
+from sparselap.sparsity.terms import DenseTerm, Term
 
 
 def mixed(jacobian: Jacobian, metric: Metric) -> Jacobian:
     """a J, for a Jacobian whose own directions have no metric."""
     assert metric.partners is not None
-    directions = jacobian.directions
     # One more direction, for unused slots.
-    partners = np.pad(metric.partners, [(0, 0), (0, 1)], constant_values=directions.count)
+    partners = np.pad(metric.partners, [(0, 0), (0, 1)], constant_values=jacobian.directions.count)
     weights = jnp.pad(metric.a.astype(jnp.finfo(jacobian.dtype).dtype), [(0, 0), (0, 1)])
-    terms = hubs.mapped(_terms)(listing.terms_of(jacobian), partners, weights)
-    if not (entries := jacobian._entries):
-        return terms
-    axis, rank, held = entries.axis, len(jacobian.shape), entries.directions
-    lists = [
-        replace(
-            entries,
-            directions=jnp.asarray(partner)[held],
-            data=hubs.scale(entries.data, laid_along(weight[held], axis, rank)),
-            origin=object(),
-        )
-        for partner, weight in zip(partners, weights, strict=True)
-    ]
-    return listing.separated(terms, listing.united(lists, jacobian.shape[axis], directions.count))
+    return to_partners(jacobian, partners, weights)
 
 
-def _terms(jacobian: Jacobian, partners: np.ndarray, weights: Array) -> Jacobian:
+@Operation
+def to_partners(jacobian: Jacobian, partners: np.ndarray, weights: Array) -> Jacobian:
+    """Direction `d` goes to each `partners[j, d]`, times `weights[j, d]`."""
     old = directions = jacobian.directions
     terms = [
         _dense(t, partners[:, :-1], weights[:, :-1], old) for t in jacobian._terms if not t.mask
@@ -58,8 +46,8 @@ def _terms(jacobian: Jacobian, partners: np.ndarray, weights: Array) -> Jacobian
             if term.mask:
                 index = term.mask.index
                 mask = Mask(_moved(index, partner, *starts), old.count) if j else term.mask
-                data = term.data * weights[j][old.resolved(term.mask.outline)]
-                terms.append(Term(mask, keep(data, mask.used) if j else data, term.scale))
+                data = term.data * weights[j][old.resolved(term.mask.filled)]
+                terms.append(Term.of(mask, keep(data, mask.used) if j else data, term.scale))
     return summed(replace(jacobian, directions=directions), terms)
 
 
@@ -88,4 +76,4 @@ def _dense(term: Term, partners: np.ndarray, weights: Array, directions: Directi
         slots = np.arange(directions.slots, dtype=np.int32) + (window.cut(step) if window else step)
         data = gather(term.data, {0: laid_along(slots, 0, rank)}, kept) if step.any() else term.data
         total.append(data * laid_along(window.cut(weight) if window else weight, 0, rank))
-    return replace(term, data=sum(total[1:], total[0]))
+    return DenseTerm(sum(total[1:], total[0]), term.scale)

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sparselap.sparsity import policy
+from sparselap.sparsity.blocks import mixed
 from sparselap.sparsity.directions import Directions, Metric
-from sparselap.sparsity.jacobian import Jacobian, pack, together
+from sparselap.sparsity.forms import as_terms, pack, under
+from sparselap.sparsity.jacobian import Jacobian, together
 from sparselap.sparsity.masks import Mask, cover
-from sparselap.sparsity.rearrange import place
+from sparselap.sparsity.slots import place
 from sparselap.sparsity.terms import Term
 
 Axes = Sequence[int]
@@ -47,14 +50,14 @@ class Bundle:
         """None if there is none, or no slot in use for it to act on."""
         return None if self._mask and not self._mask.used.any() else self._directions.metric
 
-    def extrapolated(self, part: Array) -> Array:
-        """What stands for the sum over all directions, given `part`, that over the slots."""
-        return part if self._mask else self._directions.extrapolated(part)
+    def over_all_windows(self, part: Array) -> Array:
+        """As `Directions.over_all_windows`, for a sum over these slots."""
+        return part if self._mask else self._directions.over_all_windows(part)
 
     def inner(self, form: Callable[[Arrays, Arrays], list[Array]]) -> list[Array]:
         """The sum over directions of any bilinear function of the tangents."""
         parts = jax.vmap(form)(self.arrays, self._mixed or self._weighted(self.arrays, self.metric))
-        return [self.extrapolated(slots.sum(0)) for slots in parts]
+        return [self.over_all_windows(slots.sum(0)) for slots in parts]
 
     def polarised(self) -> tuple[Arrays, Arrays]:
         """u and v with Σ a[d, e] B(J[d], J[e]) = Σ B(u, u) - Σ B(v, v), for a symmetric B.
@@ -75,16 +78,24 @@ class Bundle:
 
     def _weighted(self, arrays: Arrays, metric: Metric | None) -> Arrays:
         directions = replace(self._directions, metric=metric)
-        return tuple(term.weighted(directions).data for term in map(Term, self._masks, arrays))
+        return tuple(term.weighted(directions).data for term in map(Term.of, self._masks, arrays))
 
     def jacobian(self, tangents: Array, independent: Axes) -> Jacobian:
         """The Jacobian of an output, from its tangent in each slot."""
         like = Jacobian(self._directions, tangents.shape[1:], tangents.dtype)
-        return like._with([Term(_placed(self._mask, independent, like), tangents)])
+        return like._with([Term.of(_placed(self._mask, independent, like), tangents)])
 
 
 def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle:
     """Align Jacobians. `independent[i]` lists the independent axes of the i-th."""
+    jacobians, metric = list(map(as_terms, jacobians)), jacobians[0].directions.metric
+    if not metric or metric.partners is None:
+        return _aligned(jacobians, independent)
+    weighted = (mixed(under(x, replace(x.directions, metric=None)), metric) for x in jacobians)
+    return _aligned([*jacobians, *weighted], [*independent, *independent]).halved()
+
+
+def _aligned(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle:
     directions = together(jacobians).directions
     terms = [
         (term, axes) for j, axes in zip(jacobians, independent, strict=True) for term in j._terms
@@ -94,7 +105,7 @@ def bundle(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Bundle
         mask = Mask(np.full((1,) * (1 + len(independent[0])), directions.count), directions.count)
     elif all(term.mask for term, _ in terms):
         mask = cover([_along(term.mask, axes) for term, axes in terms if term.mask])
-        mask = None if directions.too_wide(mask.width) else mask
+        mask = None if policy.too_wide(directions, mask.width) else mask
     masks = [_placed(mask, axes, j) for j, axes in zip(jacobians, independent, strict=True)]
     arrays = tuple(
         pack(replace(j, directions=directions), m) for j, m in zip(jacobians, masks, strict=True)

@@ -11,14 +11,20 @@ import numpy as np
 from sparselap.sparsity.addition import summed
 from sparselap.sparsity.jacobian import Jacobian, together
 from sparselap.sparsity.masks import Mask, shrink
-from sparselap.sparsity.rearrange import Part, stretch
-from sparselap.sparsity.slots import take_rows
-from sparselap.sparsity.terms import Term
+from sparselap.sparsity.operation import Operation
+from sparselap.sparsity.rearrange import stretch
+from sparselap.sparsity.slots import Part, take_rows
+from sparselap.sparsity.terms import DenseTerm, Term
 
 _LARGEST_INDEX = 2**20
 
 
+@Operation
 def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
+    """Join along `axis`. A narrower piece gets unused slots.
+
+    With 9 directions, the indices `[[5, 6]]` and `[[1], [2]]` give `[[5, 6, 1], [9, 9, 2]]`.
+    """
     shape = list(pieces[0].shape)
     shape[axis] = sum(piece.shape[axis] for piece in pieces)
     like = replace(together(pieces), shape=tuple(shape), _terms=())
@@ -35,7 +41,7 @@ def concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
             groups[kind, seen[kind]][position] = term.folded()
     lengths = [piece.shape[axis] for piece in pieces]
     joined = (_join(group, lengths, axis) for group in groups.values())
-    return summed(like, (term.settled(like.directions) for term in joined))
+    return summed(like, (term.deduplicated(like.directions) for term in joined))
 
 
 def storage(jacobian: Jacobian, axis: int) -> Hashable:
@@ -60,8 +66,10 @@ def _join(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Term:
     def join(parts: dict[int, Part], filler: Part) -> Part:
         shape = np.broadcast_shapes(*(across(part) for part in parts.values()))
         sizes = dict(enumerate(shape))
-        whole = [stretch(parts.get(i, filler), sizes | {axis: n}) for i, n in enumerate(lengths)]
-        return (np if isinstance(filler, np.ndarray) else jnp).concatenate(whole, axis + 1)
+        stretched = [
+            stretch(parts.get(i, filler), sizes | {axis: n}) for i, n in enumerate(lengths)
+        ]
+        return (np if isinstance(filler, np.ndarray) else jnp).concatenate(stretched, axis + 1)
 
     def across(part: Part) -> tuple[int, ...]:
         return (*part.shape[1 : axis + 1], 1, *part.shape[axis + 2 :])
@@ -73,8 +81,8 @@ def _join(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Term:
     joined = join(data, jnp.zeros((width, *ones[1:]), first.data.dtype))
     if first.mask is None:
         scales = {i: term.scale for i, term in terms.items() if term.scale is not None}
-        return Term(None, joined, join(scales, jnp.ones(ones, joined.dtype)) if scales else None)
+        return DenseTerm(joined, join(scales, jnp.ones(ones, joined.dtype)) if scales else None)
     count = first.mask.count
     unused = np.full((width, *ones[1:]), count, np.int32)
     indices = {i: term.mask.padded(width) for i, term in terms.items() if term.mask}
-    return Term(Mask(shrink(join(indices, unused)), count), joined)
+    return Term.of(Mask(shrink(join(indices, unused)), count), joined)

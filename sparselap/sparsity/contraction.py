@@ -1,26 +1,28 @@
 """Dots of a Jacobian with a constant, and sums over its elements."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sparselap.sparsity import policy
 from sparselap.sparsity.addition import made_dense, summed
-from sparselap.sparsity.directions import MATCHING_ALIASES, Directions
+from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.einsum import SLOT, Contraction, Factor, Labels, multiply_out
+from sparselap.sparsity.forms import as_terms
 from sparselap.sparsity.jacobian import Jacobian
-from sparselap.sparsity.masks import Mask, cover, fold, repeats
-from sparselap.sparsity.picks import multiply_in_window
-from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
-from sparselap.sparsity.rearrange import place
-from sparselap.sparsity.slots import expand, realign
-from sparselap.sparsity.terms import Term
-
-_MATCHING = 2  # Measured on attention: an indexed slot takes the time of this many dense ones.
+from sparselap.sparsity.masks import Mask, cover, into_slots, repeats
+from sparselap.sparsity.measures import is_dense
+from sparselap.sparsity.operation import Operation
+from sparselap.sparsity.slots import expand, place, realign
+from sparselap.sparsity.terms import DenseTerm, Term
+from sparselap.sparsity.windowed import multiply_in_window
 
 
+@Operation
 def contract(jacobian: Jacobian, constant: Array | None, spec: Contraction) -> Jacobian:
     """The einsum `spec` of each direction's derivatives (left) with `constant` (right)."""
     sizes = dict(zip(spec.left, jacobian.shape, strict=True))
@@ -36,6 +38,27 @@ def contract(jacobian: Jacobian, constant: Array | None, spec: Contraction) -> J
     return summed(like, terms)
 
 
+def sum_over(jacobian: Jacobian, axes: Sequence[int], weights: Array | None = None) -> Jacobian:
+    """Σ weights · Jacobian over `axes`; `weights` has the Jacobian's shape.
+
+    Summing a vector with the index `[[5, 6]]` gives a scalar with the index `[5, 6]`. Its data
+    only moves, since the two elements have no direction in common.
+    """
+    labels = tuple(range(len(jacobian.shape)))
+    out = tuple(axis for axis in labels if axis not in axes)
+    return contract(jacobian, weights, Contraction(labels, labels, out))
+
+
+def sums_narrowly(jacobian: Jacobian, axes: Sequence[int], copies: int) -> bool:
+    """Whether the sum over `axes` stays sparse, and is worth `copies` arrays of its width."""
+    jacobian = as_terms(jacobian)
+    if is_dense(jacobian):
+        return False
+    slots = cover(jacobian._masks, axes).width if jacobian._masks else 0
+    return not policy.dense_beats_copies(jacobian.directions, slots, copies)
+
+
+@Operation
 def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jacobian, Jacobian]:
     """The Jacobians of a dot's operands, in the form in which the dot costs least.
 
@@ -47,8 +70,8 @@ def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jac
         return [mask.width for mask in masks if any(own[axis] not in other for axis in mask.axes)]
 
     a, b = crossing(left, spec.left, spec.right), crossing(right, spec.right, spec.left)
-    effort = MATCHING_ALIASES if left.directions.aliases + right.directions.aliases else _MATCHING
-    if a and b and left.directions.crowded(a + b, effort):
+    aliased = bool(left.directions.aliases + right.directions.aliases)
+    if a and b and policy.dense_beats_matching(left.directions, a + b, aliased):
         return (made_dense(left),) * 2 if left is right else (made_dense(left), made_dense(right))
     return left, right
 
@@ -69,23 +92,23 @@ def _contract(
         return place(index.squeeze(tuple(axis + 1 for axis in axes)), kept, len(spec.out))
 
     if term.mask is None:
-        return Term(None, *_multiply(term, constants, spec, sizes, ()))
+        return DenseTerm(*_multiply(term, constants, spec, sizes, ()))
     mask = term.mask.collapse(axes)
     moved = [axis for axis in axes if mask.index.shape[axis + 1] > 1]
     covering = cover([mask], moved) if moved else mask
     # Where the positions share directions, each slot of the result is looked up among theirs.
     shared = covering.width < mask.width * math.prod(mask.index.shape[a + 1] for a in moved)
-    dense = directions.too_wide(covering.width, covering.outline[0].size if shared else 0)
+    dense = policy.too_wide(directions, covering.width, covering.filled[0].size if shared else 0)
     result = None if dense else Mask(to_output(covering.index), mask.count)
     if not moved:
-        total = Term(
+        total = Term.of(
             Mask(to_output(mask.index), mask.count), *_multiply(term, constants, spec, sizes, ())
         )
-        return total if mask is term.mask else total.settled(directions)
+        return total if mask is term.mask else total.deduplicated(directions)
 
-    outline = mask.outline
-    lengths = [mask.index.shape[a] if a - 1 in moved else n for a, n in enumerate(outline.shape)]
-    source = fold(np.broadcast_to(outline, lengths), moved)
+    filled = mask.filled
+    lengths = [mask.index.shape[a] if a - 1 in moved else n for a, n in enumerate(filled.shape)]
+    source = into_slots(np.broadcast_to(filled, lengths), moved)
     columns = math.prod(sizes[label] for label in spec.out if label not in spec.left)
     width = mask.count if dense else covering.width
     if width <= mask.width * columns and (
@@ -93,14 +116,14 @@ def _contract(
     ):
         # Give all positions the same slots and take a plain dot: that array is the smaller one.
         aligned = term.folded().aligned(None if dense else covering, directions)
-        return Term(result, *_multiply(aligned, constants, spec, sizes, ()))
+        return Term.of(result, *_multiply(aligned, constants, spec, sizes, ()))
     if dense and directions.window and not mask.has_aliases:
         varying = tuple(spec.left[axis] for axis in sorted(term.mask.axes))
-        return Term(None, *_multiply(term, constants, spec, sizes, varying, directions))
+        return DenseTerm(*_multiply(term, constants, spec, sizes, varying, directions))
     data, scale = _multiply(term, constants, spec, sizes, tuple(spec.left[axis] for axis in moved))
     if not mask.has_aliases:
-        return Term(result, realign(data, to_output(source), result, mask.count), scale)
-    return Term(Mask(to_output(source), mask.count), data, scale).aligned(result, directions)
+        return Term.of(result, realign(data, to_output(source), result, mask.count), scale)
+    return Term.of(Mask(to_output(source), mask.count), data, scale).aligned(result, directions)
 
 
 def _multiply(
@@ -141,7 +164,7 @@ def _multiply(
         sizes = without(gone - tied)
     if windowed and term.mask:
         spec = replace(spec, out=(SLOT, *spec.out))
-        data = multiply_in_window(term.mask.outline, inside[0], inside[1:], spec, sizes, windowed)
+        data = multiply_in_window(term.mask.filled, inside[0], inside[1:], spec, sizes, windowed)
         return expand(data, (windowed.slots, *data.shape[1:])), scale
     slots = (*moved, SLOT)
     data = multiply_out(inside, (*slots, *spec.out), sizes, spec)

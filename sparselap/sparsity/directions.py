@@ -1,8 +1,7 @@
-"""The directions that Jacobians are taken along, and the policy for when a term turns dense."""
+"""The directions that Jacobians are taken along."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
 
@@ -14,14 +13,6 @@ from jax.ad_checkpoint import checkpoint_name
 from sparselap.sparsity.aliases import Aliases, Ledger, looked_up, united
 
 Threshold = Literal["auto"] | int | float
-
-# Up to this many slots, a select or an add for each beats a gather or a reduction: it fuses.
-FEW = 8
-# Measured on stencils: fetching a number through an index adds the time of this many numbers.
-_LOOKUP = 2
-# Measured on attention: a slot that is matched at run time for each pair of rows takes the time of
-# this many dense ones.
-MATCHING_ALIASES = 32
 
 
 def is_threshold(value: object) -> bool:
@@ -94,7 +85,7 @@ class Directions:
 
     Indexed terms always hold all directions. Dense terms hold those of the `window`, if there is
     one, and a Laplacian is then right in the mean over all windows. A `threshold` of None
-    keeps a mask on every term, however wide.
+    keeps a mask on every term, however wide; `policy.py` reads it.
     """
 
     count: int
@@ -104,6 +95,8 @@ class Directions:
     metric: Metric | None = None  # None is the identity.
     ledger: Ledger | None = field(default=None, compare=False)  # None rules aliases out.
     aliases: tuple[Aliases, ...] = field(default=(), compare=False)  # Those that a Jacobian uses.
+    # It hears each width that is held against the threshold.
+    listen: Callable[[int], None] = field(default=lambda _: None, compare=False)
 
     @property
     def slots(self) -> int:
@@ -132,47 +125,7 @@ class Directions:
         inside = (index < self.count) & (slots >= 0) & (slots < self.slots)
         return (np if isinstance(slots, np.ndarray) else jnp).where(inside, slots, -1)
 
-    def extrapolated(self, part: Array) -> Array:
-        """What stands for the sum over all directions, given `part`, that over a dense term."""
+    def over_all_windows(self, part: Array) -> Array:
+        """`part` is a sum over a dense term's slots, so over one window. Times the number of
+        windows, its mean over them is the sum over all directions."""
         return Window.averaged(part, self.windows) if self.window else part
-
-    def too_wide(self, width: int, lookups: int = 0) -> bool:
-        """Whether an indexed term with `width` slots should be stored dense.
-
-        `lookups` counts the entries of an index that the operation reads to fill one slot.
-        """
-        if self.threshold is None:
-            return False
-        if width >= self.count:
-            return True
-        if isinstance(self.threshold, str):
-            return self._dense_costs_less(width, lookups)
-        if isinstance(self.threshold, Integral):
-            return width > self.threshold
-        return width > self.threshold * self.count
-
-    def crowded(self, widths: Sequence[int], effort: int = 1) -> bool:
-        """Whether terms that follow different axes, and so stay apart, cost more together than
-        one dense term. Each of their slots takes `effort` times the work of a dense one."""
-        several = len(widths) > 1 and max(widths) > FEW
-        return self.threshold == "auto" and several and effort * sum(widths) >= self.count
-
-    def tangled(self, masks: Sequence[tuple[int, set[Any]]]) -> bool:
-        """Whether terms with aliases, given as their widths and the axes that they follow, cost
-        more to match for each pair of rows than dense ones, which keep their small `data`."""
-        pairs = any(a - b and b - a for (_, a), (_, b) in combinations(masks, 2))
-        return pairs and self.crowded([width for width, _ in masks], MATCHING_ALIASES)
-
-    def swamps(self, width: int, beside: int) -> bool:
-        """Whether a broadcast term should be dense, beside one of width `beside`. An indexed one
-        would be expanded and merged, as the mean in a causal softmax would with the logits."""
-        wide = width > max(FEW, 2 * beside) and 2 * width > self.count
-        return self.threshold == "auto" and wide
-
-    def _dense_costs_less(self, width: int, lookups: int) -> bool:
-        """Both forms are priced at the function's largest array, since a dense term stays dense:
-        what a small operation saves by it, a large one further on would pay many times."""
-        if self.window and 2 * width > self.count:
-            return True  # Windows are there to save memory, and only dense terms have them.
-        moving = _LOOKUP * lookups if width > FEW else 0
-        return width * (self.largest + moving) > self.count * self.largest

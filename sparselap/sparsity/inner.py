@@ -2,28 +2,35 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from itertools import combinations_with_replacement, product
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sparselap.sparsity import policy
 from sparselap.sparsity.addition import made_dense
-from sparselap.sparsity.directions import Directions
+from sparselap.sparsity.blocks import mixed
+from sparselap.sparsity.directions import Directions, Metric
+from sparselap.sparsity.einsum import SLOT, Contraction, Factor, Labels, multiply_out
+from sparselap.sparsity.forms import under
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import Matches, shrink
-from sparselap.sparsity.picks import multiply_in_window
-from sparselap.sparsity.products import SLOT, Contraction, Factor, Labels, multiply_out
-from sparselap.sparsity.rearrange import Part, place
+from sparselap.sparsity.measures import is_dense, is_indexed_at_run_time, width
+from sparselap.sparsity.operation import Operation
+from sparselap.sparsity.runtime_index import matched
 from sparselap.sparsity.slots import (
+    Part,
     common_slots,
     gather_slots,
     keep,
-    matched,
+    place,
     take_rows,
     take_slots,
 )
-from sparselap.sparsity.terms import Term
+from sparselap.sparsity.terms import AliasedTerm, DenseTerm, Term
+from sparselap.sparsity.windowed import multiply_in_window
 
 # A scale that would make `data` this many times larger is applied after the sum.
 _WORTH_NORMALISING = 2
@@ -31,15 +38,39 @@ _WORTH_NORMALISING = 2
 Sizes = dict[Hashable, int]
 
 
-def inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
-    """Σ_d spec(left[d], right[d]), or with a metric Σ_de a[d, e] spec(left[d], right[e]).
+def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> Array | None:
+    """Σ_d form(left[d], right[d]), or with a metric Σ_de a[d, e] form(left[d], right[e]).
 
-    Nothing is conjugated. The result broadcasts to the output's shape, and is None if it is known
-    to be zero.
+    The form is by default the elementwise product, and nothing is conjugated. The result
+    broadcasts to the form's output, and is None if it is known to be zero.
     """
+    labels, metric = tuple(range(len(left.shape))), left.directions.metric
+    if metric and any(_is_silent(x, metric) for x in (left, right)):
+        return None
+    if metric and metric.partners is not None:
+        left, right = (under(x, replace(x.directions, metric=None)) for x in (left, right))
+        if width(left) <= width(right):
+            left = mixed(left, metric)
+        else:
+            right = mixed(right, metric)
+    return sum_of_products(left, right, form or Contraction(labels, labels, labels))
+
+
+def _is_silent(jacobian: Jacobian, metric: Metric) -> bool:
+    """Whether all its directions have a weight that is known to be zero."""
+    if metric.silent is None or jacobian._annex is not None:
+        return False
+    if is_dense(jacobian) or is_indexed_at_run_time(jacobian):
+        return False
+    return all(np.append(metric.silent, True)[mask.index].all() for mask in jacobian._masks)
+
+
+@Operation
+def sum_of_products(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
+    """`inner`, for a metric that has no blocks. Each term of one meets each term of the other."""
     sizes = dict(zip((*spec.left, *spec.right), (*left.shape, *right.shape), strict=True))
     directions = left.directions.knowing(right.directions)
-    if directions.aliases and _is_tangled(left, right, spec, directions):
+    if directions.aliases and _is_better_dense(left, right, spec, directions):
         left, right = made_dense(left), made_dense(right)
     if left is right and spec.left == spec.right:
         # Symmetric, and distinct indexed terms have nothing in common.
@@ -50,19 +81,21 @@ def inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
         ]
     else:
         pairs = [(a, b, 1) for a, b in product(left._terms, right._terms)]
-    whole: list[Array] = []
+    indexed: list[Array] = []
     dense: list[Array] = []
     for a, b, times in pairs:
         if (part := _pair(a, b, spec, sizes, directions)) is not None:
-            (whole if a.mask and b.mask else dense).append(part if times == 1 else times * part)
+            (indexed if a.mask and b.mask else dense).append(part if times == 1 else times * part)
     if dense:
-        whole.append(left.directions.extrapolated(sum(dense[1:], dense[0])))
-    return sum(whole[1:], whole[0]) if whole else None
+        indexed.append(left.directions.over_all_windows(sum(dense[1:], dense[0])))
+    return sum(indexed[1:], indexed[0]) if indexed else None
 
 
-def _is_tangled(left: Jacobian, right: Jacobian, spec: Contraction, directions: Directions) -> bool:
-    """A dense term gains by its small `data`, so not where `data` already has an entry for each
-    pair of rows, as in a determinant."""
+def _is_better_dense(
+    left: Jacobian, right: Jacobian, spec: Contraction, directions: Directions
+) -> bool:
+    """Whether to match no aliases. Dense terms are cheaper if their `data` has an entry for each
+    row. In a determinant it has one for each pair of rows already, and they would gain nothing."""
     sides = (left, spec.left), (right, spec.right)
     terms = [(t.mask, t.data, labels) for side, labels in sides for t in side._terms if t.mask]
     masks = [(mask.width, {labels[a] for a in mask.axes}) for mask, _, labels in terms]
@@ -70,7 +103,9 @@ def _is_tangled(left: Jacobian, right: Jacobian, spec: Contraction, directions: 
     spans = (
         {x for x, n in zip(own, data.shape[1:], strict=True) if n > 1} for _, data, own in terms
     )
-    return directions.tangled(masks) and not all(followed <= span for span in spans)
+    return policy.dense_beats_matching_aliases(directions, masks) and not all(
+        followed <= span for span in spans
+    )
 
 
 def _pair(
@@ -79,7 +114,7 @@ def _pair(
     if a is b and spec.left == spec.right:
         growth = math.prod(a.extent) / math.prod(a.data.shape[1:])
         grows = a.scale is not None and growth >= _WORTH_NORMALISING
-        a = _normalised(a) if grows else Term(a.mask, a.product())
+        a = _normalised(a) if grows else Term.of(a.mask, a.product())
         return _sum(a.weighted(directions), spec.left, a, spec.right, spec, sizes)
     # One number goes into a dense term only after the few directions of an indexed one are picked.
     picked = bool(a.mask) != bool(b.mask)
@@ -88,7 +123,7 @@ def _pair(
     if (not b.mask, len(b.data), b.scale is None) < (not a.mask, len(a.data), a.scale is None):
         a, b, spec = b, a, spec.swapped()  # The narrower term, or the one with a scale, is first.
     a = a.weighted(directions)
-    if b.mask and (a.has_aliases or b.has_aliases):
+    if b.mask and (isinstance(a, AliasedTerm) or isinstance(b, AliasedTerm)):
         return _matched_at_run_time(a, b, spec, sizes, directions)
     if b.mask:
         return _both_indexed(a, b, spec, sizes)
@@ -118,25 +153,25 @@ def _indexed_and_dense(
 ) -> Array:
     """Pick from `b` the directions that `a` holds, unless making `a` dense is smaller."""
     assert a.mask
-    if directions.window and not a.has_aliases:
+    if directions.window and not isinstance(a, AliasedTerm):
         dense = [
             Factor.of(x, (SLOT, *spec.right), True) for x in (b.data, b.scale) if x is not None
         ]
         own = Factor.of(a.data, (SLOT, *spec.left))
-        return multiply_in_window(a.mask.outline, own, dense, spec, sizes, directions)
+        return multiply_in_window(a.mask.filled, own, dense, spec, sizes, directions)
     joint = _Joint(spec)
-    wanted, data = joint.left(a.mask.outline), joint.right(b.data)
+    wanted, data = joint.left(a.mask.filled), joint.right(b.data)
     picked = len(wanted) * math.prod(np.broadcast_shapes(wanted.shape[1:], data.shape[1:]))
     if picked > data.size + len(data) * math.prod(a.extent):
         return _sum(a.aligned(None, directions), spec.left, b, spec.right, spec, sizes)
     slots = directions.dense_slots(wanted)
     data = (
         keep(gather_slots(data, slots.clip(0)), slots >= 0)
-        if a.has_aliases
+        if isinstance(a, AliasedTerm)
         else take_slots(data, slots)
     )
     scale = None if b.scale is None else joint.right(b.scale)
-    return _sum(a, spec.left, Term(None, data, scale).folded(), joint.labels, spec, sizes)
+    return _sum(a, spec.left, DenseTerm(data, scale).folded(), joint.labels, spec, sizes)
 
 
 def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | None:
@@ -146,9 +181,9 @@ def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | 
     data = joint.right(b.data)
     if not Matches(joint.right(b.mask.index), joint.left(a.mask.index), count).counts.any():
         return None
-    slots = Matches(joint.right(b.mask.outline), joint.left(a.mask.outline), count).slots()
+    slots = Matches(joint.right(b.mask.filled), joint.left(a.mask.filled), count).slots()
     if (rows := common_slots(slots)) is None:
-        return _sum(a, spec.left, Term(None, take_slots(data, slots)), joint.labels, spec, sizes)
+        return _sum(a, spec.left, DenseTerm(take_slots(data, slots)), joint.labels, spec, sizes)
     # The slots line up, and only whether they match varies, as in q[i] · k[j] where i == j.
     data = take_rows(data, rows)
     match = shrink((slots >= 0)[rows >= 0], 0)
@@ -164,13 +199,13 @@ def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | 
 
     if set(varying) <= set(spec.out):
         return keep(
-            _sum(a, spec.left, Term(None, data), joint.labels, spec, sizes), arranged(spec.out)
+            _sum(a, spec.left, DenseTerm(data), joint.labels, spec, sizes), arranged(spec.out)
         )
     if set(varying) <= {SLOT, *spec.left}:
-        a = Term(None, keep(a.data, arranged((SLOT, *spec.left))))
+        a = DenseTerm(keep(a.data, arranged((SLOT, *spec.left))))
     else:
         data = keep(data, match)
-    return _sum(a, spec.left, Term(None, data), joint.labels, spec, sizes)
+    return _sum(a, spec.left, DenseTerm(data), joint.labels, spec, sizes)
 
 
 def _matched_at_run_time(
@@ -179,9 +214,9 @@ def _matched_at_run_time(
     """Bring `b` into the slots of `a`."""
     assert a.mask and b.mask
     joint = _Joint(spec)
-    held, wanted = joint.right(b.mask.outline), joint.left(a.mask.index)
+    held, wanted = joint.right(b.mask.filled), joint.left(a.mask.index)
     data = matched(joint.right(b.data), held, wanted, directions)
-    return _sum(a, spec.left, Term(None, data), joint.labels, spec, sizes)
+    return _sum(a, spec.left, DenseTerm(data), joint.labels, spec, sizes)
 
 
 def _normalised(term: Term) -> Term:
@@ -189,7 +224,7 @@ def _normalised(term: Term) -> Term:
     assert term.scale is not None
     size = lax.stop_gradient(jnp.abs(term.data).max(0, keepdims=True))
     size = jnp.where(size > 0, size, 1).astype(term.data.dtype)
-    return Term(term.mask, term.data / size, term.scale * size)
+    return Term.of(term.mask, term.data / size, term.scale * size)
 
 
 def _sum(a: Term, left: Labels, b: Term, right: Labels, spec: Contraction, sizes: Sizes) -> Array:

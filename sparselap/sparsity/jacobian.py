@@ -1,9 +1,9 @@
-"""A Jacobian as a short, lazy sum of terms; the ways into that form, and the way out."""
+"""A Jacobian as a short, lazy sum of terms, and the ways into that form."""
 
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,66 +11,81 @@ import numpy as np
 from jax import Array
 
 from sparselap.sparsity.directions import Directions
-from sparselap.sparsity.entries import Entries
-from sparselap.sparsity.masks import Mask, cover, fold, repeats, union
-from sparselap.sparsity.slots import expand, keep
-from sparselap.sparsity.terms import Term
+from sparselap.sparsity.masks import Mask
+from sparselap.sparsity.slots import keep
+from sparselap.sparsity.terms import AliasedTerm, DenseTerm, IndexedTerm, Term
 
 Shape = tuple[int, ...]
 
 
-class Hubs(NamedTuple):
-    """The positions `rows` along `axis`, which are kept apart since they are far wider."""
+class Annex(ABC):
+    """Derivatives of some rows that terms would hold badly: `annex/` has the two kinds."""
 
-    axis: int
-    rows: np.ndarray
-    jacobian: "Jacobian"  # Of those positions alone.
+    axis: int  # The rows are the positions along it.
+    data: "Jacobian"  # With `len(self)` positions of its own in their place.
+    precedence: ClassVar[int]  # Of two kinds that meet in an operation, the higher takes it.
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, array: Any, axis: int) -> Any:
+        """`array`'s row for each position of `data`, unless it only broadcasts along `axis`."""
+
+    @abstractmethod
+    def beside(self, terms: "Jacobian") -> "Jacobian":
+        """The sum of this annex and `terms`, which keep its kind's invariant."""
+
+    def holding(self, data: "Jacobian", axis: int | None = None) -> Self:
+        own: Any = self
+        return replace(own, data=data, axis=self.axis if axis is None else axis)
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False)
 class Jacobian:
-    """The derivatives of an array of `shape` along all `directions`; zero if it has no terms.
+    """The derivatives of an array of `shape` along all `directions`: the sum of its terms and, for
+    a graph, of an annex.
 
     No two indexed terms hold the same direction for the same element, and no two slots that mean
-    the same direction are both non-zero. Only `hubs.py` knows `_hubs`, where the terms are zero.
-    `_entries` add to the terms, and a Jacobian has those or hubs, never both.
+    the same direction are both non-zero.
     """
 
     directions: Directions
     shape: Shape
     dtype: np.dtype
     _terms: tuple[Term, ...] = ()
-    _hubs: Hubs | None = None
-    _entries: Entries | None = None
+    _annex: Annex | None = None
 
     @property
     def is_zero(self) -> bool:
-        return not (self._terms or self._hubs or self._entries)
+        return not self._terms and self._annex is None
+
+    @property
+    def _masks(self) -> list[Mask]:
+        """Those of the indexed terms."""
+        return [term.mask for term in self._terms if isinstance(term, IndexedTerm)]
+
+    @property
+    def _without_annex(self) -> "Jacobian":
+        return self if self._annex is None else replace(self, _annex=None)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        hubs = self._hubs and (self._hubs.axis, tuple(self._hubs.rows.tolist()))
-        arrays = (
-            self._terms,
-            self.directions.aliases,
-            self._hubs and self._hubs.jacobian,
-            self._entries,
-        )
-        return arrays, (replace(self.directions, aliases=()), self.shape, self.dtype, hubs)
+        arrays = self._terms, self.directions.aliases, self._annex
+        return arrays, (replace(self.directions, aliases=()), self.shape, self.dtype)
 
     @classmethod
     def tree_unflatten(cls, static: Any, arrays: Any) -> "Jacobian":
-        (directions, shape, dtype, hubs), (terms, aliases, wide, entries) = static, arrays
-        hubs = hubs and Hubs(hubs[0], np.array(hubs[1]), wide)
-        return cls(replace(directions, aliases=aliases), shape, dtype, terms, hubs, entries)
+        (directions, shape, dtype), (terms, aliases, annex) = static, arrays
+        return cls(replace(directions, aliases=aliases), shape, dtype, terms, annex)
 
     def _with(self, terms: Iterable[Term], shape: Shape | None = None) -> "Jacobian":
         """A Jacobian of `terms` that are known not to overlap."""
-        assert self._hubs is None and self._entries is None
+        assert self._annex is None
         shape, directions = self.shape if shape is None else tuple(shape), self.directions
         terms = () if 0 in shape or not directions.count else terms
         kept = tuple(filter(None, (term.tidied(directions) for term in terms)))
-        if directions.aliases and not any(term.has_aliases for term in kept):
+        if directions.aliases and not any(isinstance(term, AliasedTerm) for term in kept):
             directions = replace(directions, aliases=())
         return Jacobian(directions, shape, self.dtype, kept)
 
@@ -89,71 +104,10 @@ def seed(directions: Directions, like: Array, index: np.ndarray, weight: Array |
     else:
         data = weight.reshape((1, *weight.shape) if weight.ndim else ones)
     mask = Mask(index.astype(np.int32).reshape(1, *like.shape), directions.count)
-    term = Term(mask, keep(data, mask.used))
+    term = Term.of(mask, keep(data, mask.used))
     return Jacobian(directions, like.shape, like.dtype)._with([term])
 
 
 def from_dense(directions: Directions, array: Array) -> Jacobian:
     """From an array `(directions.slots, *shape)`."""
-    return Jacobian(directions, array.shape[1:], array.dtype)._with([Term(None, array)])
-
-
-def pack(jacobian: Jacobian, mask: Mask | None) -> Array:
-    """The full-size array of a Jacobian in the slots of `mask` (None: dense), which covers it."""
-    shape = (mask.width if mask else jacobian.directions.slots, *jacobian.shape)
-    if jacobian.is_zero:
-        return jnp.zeros(shape, jacobian.dtype)
-    first, *rest = (
-        term.folded().aligned(mask, jacobian.directions).product() for term in jacobian._terms
-    )
-    return expand(sum(rest, first), shape)
-
-
-def dense_bytes(jacobian: Jacobian) -> int:
-    """The size of the dense terms' `data`."""
-    return jacobian.dtype.itemsize * sum(t.data.size for t in jacobian._terms if t.mask is None)
-
-
-def stored_bytes(jacobian: Jacobian) -> int:
-    """The size of all terms' `data` and scales."""
-    return jacobian.dtype.itemsize * sum(part.size for part in jax.tree.leaves(jacobian._terms))
-
-
-def width(jacobian: Jacobian) -> int:
-    """How many directions each element has slots for."""
-    count = jacobian.directions.count
-    return min(sum(t.mask.width if t.mask else count for t in jacobian._terms), count)
-
-
-def dependencies(jacobian: Jacobian) -> np.ndarray:
-    """Booleans `(directions, *shape)`: where the Jacobian can be non-zero."""
-    count, size = jacobian.directions.count, math.prod(jacobian.shape)
-    found = np.zeros((count + 1, size), bool)
-    for term in jacobian._terms:
-        if term.mask is None or term.has_aliases:
-            found[:] = True
-        else:
-            index = np.broadcast_to(term.mask.index, (term.mask.width, *jacobian.shape))
-            found[index.reshape(-1, size), np.arange(size)] = True
-    return found[:count].reshape(count, *jacobian.shape)
-
-
-def is_local(jacobian: Jacobian, axis: int, across: int) -> bool:
-    """Whether no direction reaches two positions along `axis`, at any positions along `across`.
-
-    For a matrix, `is_local(jacobian, 0, 1)` says that each direction moves one row at most.
-    """
-    masks = [term.mask for term in jacobian._terms if term.mask and not term.has_aliases]
-    if len(masks) < len(jacobian._terms):
-        return False
-    if not masks:
-        return True
-    index = cover(masks, [across]).index
-    if index.shape[axis + 1] < jacobian.shape[axis]:
-        return False
-    count, metric = jacobian.directions.count, jacobian.directions.metric
-    if metric and metric.partners is not None:  # The directions of one block count as one.
-        index = union([np.append(metric.partners.min(0), count)[index]], count)
-        if index.shape[axis + 1] < jacobian.shape[axis]:
-            return False
-    return not repeats(fold(index, [axis]), count)
+    return Jacobian(directions, array.shape[1:], array.dtype)._with([DenseTerm(array)])

@@ -38,14 +38,18 @@ class Mask:
         return bool((self.index < 0).any())
 
     @cached_property
-    def outline(self) -> np.ndarray:
-        """The smallest index that agrees with this one in every used slot."""
+    def filled(self) -> np.ndarray:
+        """The smallest index that agrees with this one in every used slot.
+
+        >>> Mask(np.array([[2, 9, 2]]), count=9).filled.tolist()
+        [[2]]
+        """
         return self.collapse(range(self.index.ndim - 1)).index
 
     @cached_property
     def axes(self) -> frozenset[int]:
         """The element axes along which the directions change, unused slots aside."""
-        return frozenset(axis for axis, size in enumerate(self.outline.shape[1:]) if size > 1)
+        return frozenset(axis for axis, size in enumerate(self.filled.shape[1:]) if size > 1)
 
     def collapse(self, axes: Iterable[int]) -> "Mask":
         """Give size 1 to those of `axes` along which each slot holds one direction or none."""
@@ -72,7 +76,11 @@ class Mask:
         return bool(((Matches(self.index, other.index, self.count).counts > 0) | ~other.used).all())
 
     def packed(self) -> "Mask":
-        """The same dependencies in fewer slots, where that pays."""
+        """The same dependencies in fewer slots, where that pays.
+
+        >>> Mask(np.array([[0, 9], [9, 1]]), count=9).packed().index.tolist()
+        [[0, 1]]
+        """
         if self.used.all():
             return self
         needed = self.used.reshape(self.width, -1).any(1)
@@ -82,7 +90,11 @@ class Mask:
 
 
 def shrink(array: np.ndarray, start: int = 1) -> np.ndarray:
-    """Give size 1 to each axis, from `start` on, along which `array` is constant."""
+    """Give size 1 to each axis, from `start` on, along which `array` is constant.
+
+    >>> shrink(np.array([[4, 4], [7, 7]])).tolist()
+    [[4], [7]]
+    """
     for axis in range(start, array.ndim):
         if array.shape[axis] > 1:
             first = array[(slice(None),) * axis + (slice(1),)]
@@ -92,20 +104,26 @@ def shrink(array: np.ndarray, start: int = 1) -> np.ndarray:
 
 
 def projections(where: np.ndarray) -> list[np.ndarray]:
-    """For each axis, the positions along it at which `where` holds for some element."""
+    """For each axis, the positions along it at which `where` holds for some element.
+
+    >>> [x.tolist() for x in projections(np.array([[0, 0], [1, 0]], bool))]
+    [[False, True], [True, False]]
+    """
     rows = (np.moveaxis(where, axis, 0).reshape(n, -1) for axis, n in enumerate(where.shape))
     return [np.asarray(row.any(1)) for row in rows]
 
 
 def repeats(index: np.ndarray, count: int) -> bool:
+    """Whether some element has a direction in two slots."""
     ordered = np.sort(index, axis=0)
     return bool(((ordered[1:] == ordered[:-1]) & (ordered[1:] < count)).any())
 
 
-def fold(index: np.ndarray, axes: Iterable[int]) -> np.ndarray:
+def into_slots(index: np.ndarray, axes: Iterable[int]) -> np.ndarray:
     """Move element axes into the slots, ahead of the old slot axis; they keep size 1.
 
-    Folding the last axis of `[[[0, 1], [2, 3]]]` gives `[[[0], [2]], [[1], [3]]]`.
+    >>> into_slots(np.array([[[0, 1], [2, 3]]]), axes=[1]).tolist()
+    [[[0], [2]], [[1], [3]]]
     """
     moved = [axis + 1 for axis in axes]
     shape = [1 if axis in moved else size for axis, size in enumerate(index.shape)]
@@ -113,7 +131,11 @@ def fold(index: np.ndarray, axes: Iterable[int]) -> np.ndarray:
 
 
 def union(indices: Sequence[np.ndarray], count: int) -> np.ndarray:
-    """Each element's directions from all of `indices`, in order, with unused slots last."""
+    """Each element's directions from all of `indices`, in order, with unused slots last.
+
+    >>> union([np.array([[3, 1]]), np.array([[0, 1]])], count=9).tolist()
+    [[0, 1], [3, 9]]
+    """
     shape = np.broadcast_shapes(*(index.shape[1:] for index in indices))
     joined = np.concatenate([np.broadcast_to(i, (len(i), *shape)) for i in indices])
     joined.sort(axis=0)
@@ -123,19 +145,27 @@ def union(indices: Sequence[np.ndarray], count: int) -> np.ndarray:
 
 
 def cover(masks: Sequence[Mask], axes: Sequence[int] = ()) -> Mask:
-    """The union of `masks` and of all elements along `axes`, as regular as its width allows."""
+    """The union of `masks` and of all elements along `axes`, as regular as its width allows.
+
+    >>> cover([Mask(np.array([[3, 1, 3]]), count=9)], axes=[0]).index.tolist()
+    [[1], [3]]
+    """
     count = masks[0].count
-    exact = union([fold(mask.index, axes) for mask in masks], count)
-    if all(mask.outline is mask.index for mask in masks):
+    exact = union([into_slots(mask.index, axes) for mask in masks], count)
+    if all(mask.filled is mask.index for mask in masks):
         return Mask(exact, count)
-    regular = union([fold(mask.outline, axes) for mask in masks], count)
+    regular = union([into_slots(mask.filled, axes) for mask in masks], count)
     if len(exact) <= _WORTH_PACKING * len(regular):
         return Mask(exact, count)
     return Mask(regular, count).without(Matches(exact, regular, count).counts == 0)
 
 
 class Matches:
-    """For each slot of `wanted`, the slots of `source` that hold the same direction there."""
+    """For each slot of `wanted`, the slots of `source` that hold the same direction there.
+
+    >>> Matches(np.array([5, 2]), wanted=np.array([2, 3, 5]), count=9).slots().tolist()
+    [1, -1, 0]
+    """
 
     def __init__(self, source: np.ndarray, wanted: np.ndarray, count: int) -> None:
         self._source, self._wanted = source, wanted

@@ -11,10 +11,12 @@ from jax.typing import ArrayLike
 
 from sparselap.sparsity.jacobian import Jacobian
 from sparselap.sparsity.masks import shrink
+from sparselap.sparsity.operation import Operation
 from sparselap.sparsity.slots import keep
-from sparselap.sparsity.terms import Term
+from sparselap.sparsity.terms import DenseTerm, Term
 
 
+@Operation
 def scale(jacobian: Jacobian, factor: ArrayLike) -> Jacobian:
     """`factor` times the Jacobian; `factor` broadcasts to its shape."""
     if jacobian.is_zero:
@@ -24,6 +26,7 @@ def scale(jacobian: Jacobian, factor: ArrayLike) -> Jacobian:
     return replace(jacobian, _terms=tuple(term.scaled(factor) for term in jacobian._terms))
 
 
+@Operation
 def select(jacobian: Jacobian, where: Array | np.ndarray) -> Jacobian:
     """Zero outside `where`, whatever was there. A NumPy `where` narrows the mask too."""
     if jacobian.is_zero:
@@ -39,17 +42,18 @@ def select(jacobian: Jacobian, where: Array | np.ndarray) -> Jacobian:
 def _select(term: Term, where: Any) -> Term:
     if term.mask:
         mask = term.mask.without(~where) if isinstance(where, np.ndarray) else term.mask
-        return Term(mask, keep(term.product(), where))
+        return Term.of(mask, keep(term.product(), where))
     # A small dense `data` stays small: it is dropped where no element that shares it is kept.
     shared = tuple(axis for axis, size in enumerate(term.data.shape) if size < where.shape[axis])
     if not shared:
-        return Term(
-            None, keep(term.data, where), None if term.scale is None else keep(term.scale, where)
+        return DenseTerm(
+            keep(term.data, where), None if term.scale is None else keep(term.scale, where)
         )
     factor = jnp.ones((1,) * where.ndim, term.data.dtype) if term.scale is None else term.scale
-    return Term(None, keep(term.data, where.any(shared, keepdims=True)), keep(factor, where))
+    return DenseTerm(keep(term.data, where.any(shared, keepdims=True)), keep(factor, where))
 
 
+@Operation
 def convert(jacobian: Jacobian, dtype: np.dtype) -> Jacobian:
     """Cast to `dtype`. From complex to real, that keeps the real part."""
     if jnp.issubdtype(jacobian.dtype, jnp.complexfloating) and not jnp.issubdtype(
@@ -61,14 +65,17 @@ def convert(jacobian: Jacobian, dtype: np.dtype) -> Jacobian:
     return _map_factors(jacobian, lambda array: array.astype(dtype), dtype)
 
 
+@Operation
 def conjugate(jacobian: Jacobian) -> Jacobian:
     return _map_factors(jacobian, jnp.conj, jacobian.dtype)
 
 
+@Operation
 def real_part(jacobian: Jacobian) -> Jacobian:
     return _complex_part(jacobian, jnp.real)
 
 
+@Operation
 def imaginary_part(jacobian: Jacobian) -> Jacobian:
     return _complex_part(jacobian, jnp.imag)
 
@@ -76,20 +83,20 @@ def imaginary_part(jacobian: Jacobian) -> Jacobian:
 def _complex_part(jacobian: Jacobian, part: Callable[[Array], Array]) -> Jacobian:
     """part(data · scale) = Re(data) · part(scale) + Im(data) · part(i · scale)."""
     terms = []
-    for term in map(Term.folded, jacobian._terms):
+    for term in (term.folded() for term in jacobian._terms):
         if term.scale is None:
-            terms.append(Term(term.mask, part(term.data)))
+            terms.append(Term.of(term.mask, part(term.data)))
         else:
-            terms.append(Term(None, term.data.real, part(term.scale)))
-            terms.append(Term(None, term.data.imag, part(1j * term.scale)))
+            terms.append(DenseTerm(term.data.real, part(term.scale)))
+            terms.append(DenseTerm(term.data.imag, part(1j * term.scale)))
     return replace(jacobian, dtype=jnp.finfo(jacobian.dtype).dtype, _terms=tuple(terms))
 
 
 def _map_factors(jacobian: Jacobian, fn: Callable[[Array], Array], dtype: np.dtype) -> Jacobian:
     """Apply a function for which fn(a · b) = fn(a) · fn(b)."""
     terms = tuple(
-        Term(term.mask, fn(term.data), None if term.scale is None else fn(term.scale))
-        for term in map(Term.folded, jacobian._terms)
+        Term.of(term.mask, fn(term.data), None if term.scale is None else fn(term.scale))
+        for term in (term.folded() for term in jacobian._terms)
     )
     return replace(jacobian, dtype=dtype, _terms=terms)
 

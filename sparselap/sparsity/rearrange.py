@@ -5,7 +5,6 @@ Each part of a term keeps size 1 along the axes on which the move leaves it cons
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,15 +12,15 @@ from jax import lax
 
 from sparselap.sparsity.jacobian import Jacobian, Shape
 from sparselap.sparsity.masks import Mask, shrink
+from sparselap.sparsity.operation import Operation
+from sparselap.sparsity.slots import Part, place
 from sparselap.sparsity.terms import Term
-
-Part = Any  # A NumPy index or a JAX array, with a slot axis first.
 
 
 def _rearrange(jacobian: Jacobian, shape: Sequence[int], move: Callable[[Part], Part]) -> Jacobian:
     def moved(term: Term) -> Term:
         mask = term.mask and Mask(shrink(move(term.mask.index)), term.mask.count)
-        return Term(mask, move(term.data), None if term.scale is None else move(term.scale))
+        return Term.of(mask, move(term.data), None if term.scale is None else move(term.scale))
 
     return jacobian._with(map(moved, jacobian._terms), tuple(shape))
 
@@ -34,17 +33,12 @@ def stretch(part: Part, sizes: Mapping[int, int]) -> Part:
     return (np if isinstance(part, np.ndarray) else jnp).broadcast_to(part, shape)
 
 
-def place(part: Part, axes: Sequence[int], rank: int) -> Part:
-    """Send element axis `i` to `axes[i]`, among `rank` axes; the new ones have size 1."""
-    sizes = dict(zip(axes, part.shape[1:], strict=True))
-    long = [axis for axis in axes if sizes[axis] > 1]
-    if long != sorted(long):
-        part = part.transpose(0, *(1 + int(axis) for axis in np.argsort(axes)))
-    return part.reshape(len(part), *(sizes.get(axis, 1) for axis in range(rank)))
-
-
+@Operation
 def broadcast(jacobian: Jacobian, shape: Shape, axes: Sequence[int] | None = None) -> Jacobian:
-    """Broadcast to `shape`, with old axis `i` at `axes[i]` (by default, as NumPy does)."""
+    """Broadcast to `shape`, with old axis `i` at `axes[i]` (by default, as NumPy does).
+
+    Only size-1 axes are added: an index `(1, 3)` of a vector is `(1, 1, 3)` for a 4 x 3 matrix.
+    """
     if axes is None:
         axes = range(len(shape) - len(jacobian.shape), len(shape))
     if tuple(axes) == tuple(range(len(shape))):
@@ -52,7 +46,19 @@ def broadcast(jacobian: Jacobian, shape: Shape, axes: Sequence[int] | None = Non
     return _rearrange(jacobian, shape, lambda part: place(part, axes, len(shape)))
 
 
+def transpose(jacobian: Jacobian, permutation: Sequence[int]) -> Jacobian:
+    """The new axis `i` is the old `permutation[i]`."""
+    shape = tuple(jacobian.shape[axis] for axis in permutation)
+    return broadcast(jacobian, shape, np.argsort(permutation).tolist())
+
+
+@Operation
 def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
+    """A part is expanded only along axes that merge with one on which it varies.
+
+    From the shape (4, 3, 5) to (12, 5), an index `(1, 4, 1, 1)` becomes `(1, 12, 1)`.
+    """
+
     def move(part: Part) -> Part:
         sizes: dict[int, int] = {}
         result = [1] * len(shape)
@@ -76,8 +82,12 @@ def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
         i, j = stop_i, stop_j
 
 
+@Operation
 def cut(jacobian: Jacobian, ranges: Mapping[int, range]) -> Jacobian:
-    """Slice the axes in `ranges`. Steps are positive."""
+    """Slice the axes in `ranges`. Steps are positive.
+
+    `{0: range(1, 3)}` takes the index `[[5, 6, 7]]` to `[[6, 7]]`, and leaves `[[5]]` alone.
+    """
 
     def move(part: Part) -> Part:
         spans = [range(len(part))]
@@ -94,8 +104,26 @@ def cut(jacobian: Jacobian, ranges: Mapping[int, range]) -> Jacobian:
     return _rearrange(jacobian, shape, move)
 
 
+@Operation
 def flip(jacobian: Jacobian, axes: Sequence[int]) -> Jacobian:
+    """Reverse `axes`: the index `[[5, 6, 7]]` becomes `[[7, 6, 5]]`."""
+
     def move(part: Part) -> Part:
         return (np if isinstance(part, np.ndarray) else jnp).flip(part, [a + 1 for a in axes])
 
     return _rearrange(jacobian, jacobian.shape, move)
+
+
+def inverse(rows: np.ndarray, size: int) -> np.ndarray:
+    """For each of `size` positions, where it stands among `rows`, or -1.
+
+    >>> inverse(np.array([2, 0]), size=3).tolist()
+    [1, -1, 0]
+    """
+    positions = np.full(size, -1)
+    positions[rows] = np.arange(len(rows))
+    return positions
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])

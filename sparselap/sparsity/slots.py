@@ -1,7 +1,6 @@
 """Moving the numbers in an array `(slots, *shape)` to where an index wants them."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,20 +8,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.directions import FEW, Directions
+from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.hints import indices, stored
 from sparselap.sparsity.masks import Mask, Matches, runs, shrink
+from sparselap.sparsity.policy import FEW
 
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
 MOST_PADDING = 4
-# Up to this width, comparing all pairs of slots beats sorting them.
-_MOST_COMPARED = 64
 # In entries. Larger masks, and larger tables of directions by elements, are made at run time.
 _LARGEST_MASK, _LARGEST_TABLE = 2**15, 2**18
+
+Part = Any  # A NumPy index or a JAX array, with a slot axis first.
 
 
 def expand(array: Array, shape: tuple[int, ...]) -> Array:
     return array if array.shape == shape else jnp.broadcast_to(array, shape)
+
+
+def place(part: Part, axes: Sequence[int], rank: int) -> Part:
+    """Send element axis `i` to `axes[i]`, among `rank` axes; the new ones have size 1.
+
+    >>> place(np.zeros((5, 2, 3)), axes=[2, 0], rank=3).shape
+    (5, 3, 1, 2)
+    """
+    sizes = dict(zip(axes, part.shape[1:], strict=True))
+    long = [axis for axis in axes if sizes[axis] > 1]
+    if long != sorted(long):
+        part = part.transpose(0, *(1 + int(axis) for axis in np.argsort(axes)))
+    return part.reshape(len(part), *(sizes.get(axis, 1) for axis in range(rank)))
 
 
 def laid_along(vector: Any, axis: int, rank: int) -> Any:
@@ -60,6 +73,9 @@ def gather(
 
     The coordinates are in range, and have the output's rank with size 1 on the kept axes.
     `narrow` may pick some rows of static ones at run time.
+
+    >>> gather(np.arange(6).reshape(3, 2), {0: np.array([[2], [0]])}, kept={1: 1}).tolist()
+    [[4, 5], [0, 1]]
     """
     offsets = tuple(sorted(kept.values()))
     axes = tuple(sorted(coordinates))
@@ -82,20 +98,32 @@ def gather(
 def scatter_add(
     data: Array, shape: tuple[int, ...], coordinates: Mapping[int, Any], kept: Mapping[int, int]
 ) -> Array:
-    """The transpose of `gather` from an array of `shape`."""
+    """The transpose of `gather` from an array of `shape`.
+
+    >>> scatter_add(jnp.array([5, 7.0]), (3,), {0: np.array([2, 2])}, kept={}).tolist()
+    [0.0, 0.0, 12.0]
+    """
     zeros = jnp.zeros_like(data, shape=shape)
     return jax.linear_transpose(lambda out: gather(out, coordinates, kept), zeros)(data)[0]
 
 
 def common_slots(slots: np.ndarray) -> np.ndarray | None:
-    """The one choice of slots that serves every element, if there is one. -1 fits any."""
+    """The one choice of slots that serves every element, if there is one. -1 fits any.
+
+    >>> common_slots(np.array([[1, -1], [0, 0]])).tolist()
+    [1, 0]
+    """
     flat = slots.reshape(len(slots), -1)
     rows = flat.max(1)
     return rows if ((flat == rows[:, None]) | (flat < 0)).all() else None
 
 
 def take_rows(data: Array, rows: np.ndarray) -> Array:
-    """`data[rows]`, with zeros for -1."""
+    """`data[rows]`, with zeros for -1.
+
+    >>> take_rows(jnp.array([5, 7]), np.array([1, -1, 0])).tolist()
+    [7, 0, 5]
+    """
     (present,) = np.nonzero(rows >= 0)
     size, column = len(present), (-1,) + (1,) * (data.ndim - 1)
     if not size:
@@ -114,13 +142,17 @@ def take_rows(data: Array, rows: np.ndarray) -> Array:
 
 
 def take_slots(data: Array, slots: np.ndarray) -> Array:
-    """`out[k, s] = data[slots[k, s], s]`, with zeros for -1."""
+    """`out[k, s] = data[slots[k, s], s]`, with zeros for -1.
+
+    >>> take_slots(jnp.array([[1, 2], [3, 4]]), np.array([[1, 0]])).tolist()
+    [[3, 2]]
+    """
     slots = shrink(slots)
     if (rows := common_slots(slots)) is not None:
         absent = (rows < 0).reshape((-1,) + (1,) * (slots.ndim - 1))
         return keep(take_rows(data, rows), (slots >= 0) | absent)
     if len(data) <= FEW:
-        return _select_slots(data, slots, np.arange(len(data)))
+        return select_slots(data, slots, np.arange(len(data)))
     taken = keep(gather_slots(data, slots.clip(0)), slots >= 0)
     # Under `vmap`, single numbers arrive with the batch axis last. XLA would transpose them again
     # for each consumer.
@@ -129,78 +161,46 @@ def take_slots(data: Array, slots: np.ndarray) -> Array:
 
 
 def realign(data: Array, source: np.ndarray, mask: Mask | None, count: int) -> Array:
-    """Lay out `data`, indexed by `source`, as `mask` (None: dense) says; repeats add up."""
+    """Lay out `data`, indexed by `source`, as `mask` (None: dense) says; repeats add up.
+
+    >>> realign(jnp.array([5, 7, 1]), np.array([4, 2, 4]), Mask(np.array([2, 4]), 9), 9).tolist()
+    [7, 6]
+    """
     if mask is None:
         large = count * source[0].size > max(_LARGEST_TABLE, MOST_PADDING * source.size)
         if (len(data) <= FEW or large) and source[0].size > 1:
-            return spread(data, source, Directions(count))
+            return to_dense(data, source, Directions(count))
         target = np.arange(count, dtype=np.int32).reshape((count,) + (1,) * (data.ndim - 1))
-    elif np.array_equal(source, target := mask.outline):
+    elif np.array_equal(source, target := mask.filled):
         return data
     matches = Matches(source, target, count)
     most = int(matches.counts.max())
     if most <= 1:
         return take_slots(data, matches.slots())
     if most * len(target) > MOST_PADDING * len(source):
-        return _scatter_slots(data, Matches(target, source, count).slots(), len(target))
+        return scatter_slots(data, Matches(target, source, count).slots(), len(target))
     slots = matches.slots(np.arange(most).reshape((-1,) + (1,) * data.ndim))
     taken = take_slots(data, slots.reshape(-1, *slots.shape[2:]))
     return taken.reshape(most, len(target), *taken.shape[1:]).sum(0)
 
 
-def spread(data: Array, index: Array | np.ndarray, directions: Directions) -> Array:
-    """The dense form of `data`. The index may be traced, or hold aliases or repeats."""
+def to_dense(data: Array, index: Array | np.ndarray, directions: Directions) -> Array:
+    """The dense form of `data`. The index may be traced, or hold aliases or repeats.
+
+    >>> to_dense(jnp.array([5, 7]), np.array([2, 0]), Directions(3)).tolist()
+    [7, 0, 5]
+    """
     if len(data) > FEW:
-        return _scatter_slots(data, directions.dense_slots(index), directions.slots)
+        return scatter_slots(data, directions.dense_slots(index), directions.slots)
     wanted = lax.broadcasted_iota(np.int32, (directions.slots,) + (1,) * (data.ndim - 1), 0)
     index = directions.resolved(index)
-    return _select_slots(
+    return select_slots(
         data, wanted + directions.window.start if directions.window else wanted, index
     )
 
 
-def collect(data: Array, source: np.ndarray, target: np.ndarray, directions: Directions) -> Array:
-    """`realign` for indices with aliases. A direction lands in the first slot that means it."""
-    slots = _first_slots(directions.resolved(target), directions.resolved(source))
-    if len(data) > FEW:
-        return _scatter_slots(data, slots, len(target))
-    return _select_slots(data, np.arange(len(target)).reshape(-1, *(1,) * (data.ndim - 1)), slots)
-
-
-def matched(
-    data: Array, source: Array | np.ndarray, target: np.ndarray, directions: Directions
-) -> Array:
-    """As `collect`, but each slot gets its direction's entry, however many mean that direction."""
-    held, wanted = directions.resolved(source), directions.resolved(target)
-    if len(data) <= FEW:
-        return _select_slots(data, wanted, held)
-    if isinstance(source, np.ndarray) and (source < 0).any():
-        data = collect(data, source, source, directions)
-    pairs = math.prod(np.broadcast_shapes(target.shape, source[:1].shape))
-    if (directions.count + 1) * source[0].size < pairs:  # Each element meets many others.
-        every = lax.broadcasted_iota(np.int32, (directions.count + 1,) + (1,) * (data.ndim - 1), 0)
-        slots = gather_slots(stored(_first_slots(held, every)), jnp.asarray(wanted))
-    else:
-        slots = _first_slots(held, wanted)
-    return keep(gather_slots(data, slots.clip(0)), slots >= 0)
-
-
-def _first_slots(held: Array, wanted: Array) -> Array:
-    """For each slot of `wanted`, the first slot of `held` with the same direction, or -1."""
-    width = len(held)
-    order = lax.broadcasted_iota(np.int32, held.shape, 0)
-    if min(width, len(wanted)) <= _MOST_COMPARED:
-        first = jnp.where(held[:, None] == wanted, order[:, None], width).min(0)
-        return jnp.where(first < width, first, -1)
-    held, order = lax.sort((jnp.asarray(held), order), 0, num_keys=1)
-    below = jnp.zeros_like(wanted, shape=np.broadcast_shapes(wanted.shape, held[:1].shape))
-    for bit in reversed(range((width - 1).bit_length())):  # A binary search.
-        probe = jnp.minimum(below + 2**bit, width - 1)
-        below = jnp.where(gather_slots(held, probe - 1) < wanted, probe, below)
-    return jnp.where(gather_slots(held, below) == wanted, gather_slots(order, below), -1)
-
-
-def _select_slots(data: Array, wanted: Array | np.ndarray, held: Array | np.ndarray) -> Array:
+def select_slots(data: Array, wanted: Array | np.ndarray, held: Array | np.ndarray) -> Array:
+    """Slot `k` is the sum of the slots of `data` in which `held` equals `wanted[k]`."""
     rows = jnp.split(data, len(data)) if len(data) > 1 else [data]
     parts = [keep(row, wanted == held[k : k + 1]) for k, row in enumerate(rows)]
     total = sum(parts[1:], parts[0])
@@ -227,7 +227,8 @@ def gather_slots(data: Array, slots: Any) -> Array:
     return gather(data, coordinates, {axis: axis for axis in others})
 
 
-def _scatter_slots(data: Array, slots: Array | np.ndarray, width: int) -> Array:
+def scatter_slots(data: Array, slots: Array | np.ndarray, width: int) -> Array:
+    """Adds slot `k` of `data` to the slot `slots[k]` of `width`, or to none for -1."""
     shape = np.broadcast_shapes(data.shape, slots.shape)
     data = expand(keep(data, slots >= 0), shape)
     zeros = jnp.zeros_like(data, shape=(width, *shape[1:]))

@@ -8,7 +8,7 @@ import pytest
 from jax.numpy import linalg
 
 from sparselap import forward_laplacian
-from sparselap.custom_hessian import slogdet
+from sparselap.custom_hessian import determinants
 from sparselap.interpreter.graph import Value, flatten
 from tests.cases import with_jvp
 from tests.oracle import (
@@ -67,7 +67,12 @@ def test_local_determinants_need_only_the_inverse(function, matrix):
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 3), (6, 6), (4, 6, 6)])
 def test_this_jax_s_slogdet_is_recognised(shape, dtype):
     jaxpr = jax.make_jaxpr(linalg.slogdet)(np.ones(shape, dtype))
-    assert any(map(slogdet.match, flatten(jaxpr, [Value(jaxpr.in_avals[0], tracked=True)]).nodes))
+    assert any(
+        map(
+            determinants.match_slogdet,
+            flatten(jaxpr, [Value(jaxpr.in_avals[0], tracked=True)]).nodes,
+        )
+    )
 
 
 @pytest.mark.core

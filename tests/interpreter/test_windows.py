@@ -13,8 +13,8 @@ from jax.experimental import io_callback
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
+from sparselap.frontend.call import RULES
 from sparselap.interpreter import compat
-from sparselap.tracing import RULES
 from tests.oracle import (
     WHOLE,
     assert_agrees,

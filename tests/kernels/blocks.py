@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import sparselap
-from sparselap.interpreter import compat, regions
+from sparselap.interpreter import compat
+from sparselap.interpreter.execution import regions
 from tests.oracle import WHOLE, equations, normal, reference
 
 

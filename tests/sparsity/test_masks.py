@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from sparselap.sparsity import Directions
-from sparselap.sparsity.masks import Mask, Matches, cover, fold, union
+from sparselap.sparsity import Directions, policy
+from sparselap.sparsity.masks import Mask, Matches, cover, into_slots, union
 
 pytestmark = pytest.mark.core
 
 
 def test_fold_keeps_particle_order():
-    assert fold(np.arange(4).reshape(1, 2, 2), [1]).tolist() == [[[0], [2]], [[1], [3]]]
+    assert into_slots(np.arange(4).reshape(1, 2, 2), [1]).tolist() == [[[0], [2]], [[1], [3]]]
 
 
 def test_union_sorts_and_puts_unused_slots_last():
@@ -18,11 +18,11 @@ def test_union_sorts_and_puts_unused_slots_last():
 def test_outline_sees_through_unused_slots():
     columns_without_diagonal = np.where(np.eye(3, dtype=bool), 3, np.arange(3))[None]
     mask = Mask(columns_without_diagonal, 3)
-    assert mask.outline.tolist() == [[[0, 1, 2]]] and mask.axes == {1}
+    assert mask.filled.tolist() == [[[0, 1, 2]]] and mask.axes == {1}
 
 
 def test_outline_never_names_a_direction_twice():
-    assert Mask(np.array([[0, 5], [5, 0]]), 5).outline.shape == (2, 2)
+    assert Mask(np.array([[0, 5], [5, 0]]), 5).filled.shape == (2, 2)
 
 
 def test_cover_marks_what_no_mask_holds_as_unused():
@@ -41,4 +41,4 @@ def test_matches_count_repeats_and_ignore_unused_slots():
 )
 def test_threshold(threshold, widest):
     directions = Directions(100, threshold)
-    assert not directions.too_wide(widest) and directions.too_wide(widest + 1)
+    assert not policy.too_wide(directions, widest) and policy.too_wide(directions, widest + 1)

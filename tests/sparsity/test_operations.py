@@ -9,7 +9,7 @@ from sparselap import sparsity
 from sparselap.sparsity import Contraction, Directions, Jacobian
 from sparselap.sparsity.addition import summed
 from sparselap.sparsity.masks import Mask
-from sparselap.sparsity.terms import Term
+from sparselap.sparsity.terms import DenseTerm, Term
 from tests.oracle import assert_close
 
 COUNT = 24
@@ -22,7 +22,7 @@ def random_terms(rng, shape):
     for _ in range(rng.integers(1, 4)):
         scale = rng.standard_normal((1, *some_axes())) if rng.random() < 0.5 else None
         if rng.random() < 0.2:
-            yield Term(None, rng.standard_normal((COUNT, *some_axes())), scale)
+            yield DenseTerm(rng.standard_normal((COUNT, *some_axes())), scale)
             continue
         width = rng.choice([1, 2, 3, 10])
         index = rng.random((COUNT, *some_axes())).argsort(0)[:width].astype(np.int32)
@@ -30,7 +30,7 @@ def random_terms(rng, shape):
         if rng.random() < 0.5:
             unused = rng.random((rng.choice([1, width]), *some_axes())) < 0.3
             index, data = np.where(unused, COUNT, index), np.where(unused, 0, data)
-        yield Term(Mask(index, COUNT), data, scale)
+        yield Term.of(Mask(index, COUNT), data, scale)
 
 
 def dense_of(terms, shape):

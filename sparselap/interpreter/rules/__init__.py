@@ -3,6 +3,7 @@
 from sparselap.interpreter.rules import (
     arithmetic,
     branches,
+    concatenated,
     derivatives,
     dot,
     dynamic,
@@ -12,7 +13,6 @@ from sparselap.interpreter.rules import (
     layout,
     loops,
     patches,
-    pieces,
     reductions,
     scatters,
 )
@@ -32,5 +32,5 @@ BY_NAME = (
     | branches.RULES
     | loops.RULES
 )
-PATTERNS = (pieces.through_slice, pieces.through_dot, elementwise.chain)
+PATTERNS = (concatenated.through_slice, concatenated.through_dot, elementwise.chain)
 FALLBACK = derivatives.unknown

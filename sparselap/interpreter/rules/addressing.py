@@ -22,13 +22,13 @@ class Addressing(NamedTuple):
 
     @property
     def spans(self) -> dict[int, int]:
-        """For each operand axis that a window extends along, its axis in `shape`."""
+        """For each operand axis that a block extends along, its axis in `shape`."""
         gone = (*self.collapsed, *self.operand_batch)
         axes = [axis for axis in range(len(self.operand)) if axis not in gone]
         return dict(zip(axes, map(int, self.offsets), strict=True))
 
     @property
-    def whole(self) -> dict[int, int]:
+    def uncut(self) -> dict[int, int]:
         return {a: to for a, to in self.spans.items() if self.shape[to] == self.operand[a]}
 
     @property
@@ -38,7 +38,7 @@ class Addressing(NamedTuple):
     @property
     def independent(self) -> dict[int, int]:
         batch = (self.batch[axis] for axis in self.index_batch)
-        return self.whole | dict(zip(map(int, self.operand_batch), batch, strict=True))
+        return self.uncut | dict(zip(map(int, self.operand_batch), batch, strict=True))
 
     def role(self, axis: int) -> Hashable:
         """Equal for axes to which the same indices give the same coordinates, in the same order."""
@@ -47,8 +47,8 @@ class Addressing(NamedTuple):
         return axis, repr(self)
 
     def locate(self, indices: Any) -> tuple[dict[int, Any], Any]:
-        """The clamped operand coordinates along the axes that are not whole, and whether the
-        window was in range. All broadcast to `shape`, and are static where the indices allow it."""
+        """The clamped operand coordinates along the axes that are not `uncut`, and whether the
+        block was in range. All broadcast to `shape`, and are static where the indices allow it."""
         grid = np.indices(self.shape, sparse=True)
         starts: Any
         if isinstance(indices, np.ndarray):
@@ -64,7 +64,7 @@ class Addressing(NamedTuple):
                 start = starts[..., self.indexed.index(axis)]
             last = size - (self.shape[self.spans[axis]] if axis in self.spans else 1)
             inside = inside & (start >= 0) & (start <= last)
-            if axis not in self.whole:
+            if axis not in self.uncut:
                 along = (self.independent | self.spans).get(axis)
                 coordinates[axis] = start.clip(0, last).astype(np.int32) + (
                     0 if along is None else grid[along].astype(np.int32)

@@ -10,7 +10,7 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
-from sparselap.interpreter.masking import masked
+from sparselap.interpreter.liveness import masked
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale
@@ -18,7 +18,7 @@ from sparselap.sparsity import Jacobian, add, scale
 _READS = "broadcast_in_dim dynamic_slice gather neg reshape rev slice squeeze transpose".split()
 
 
-def spread(site: Site, jet: Jet) -> Jacobian:
+def like_output(site: Site, jet: Jet) -> Jacobian:
     """An operand's Jacobian with the output's shape and type. This copies nothing."""
     return sparsity.broadcast(
         sparsity.convert(jet.jacobian, site.node.outputs[0].dtype), site.shape
@@ -26,8 +26,8 @@ def spread(site: Site, jet: Jet) -> Jacobian:
 
 
 def cancelled(site: Site, jet: Jet) -> Jacobian:
-    """`spread`, for a rule that squares the Jacobian or scales it by what may be huge."""
-    return add(spread(site, jet), cancelling=True)
+    """`like_output`, for a rule that squares the Jacobian or scales it by what may be huge."""
+    return add(like_output(site, jet), cancelling=True)
 
 
 def _is_paired(node: Node) -> bool:
@@ -47,7 +47,7 @@ def _combination(*coefficients: complex) -> Rule:
         jacobians, laplacians = [], []
         for c, jet in zip(coefficients, operands, strict=True):
             jet = jet.astype(site.node.outputs[0].dtype) if jet.tracked else jet
-            jacobians.append(spread(site, jet) if c == 1 else scale(spread(site, jet), c))
+            jacobians.append(like_output(site, jet) if c == 1 else scale(like_output(site, jet), c))
             laplacians.append(jet.laplacian if c == 1 else times(c, jet.laplacian))
         if paired := _is_paired(site.node):
             laplacians = jax.tree.map(sparsity.rounded, laplacians)
@@ -61,7 +61,7 @@ def _mul(site: Site, a: Jet, b: Jet) -> Jet:
     """J = Ja b + a Jb,  L = La b + a Lb + 2 Σ Ja Jb."""
     same = a.jacobian is b.jacobian
     a, b = (jet.astype(site.node.outputs[0].dtype) for jet in (a, b))
-    read = cancelled if a.tracked and b.tracked else spread
+    read = cancelled if a.tracked and b.tracked else like_output
     ja = read(site, a)
     jb = ja if same else read(site, b)
     halves = [
@@ -83,7 +83,7 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
     """
     live = None if a.tracked else b.live
     reciprocal, y, jb = masked(1 / b.value, live), masked(site.value, live), cancelled(site, b)
-    ja = cancelled(site, a) if b.tracked else spread(site, a)
+    ja = cancelled(site, a) if b.tracked else like_output(site, a)
     jacobian, laplacian = scale(ja, reciprocal), a.laplacian
     if b.tracked and not a.vanishes:
         jacobian = add(jacobian, scale(scale(jb, -reciprocal), y))

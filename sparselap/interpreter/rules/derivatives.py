@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparselap import sparsity
-from sparselap.interpreter import compat, masking
-from sparselap.interpreter.devices import named_axes
+from sparselap.interpreter import compat, liveness
 from sparselap.interpreter.graph import (
     Graph,
     Node,
@@ -25,8 +24,9 @@ from sparselap.interpreter.graph import (
     downstream,
     flatten,
     is_inexact,
+    named_axes,
 )
-from sparselap.interpreter.jet import Jet, times
+from sparselap.interpreter.jet import Jet, Result, times
 from sparselap.interpreter.linearity import nonlinear_step
 from sparselap.interpreter.pushforwards import (
     Pushforward,
@@ -49,32 +49,32 @@ from sparselap.interpreter.walk import Rule, Site
 _DEEPEST = 2
 _JOINTLY_LINEAR = frozenset(
     """add add_any broadcast_in_dim concatenate conj convert_element_type copy cumsum imag neg
-    pad real reduce_sum reshape rev select_n slice split squeeze stack sub transpose""".split()
+    pad real reduce_sum reshape rev slice split squeeze stack sub transpose""".split()
 )
 
 
 def body(node: Node) -> Graph:
     """What a function with a custom derivative computes."""
-    return flatten(node.params["call_jaxpr"], [value.inner() for value in node.inputs], node)
+    return flatten(node.params["call_jaxpr"], [value.as_input() for value in node.inputs], node)
 
 
-def through_jvp(site: Site, *operands: Jet) -> list[Jet | Any]:
+def through_jvp(site: Site, *operands: Jet) -> Sequence[Result]:
     """Walk the node's derivative rule; where that is not sound, evaluate it on dense slots."""
     results = _by_rule(site, *operands)
-    if all(jet.live is None for jet in operands) or not masking.may_be_singular(site.node):
+    if all(jet.live is None for jet in operands) or not liveness.may_be_singular(site.node):
         return results
     known = {v: jet.live for v, jet in zip(site.node.inputs, operands, strict=True) if jet.tracked}
-    return list(map(_masked, results, masking.of_outputs(site.node, site.arguments, known)))
+    return list(map(_masked, results, liveness.of_outputs(site.node, site.arguments, known)))
 
 
-def _masked(result: Jet | Any, live: masking.Live) -> Jet | Any:
+def _masked(result: Result, live: liveness.Live) -> Result:
     if live is None or not isinstance(result, Jet):
         return result
-    laplacian = None if result.laplacian is None else masking.masked(result.laplacian, live)
-    return Jet(result.value, sparsity.select(result.jacobian, live), laplacian)
+    laplacian = None if result.laplacian is None else liveness.masked(result.laplacian, live)
+    return replace(result, jacobian=sparsity.select(result.jacobian, live), laplacian=laplacian)
 
 
-def _by_rule(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _by_rule(site: Site, *operands: Jet) -> Sequence[Result]:
     reverse = site.node.name == "custom_vjp_call"
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
     graph = None
@@ -166,14 +166,21 @@ def _vanishing(graph: Graph, tangents: Sequence[Value]) -> frozenset[Value]:
     zero = set(tangents)
     for node in graph.nodes:
         zero.update(value for value in node.inputs if _is_literal_zero(value))
-        found = [value in zero for value in node.inputs[node.name == "select_n" :]]
-        if (
-            (node.name in _JOINTLY_LINEAR and all(found))
-            or (node.name in ("mul", "dot_general") and any(found))
-            or (node.name == "div" and found[0])
-        ):
+        if _gives_zero(node, zero):
             zero.update(node.outputs)
     return frozenset(zero)
+
+
+def _gives_zero(node: Node, zeros: set[Value]) -> bool:
+    """Whether `node` gives zero where the values in `zeros` are zero."""
+    match node.name:
+        case "select_n":  # The first operand is the condition.
+            return zeros.issuperset(node.inputs[1:])
+        case "mul" | "dot_general":
+            return not zeros.isdisjoint(node.inputs)
+        case "div":
+            return node.inputs[0] in zeros
+    return node.name in _JOINTLY_LINEAR and zeros.issuperset(node.inputs)
 
 
 def _is_literal_zero(value: Value) -> bool:
@@ -182,7 +189,7 @@ def _is_literal_zero(value: Value) -> bool:
     return bool(np.asarray(value.constant) == 0)
 
 
-def _custom(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _custom(site: Site, *operands: Jet) -> Sequence[Result]:
     if any(jet.tracked for jet in operands[: site.params["num_consts"]]):
         raise site.error(
             "a function with a custom derivative closes over a value that depends on the input, "
@@ -192,7 +199,7 @@ def _custom(site: Site, *operands: Jet) -> list[Jet | Any]:
     return through_jvp(site, *operands)
 
 
-def unknown(site: Site, *operands: Jet) -> list[Jet | Any]:
+def unknown(site: Site, *operands: Jet) -> Sequence[Result]:
     """The rule for a primitive that has none of its own."""
     _refuse_mixing_inputs(site)
     if (position := _returned_operand(site, operands)) is not None:

@@ -19,10 +19,10 @@ PRECISIONS = {
 
 
 def contraction_of(node: Node) -> Contraction:
-    (inner_a, inner_b), (batch_a, batch_b) = node.params["dimension_numbers"]
+    (summed_a, summed_b), (batch_a, batch_b) = node.params["dimension_numbers"]
     rank_a, rank_b = (len(value.shape) for value in node.inputs)
     shared = {
-        int(b): int(a) for a, b in zip((*inner_a, *batch_a), (*inner_b, *batch_b), strict=True)
+        int(b): int(a) for a, b in zip((*summed_a, *batch_a), (*summed_b, *batch_b), strict=True)
     }
     left = tuple(range(rank_a))
     right = tuple(shared.get(axis, rank_a + axis) for axis in range(rank_b))

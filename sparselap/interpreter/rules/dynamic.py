@@ -1,43 +1,41 @@
 """Slices and updates at a start that may be known only at run time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from sparselap import sparsity
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, Result, lossy
 from sparselap.interpreter.rules.addressing import Shape
 from sparselap.interpreter.rules.in_place import guarded
-from sparselap.interpreter.rules.layout import cut, output_ranges, padded, window_starts
+from sparselap.interpreter.rules.layout import block_starts, cut, output_ranges, padded
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
 
 
-def _at_run_time(site: Site, operands: Sequence[Jet], window: Shape) -> list[Jet]:
+def _at_run_time(site: Site, operands: Sequence[Jet], block: Shape) -> Sequence[Result]:
     """The same slice, or update, of all slots at once. `vmap` would make it a gather."""
-    arrays, starts = operands[: -len(window)], site.arguments[-len(window) :]
-    axes = [axis for axis, size in enumerate(arrays[0].jacobian.shape) if window[axis] == size]
+    arrays, starts = operands[: -len(block)], site.arguments[-len(block) :]
+    axes = [axis for axis, size in enumerate(arrays[0].jacobian.shape) if block[axis] == size]
     slots = sparsity.bundle([jet.jacobian for jet in arrays], [axes] * len(arrays))
     (old, *new), starts = slots.arrays, [jnp.zeros_like(starts[0]), *starts]
     if new:
         moved = lax.dynamic_update_slice(old, new[0], starts, allow_negative_indices=False)
     else:
-        moved = lax.dynamic_slice(old, starts, (len(old), *window), allow_negative_indices=False)
-    site.loss = "index"
-    return linear_jets(site, operands, slots.jacobian(moved, axes))
+        moved = lax.dynamic_slice(old, starts, (len(old), *block), allow_negative_indices=False)
+    return lossy("index", linear_jets(site, operands, slots.jacobian(moved, axes)))
 
 
-def _dynamic_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _dynamic_slice(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
     if output_ranges(site.node) is None:
         return _at_run_time(site, operands, site.shape)
     return cut(site, *operands)
 
 
-def _dynamic_update_slice(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _dynamic_update_slice(site: Site, *operands: Jet) -> Sequence[Result]:
     old, new = operands[0].jacobian, operands[1].jacobian
-    if (starts := window_starts(site.node, 2, new.shape)) is None:
+    if (starts := block_starts(site.node, 2, new.shape)) is None:
         return _at_run_time(site, operands, new.shape)
     widths = [(s, n - s - m, 0) for s, n, m in zip(starts, old.shape, new.shape, strict=True)]
     new, inside = padded(new, widths)

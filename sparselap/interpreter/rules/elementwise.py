@@ -11,9 +11,9 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.graph import Node, Value
-from sparselap.interpreter.jet import Jet, times, total, without_overflow
-from sparselap.interpreter.masking import SMOOTH, masked, multiplies_by_a_mask
-from sparselap.interpreter.rules.arithmetic import cancelled, spread
+from sparselap.interpreter.jet import Jet, Result, times, total, without_overflow
+from sparselap.interpreter.liveness import SMOOTH, masked, multiplies_by_a_mask
+from sparselap.interpreter.rules.arithmetic import cancelled, like_output
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import differentiating
 from sparselap.interpreter.static import cheap_value
@@ -81,7 +81,7 @@ def _piecewise_linear(site: Site, *operands: Jet, selects: bool = False) -> Jet:
         if jet.tracked:
             slope = _partial(partial(_apply, site.node), i)(*args)
             jacobian, laplacian = (
-                sparsity.scale(spread(site, jet), slope),
+                sparsity.scale(like_output(site, jet), slope),
                 times(slope, jet.laplacian),
             )
             if selects:
@@ -97,7 +97,7 @@ def _abs(site: Site, x: Jet) -> Any:
     return _piecewise_linear(site, x) if holomorphic else through_jvp(site, x)
 
 
-def _sign(site: Site, z: Jet) -> list[Jet | Any]:
+def _sign(site: Site, z: Jet) -> Sequence[Result]:
     """z / |z| for a complex z, which some releases of JAX give a zero derivative."""
 
     def phase(z: Array) -> Array:
@@ -108,8 +108,7 @@ def _sign(site: Site, z: Jet) -> list[Jet | Any]:
 
 
 def _fma(site: Site, *operands: Jet) -> Jet:
-    (result,) = site.interpret(lambda a, b, c: a * b + c, *operands)
-    return Jet(site.value, result.jacobian, result.laplacian)
+    return site.rewritten(lambda a, b, c: a * b + c, *operands)
 
 
 def _apply(node: Node, *args: Any) -> Array:

@@ -1,7 +1,8 @@
 """Gathers, and the sorts that are gathers by their own order."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, Value
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, Result, lossy
 from sparselap.interpreter.rules.addressing import Addressing
 from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Rule, Site
@@ -29,11 +30,11 @@ def gathered_ranges(node: Node) -> list[dict[int, range]] | None:
     if node.name != "gather" or (known := static_value(node.inputs[1])) is None:
         return None
     operand, shape = node.inputs[0].shape, node.outputs[0].shape
-    windows = Addressing(operand, shape, *node.params["dimension_numbers"])
-    coordinates, inside = windows.locate(known)
+    addressing = Addressing(operand, shape, *node.params["dimension_numbers"])
+    coordinates, inside = addressing.locate(known)
     if 0 in shape or not inside.all():
         return None
-    ranges, along = {}, {axis: [to] for axis, to in windows.whole.items() if shape[to] > 1}
+    ranges, along = {}, {axis: [to] for axis, to in addressing.uncut.items() if shape[to] > 1}
     for axis, at in coordinates.items():
         along[axis] = [to for to in range(at.ndim) if np.ptp(at, to).any()]
         read = at[tuple(slice(None if to in along[axis] else 1) for to in range(at.ndim))]
@@ -46,13 +47,14 @@ def gathered_ranges(node: Node) -> list[dict[int, range]] | None:
 
 
 def _gather(site: Site, operand: Jet, indices: Jet) -> Jet:
-    windows = Addressing(operand.jacobian.shape, site.shape, *site.params["dimension_numbers"])
+    addressing = Addressing(operand.jacobian.shape, site.shape, *site.params["dimension_numbers"])
     names = None
     if (known := site.static(1)) is None:
-        site.loss, names = "index", coordinate_names(site.node.inputs[1], windows)
-    coordinates, inside = windows.locate(indices.value if known is None else known)
+        names = coordinate_names(site.node.inputs[1], addressing)
+    coordinates, inside = addressing.locate(indices.value if known is None else known)
     where = inside if site.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
-    return _taken(site.value, operand, coordinates, windows.whole, where, names)
+    taken = _taken(site.value, operand, coordinates, addressing.uncut, where, names)
+    return replace(taken, loss="index" if known is None else None)
 
 
 def _taken(value: Array, operand: Jet, *args: Any) -> Jet:
@@ -66,15 +68,15 @@ def _taken(value: Array, operand: Jet, *args: Any) -> Jet:
 
 
 def coordinate_names(
-    indices: Value, windows: Addressing, wrap: bool = False
+    indices: Value, addressing: Addressing, wrap: bool = False
 ) -> dict[int, Hashable]:
     """For each axis of the operand. Coordinates with equal names are equal at run time. With
     `wrap`, they are the names that `array[indices]` would give."""
     source, added = _unwrapped(indices) if indices.shape[-1] == 1 else (indices, None)
     expression = _expression(source)
     return {
-        axis: (expression, size if wrap and added is None else added, windows.role(axis))
-        for axis, size in enumerate(windows.operand)
+        axis: (expression, size if wrap and added is None else added, addressing.role(axis))
+        for axis, size in enumerate(addressing.operand)
     }
 
 
@@ -87,8 +89,8 @@ def _unshaped(value: Value, narrowed: bool = False) -> Value:
     signed = before.dtype.kind == value.dtype.kind == "i"
     exact = signed and value.dtype.itemsize >= (4 if narrowed else before.dtype.itemsize)
     ordered = axes == sorted(axes) and node.params.get("dimensions") is None
-    whole = math.prod(before.shape) == math.prod(value.shape)
-    return _unshaped(before, narrowed) if exact and ordered and whole else value
+    same_size = math.prod(before.shape) == math.prod(value.shape)
+    return _unshaped(before, narrowed) if exact and ordered and same_size else value
 
 
 def _unwrapped(value: Value) -> tuple[Value, int | None]:
@@ -108,8 +110,8 @@ def _unwrapped(value: Value) -> tuple[Value, int | None]:
 
 def _expression(value: Value, depth: int = 0) -> Hashable:
     """Equal for indices that are computed alike, as those of `keys[i]` and `values[i]` are."""
-    while value.alias:
-        value = value.alias
+    while value.outer:
+        value = value.outer
     if not value.shape and (known := static_value(value)) is not None:
         return value.dtype, known.item()
     if depth < _DEEPEST and (node := value.made_by(*_PREPARATIONS)):
@@ -117,22 +119,21 @@ def _expression(value: Value, depth: int = 0) -> Hashable:
     return value
 
 
-def _permuted(site: Site, operands: tuple[Jet, ...], order: Array, axis: int) -> list[Jet]:
-    site.loss = "order"
+def _permuted(site: Site, operands: tuple[Jet, ...], order: Array, axis: int) -> Sequence[Result]:
     coordinates = dict(enumerate(np.indices(order.shape, sparse=True))) | {axis: order}
     names = {other: (site.node, other) for other in coordinates}
     pairs = zip(site.values, operands, strict=False)
-    return [_taken(value, jet, coordinates, {}, None, names) for value, jet in pairs]
+    return lossy("order", [_taken(y, jet, coordinates, {}, None, names) for y, jet in pairs])
 
 
-def _sort(site: Site, *operands: Jet) -> list[Jet]:
+def _sort(site: Site, *operands: Jet) -> Sequence[Result]:
     axis, stable, keys = (site.params[key] for key in ("dimension", "is_stable", "num_keys"))
     positions = lax.broadcasted_iota(np.int32, site.shape, axis)
     order = lax.sort((*map(jnp.asarray, site.arguments[:keys]), positions), axis, stable, keys)[-1]
     return _permuted(site, operands, order, axis)
 
 
-def _top_k(site: Site, operand: Jet) -> list[Jet | Any]:
+def _top_k(site: Site, operand: Jet) -> Sequence[Result]:
     order, axis = site.values[1], compat.top_k_axis(site.params, len(site.shape))
     return [*_permuted(site, (operand,), order, axis), order]
 

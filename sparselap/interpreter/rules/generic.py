@@ -11,9 +11,9 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import is_inexact
-from sparselap.interpreter.jet import Jet, total
+from sparselap.interpreter.jet import Jet, Loss, Result, lossy, total
 from sparselap.interpreter.pushforwards import Pushforward, forward, restricted
-from sparselap.interpreter.walk import Loss, Rule, Site
+from sparselap.interpreter.walk import Rule, Site
 
 Axes = Sequence[int]
 
@@ -46,14 +46,13 @@ def nested_jvp(
     outputs: Sequence[Axes] | None = None,
     pushforward: Pushforward = forward,
     loss: Loss | None = "primitive",
-) -> list[Jet | Any]:
+) -> Sequence[Result]:
     """J = f′ J,  L = f′ L + Σ f″[J, J].
 
     `inputs` and `outputs` list, for each operand and output, the axes whose positions the primitive
     treats on their own. Jacobians stay sparse along those. `loss` says why they cannot along the
     others, and is None if the primitive really mixes all those positions.
     """
-    site.loss = loss
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
     # A user's rule may index a constant by a tracer, which a NumPy array would refuse.
     fn = restricted(
@@ -84,7 +83,7 @@ def nested_jvp(
     for n, k in enumerate(floating_outputs(site)):
         jacobian = slots.jacobian(tangents[n], outputs[k] if outputs else ())
         results[k] = Jet(results[k], jacobian, total(*(part[n] for part in parts)))
-    return results
+    return lossy(loss, results)
 
 
 def _independent(
@@ -93,7 +92,7 @@ def _independent(
     """For a primitive whose operands and outputs all have the same independent axes, given as a
     function of its parameters and its first operand's rank."""
 
-    def rule(site: Site, *operands: Jet) -> list[Jet | Any]:
+    def rule(site: Site, *operands: Jet) -> Sequence[Result]:
         axes = list(axes_of(site.params, len(site.node.inputs[0].shape)))
         inputs, outputs = [axes] * len(operands), [axes] * len(site.node.outputs)
         return nested_jvp(site, *operands, inputs=inputs, outputs=outputs, loss=loss)

@@ -4,6 +4,7 @@ On a CPU, XLA may fuse the read of `a` into the update, which then reads what it
 overwritten (openxla/xla issue 49176). That can hit the derivatives where it spares the function.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ def guarded(rule: Rule, update: int) -> Rule:
                     sparsity.stored if compat.HONOURS_BARRIERS else _fenced.bind,
                 )
             jets[position] = jax.tree.map(hint, jets[position])
-            site.arguments[position] = jets[position].value
+            site = replace(site, arguments=[jet.value for jet in jets])
         return rule(site, *jets)
 
     return on_a_copy

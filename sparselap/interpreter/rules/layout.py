@@ -28,17 +28,17 @@ def output_ranges(node: Node) -> list[dict[int, range]] | None:
         sizes = p["sizes"] if node.name == "split" else [1] * len(node.outputs)
         return [{p["axis"]: range(*e)} for e in pairwise(accumulate(map(int, sizes), initial=0))]
     if node.name == "dynamic_slice":
-        starts = window_starts(node, 1, node.outputs[0].shape)
+        starts = block_starts(node, 1, node.outputs[0].shape)
         if starts is not None:
             sizes = zip(starts, node.outputs[0].shape, strict=True)
             return [{axis: range(start, start + n) for axis, (start, n) in enumerate(sizes)}]
     return None
 
 
-def window_starts(node: Node, first: int, window: tuple[int, ...]) -> list[int] | None:
+def block_starts(node: Node, first: int, block: tuple[int, ...]) -> list[int] | None:
     """The clamped start of a dynamic slice, if its operands from `first` on are static."""
     starts = []
-    for axis, (size, length) in enumerate(zip(node.inputs[0].shape, window, strict=True)):
+    for axis, (size, length) in enumerate(zip(node.inputs[0].shape, block, strict=True)):
         start = 0 if size == length else static_value(node.inputs[first + axis])
         if start is None:
             return None

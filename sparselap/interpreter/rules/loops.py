@@ -14,7 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.jet import Jet, is_jet
+from sparselap.interpreter.jet import Jet, Result, is_jet
 from sparselap.interpreter.rules.ports import Packed, Port, fitted, pack, traced, unpack
 from sparselap.interpreter.rules.scan_rows import scan_like, with_rows_hoisted
 from sparselap.interpreter.walk import Rule, Site, plain
@@ -22,14 +22,14 @@ from sparselap.interpreter.walk import Rule, Site, plain
 _MOST_UNROLLED = 32  # Steps. Tracing and compiling take time for each.
 
 
-def _while(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _while(site: Site, *operands: Jet) -> list[Result]:
     tests, constants = site.params["cond_nconsts"], site.params["body_nconsts"]
     if site.params["cond_jaxpr"].out_avals[0].shape:
         return site.interpret(partial(_until_all_stop, site), *operands)
     items = [plain(jet) for jet in operands]
     fixed, initial = items[tests : tests + constants], items[tests + constants :]
 
-    def step(carry: list[Jet | Any], _: Any) -> list[Jet | Any]:
+    def step(carry: list[Result], _: Any) -> list[Result]:
         return site.call(
             site.params["body_jaxpr"], fixed + carry, site.node.inputs[tests : tests + constants]
         )
@@ -61,7 +61,7 @@ def _until_all_stop(site: Site, *args: Any) -> list[Any]:
     )
 
 
-def _scan(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _scan(site: Site, *operands: Jet) -> list[Result]:
     constants, carried = compat.scan_counts(site.params)
     items = [plain(jet) for jet in operands]
     if site.params["length"] and (rewritten := with_rows_hoisted(site, operands)):
@@ -71,7 +71,7 @@ def _scan(site: Site, *operands: Jet) -> list[Jet | Any]:
     xs = [arrays for arrays, _ in scanned]
     stacked: list[Port] = []
 
-    def step(carry: list[Jet | Any], row: list[Any]) -> list[Jet | Any]:
+    def step(carry: list[Result], row: list[Any]) -> list[Result]:
         row = [rebuild(*arrays) for (_, rebuild), arrays in zip(scanned, row, strict=True)]
         return site.call(site.params["jaxpr"], fixed + carry + row, site.node.inputs[:constants])
 
@@ -94,9 +94,9 @@ def _scan(site: Site, *operands: Jet) -> list[Jet | Any]:
 
 
 def _carries_run_time_indices(
-    site: Site, items: list[Jet | Any], first_step: Callable[[], list[Jet | Any]]
+    site: Site, items: list[Result], first_step: Callable[[], list[Result]]
 ) -> bool:
-    def found(items: list[Jet | Any]) -> bool:
+    def found(items: list[Result]) -> bool:
         return any(is_jet(x) and sparsity.is_indexed_at_run_time(x.jacobian) for x in items)
 
     constants, carried = compat.scan_counts(site.params)
@@ -119,7 +119,7 @@ def _unrolled(site: Site, *args: Any) -> list[Any]:
     return [*carry, *(jnp.stack(rows) for rows in zip(*outputs[::order], strict=True))]
 
 
-def _rows(item: Jet | Any) -> tuple[list[Any], Callable[..., Jet | Any]]:
+def _rows(item: Result) -> tuple[list[Any], Callable[..., Result]]:
     """Arrays to scan over, and the function from one row of each to that row's jet."""
     if not isinstance(item, Jet):
         return [item], lambda row: row

@@ -2,29 +2,29 @@
 gathered by patches and contracted. A wide one goes through the primitive itself."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.rules.generic import nested_jvp
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Contraction, Directions, Jacobian
 
 
 class Slide(NamedTuple):
-    """How a window moves along one axis of the image."""
+    """How a patch moves along one axis of the image."""
 
     outputs: int
     taps: int
     stride: int
     before: int  # The padding.
     image_dilation: int
-    window_dilation: int
+    tap_dilation: int
 
 
 def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
@@ -35,7 +35,7 @@ def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
     grid = np.indices((math.prod(sizes), *shape), sparse=True)
     coordinates, inside = {}, np.ones((1,) * (rank + 1), bool)
     for (axis, slide), tap in zip(slides.items(), np.unravel_index(grid[0], sizes), strict=True):
-        dilated = grid[axis + 1] * slide.stride + tap * slide.window_dilation - slide.before
+        dilated = grid[axis + 1] * slide.stride + tap * slide.tap_dilation - slide.before
         at, between = np.divmod(dilated, slide.image_dilation)
         inside = inside & (between == 0) & (at >= 0) & (at < image.shape[axis])
         coordinates[axis] = at.clip(0, image.shape[axis] - 1)
@@ -54,7 +54,7 @@ def _narrow_patches(
     return patches if narrow else None
 
 
-def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | list[Jet | Any]:
+def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | Sequence[Result]:
     params = site.params
     if kernel.tracked or params["batch_group_count"] > 1:
         return nested_jvp(site, image, kernel)
@@ -93,7 +93,7 @@ def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | list[Jet | Any]:
     return Jet(site.value, jacobian, laplacian)
 
 
-def _pooling(site: Site, image: Jet) -> Jet | list[Jet | Any]:
+def _pooling(site: Site, image: Jet) -> Jet | Sequence[Result]:
     params = site.params
     steps = zip(
         site.shape,

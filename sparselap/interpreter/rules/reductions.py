@@ -59,8 +59,7 @@ def _product(site: Site, x: Jet) -> Jet:
             array = lax.slice_in_dim(array, 0, even, 2) * lax.slice_in_dim(array, 1, even, 2)
         return math.prod(odd, start=array[0])
 
-    (result,) = site.interpret(tree, x)
-    return Jet(site.value, result.jacobian, result.laplacian)
+    return site.rewritten(tree, x)
 
 
 RULES: dict[str, Rule] = {

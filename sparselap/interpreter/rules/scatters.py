@@ -1,6 +1,6 @@
 """Scatters, which segment sums are, and the product with a sparse matrix, which is one too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap import sparsity
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, Loss, Result, lossy
 from sparselap.interpreter.rules.addressing import Addressing
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.gathers import coordinate_names
@@ -33,45 +33,50 @@ def _located(site: Site, indices: Any) -> tuple[dict[int, Any], Any]:
 
 def _routes(site: Site, indices: np.ndarray) -> Routes:
     """Those of the updates that land."""
-    windows, (coordinates, lands) = _addressing(site), _located(site, indices)
-    shape = [1 if axis in windows.whole.values() else n for axis, n in enumerate(windows.shape)]
+    addressing, (coordinates, lands) = _addressing(site), _located(site, indices)
+    shape = [
+        1 if axis in addressing.uncut.values() else n for axis, n in enumerate(addressing.shape)
+    ]
     flat = np.zeros(shape, np.int64)
     for axis, at in coordinates.items():
         flat = flat * site.shape[axis] + at
     sources = np.flatnonzero(np.broadcast_to(lands, shape))
-    return Routes(windows.shape, site.shape, sources, flat.ravel()[sources], windows.whole)
+    return Routes(addressing.shape, site.shape, sources, flat.ravel()[sources], addressing.uncut)
 
 
-def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet]:
-    jacobians = [operand.jacobian]
+def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Sequence[Result]:
+    jacobians, loss = [operand.jacobian], None
     if not (updates.jacobian.is_zero or 0 in site.shape):
         if (known := site.static(1)) is not None:
             landed = sparsity.sum_into(updates.jacobian, _routes(site, known))
         else:
-            landed = _at_run_time(site, indices.value, updates.jacobian)
+            landed, loss = _at_run_time(site, indices.value, updates.jacobian)
         jacobians.append(sparsity.scale(landed, -1) if site.node.name == "scatter-sub" else landed)
-    return linear_jets(site, (operand, indices, updates), sparsity.add(*jacobians))
+    return lossy(loss, linear_jets(site, (operand, indices, updates), sparsity.add(*jacobians)))
 
 
-def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> Jacobian:
-    windows, (coordinates, lands) = _addressing(site), _located(site, indices)
-    if len(coordinates) == 1 and windows.independent == windows.whole:
+def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> tuple[Jacobian, Loss | None]:
+    addressing, (coordinates, lands) = _addressing(site), _located(site, indices)
+    if len(coordinates) == 1 and addressing.independent == addressing.uncut:
         ((axis, at),) = coordinates.items()
         # `segment_sum` drops a negative index, so it does not matter where a gather read for it.
         drops = site.params["mode"] != lax.GatherScatterMode.CLIP
-        name = coordinate_names(site.node.inputs[1], windows, wrap=drops)[axis]
+        name = coordinate_names(site.node.inputs[1], addressing, wrap=drops)[axis]
         targets = jnp.where(lands, at, site.shape[axis])
-        if listed := sparsity.sum_edges(updates, site.shape, axis, targets, windows.whole, name):
-            return listed
-    site.loss, landing = "index", sparsity.select(updates, lands)
-    return sparsity.scatter(landing, site.shape, coordinates, windows.whole, windows.independent)
+        if listed := sparsity.sum_edges(updates, site.shape, axis, targets, addressing.uncut, name):
+            return listed, None
+    landing = sparsity.select(updates, lands)
+    landed = sparsity.scatter(
+        landing, site.shape, coordinates, addressing.uncut, addressing.independent
+    )
+    return landed, "index"
 
 
-def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> list[Jet | Any]:
-    operands, windows = (operand, indices, updates), _addressing(site)
+def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Sequence[Result]:
+    operands, addressing = (operand, indices, updates), _addressing(site)
     sets = site.node.name == "scatter"
     if (known := site.static(1)) is None or (sets and site.params["update_jaxpr"]):
-        axes = windows.independent
+        axes = addressing.independent
         return nested_jvp(
             site,
             *operands,
@@ -79,7 +84,7 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> li
             outputs=[list(axes)],
             loss="index" if known is None else "primitive",
         )
-    if 0 in (*site.shape, *windows.shape):
+    if 0 in (*site.shape, *addressing.shape):
         return linear_jets(site, operands, operand.jacobian)
     routes = _routes(site, known)
     if len(np.unique(routes.targets)) < len(routes.targets):
@@ -96,26 +101,26 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> li
     return linear_jets(site, operands, sparsity.add(old, landed))
 
 
-def _extreme(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _extreme(site: Site, *operands: Jet) -> Sequence[Result]:
     """JAX's rule, which decides between ties, is made of gathers and scatter-adds."""
     if 0 in (*site.shape, *_addressing(site).shape):
         return linear_jets(site, operands, operands[0].jacobian)
     return through_jvp(site, *operands)
 
 
-def _sparse_dot(site: Site, *operands: Jet) -> list[Jet | Any]:
+def _sparse_dot(site: Site, *operands: Jet) -> Sequence[Result]:
     """A `BCOO` matrix times an array: each entry sends a weighted message along an edge."""
-    (inner, summed), (batch, along) = site.params["dimension_numbers"]
+    (columns, summed), (batch, along) = site.params["dimension_numbers"]
     entries, positions, _ = (value.shape for value in site.node.inputs)
     dtype, rank = site.node.outputs[0].dtype, len(entries) - 1  # `vmap` adds batch axes.
-    inner = [axis - rank for axis in inner]
-    free = [axis for axis in range(positions[-1]) if axis not in inner]
+    columns = [axis - rank for axis in columns]
+    free = [axis for axis in range(positions[-1]) if axis not in columns]
     all_batched = list(batch) == list(range(rank)) and len(positions) == rank + 2
-    if not (all_batched and inner and free and entries[-1]):
+    if not (all_batched and columns and free and entries[-1]):
         return nested_jvp(site, *operands)
 
     def product(data: Array, indices: Array, array: Array) -> Array:
-        heard = array.at[tuple(indices[:, axis] for axis in inner)].get(mode="fill", fill_value=0)
+        heard = array.at[tuple(indices[:, axis] for axis in columns)].get(mode="fill", fill_value=0)
         messages = (data.reshape(-1, *(1,) * (heard.ndim - 1)) * heard).astype(dtype)
         targets = tuple(indices[:, axis] for axis in free)
         return jnp.zeros(site.shape[rank:], dtype).at[targets].add(messages, mode="drop")

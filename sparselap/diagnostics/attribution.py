@@ -1,0 +1,123 @@
+"""What a node costs, and the line of the user's source that it comes from."""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core, source_info_util
+
+from sparselap.custom_hessian.marker import marker_p
+from sparselap.frontend.call import SCOPE
+from sparselap.interpreter import compat
+from sparselap.interpreter.graph import Node, Value, flatten, is_inexact
+from sparselap.interpreter.location import folders, user_line
+
+_FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \(([^()]*)\)")
+_PACKAGE = Path(__file__).parents[1]
+# Beyond a frame in one of these lies the code that called us, and not the traced function.
+_ENTRANCES = (str(_PACKAGE / "frontend" / "call.py"), str(_PACKAGE / "interpreter") + os.sep)
+_MOVES = frozenset(
+    """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
+    gather indices iota name optimization_barrier pad reshape rev slice split squeeze stack
+    stop_gradient tile transpose unstack apart copied in_order stored""".split()
+)
+# Rough multiples of rows · columns · min(rows, columns).
+_FACTORISATIONS = {"cholesky": 1 / 3, "lu": 2 / 3, "qr": 4 / 3, "eigh": 9, "svd": 20, "eig": 25}
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class Origin(NamedTuple):
+    place: Place
+    operation: str  # What the line called: the name of a function or of a primitive.
+    callers: tuple[Place, ...]  # The user's lines that led to `place`, the nearest first.
+
+    @property
+    def caller(self) -> Place | None:
+        return next(iter(self.callers), None)
+
+
+def origin(node: Node) -> Origin:
+    libraries = folders()  # The user's line that calls a layer says more than the layer's own.
+    frames = [(eqn, place) for eqn in (node.eqn, *node.callers) for place in _frames(eqn)]
+    own = [(eqn, place) for eqn, place in frames if not place.file.startswith(libraries)]
+    if not own:  # The function is a library's own.
+        file, _, line = user_line().rpartition(":")
+        own = frames[:1] or [(node.eqn, Place(file, int(line) if file else 0, ""))]
+    eqn, place = own[0]
+    callers = (other for _, other in own if other[:2] != place[:2])
+    return Origin(place, _called(eqn).strip("_"), tuple(dict.fromkeys(callers)))
+
+
+def is_transformed(node: Node) -> bool:
+    """Whether one of our transforms made it."""
+    return any(SCOPE in str(eqn.source_info.name_stack) for eqn in (node.eqn, *node.callers))
+
+
+def _called(eqn: core.JaxprEqn) -> str:
+    if compat.name(eqn) == "jit":
+        return eqn.params["name"]
+    body = compat.params(eqn).get("call_jaxpr")  # Of a function with a derivative rule of its own.
+    for nested in body.eqns if body else [eqn]:
+        if nested.primitive is marker_p:
+            return nested.params["mark"].name
+    return compat.opened(body)[0].debug_info.func_name if body else eqn.primitive.name
+
+
+def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:
+    """The frames outside JAX that made an equation, innermost first."""
+    lines = source_info_util.summarize(eqn.source_info, num_frames=sys.maxsize).splitlines()
+    found = filter(None, map(_FRAME.fullmatch, reversed(lines)))
+    places = (Place(match[1], int(match[2]), match[3]) for match in found)
+    return takewhile(lambda place: not place.file.startswith(_ENTRANCES), places)
+
+
+def costs(jaxpr: Any, scopes: str = "", times: int = 1) -> Iterator[tuple[str, int]]:
+    """The name stack and the FLOPs of each equation that the outputs need.
+
+    A scan's body counts once for each step. A `while`'s body and each branch count once.
+    """
+    inputs = [Value(var.aval) for var in compat.opened(jaxpr)[0].invars]
+    for node in flatten(jaxpr, inputs).nodes:
+        stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
+        here = "/".join((scopes, *stacks))
+        bodies = [param for param in jax.tree.leaves(node.params) if hasattr(param, "eqns")]
+        if node.name == "custom_linear_solve":
+            bodies = [node.params["jaxprs"].solve]
+        elif node.name.startswith(("scatter", "reduce", "select_and")):
+            bodies = []  # These hold a function of two scalars.
+        for body in bodies:
+            yield from costs(body, here, times * node.params.get("length", 1))
+        yield here, 0 if bodies else times * _flops(node)
+
+
+def _flops(node: Node) -> int:
+    values = [value for value in (*node.inputs, *node.outputs) if is_inexact(value.aval)]
+    if node.name in _MOVES or not values:
+        return 0
+    first, size = node.inputs[0].shape if node.inputs else (), math.prod(values[-1].shape)
+    if node.name == "dot_general":
+        return 2 * size * math.prod(first[axis] for axis in node.params["dimension_numbers"][0][0])
+    if node.name == "conv_general_dilated":
+        kernel, (_, *window) = node.inputs[1].shape, node.params["dimension_numbers"].rhs_spec
+        return 2 * size * math.prod(kernel[axis] for axis in window)
+    if node.name == "triangular_solve":
+        return size * first[-1]
+    if node.name in _FACTORISATIONS:
+        return round(_FACTORISATIONS[node.name] * math.prod(first) * min(first[-2:]))
+    if node.name == "fft":
+        return round(5 * size * math.log2(max(math.prod(node.params["fft_lengths"]), 1)))
+    return max(math.prod(value.shape) for value in values)

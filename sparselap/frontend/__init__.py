@@ -1,0 +1,1 @@
+"""From what a user passes to what the interpreter walks."""

@@ -1,0 +1,66 @@
+"""The options that change how a Laplacian is computed, but not what it is."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Literal
+
+from sparselap.frontend import arguments
+from sparselap.interpreter.rules.dot import PRECISIONS
+from sparselap.sparsity import Threshold, is_threshold
+
+JacobianPrecision = Literal["tensorfloat32", "bfloat16"] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    threshold: Threshold = "auto"
+    chunk_size: int | None = None
+    jacobian_precision: JacobianPrecision = None
+    axis_name: Hashable | None = None
+    kernels: bool = False
+
+    def __post_init__(self) -> None:
+        if not is_threshold(self.threshold):
+            raise arguments.error(
+                ValueError,
+                f'sparsity_threshold={self.threshold!r} is not valid. Pass "auto", a count (an int '
+                "such as 6), a share of the inputs (a float between 0 and 1), or 0 for dense "
+                "Jacobians.",
+            )
+        if self.chunk_size is not None:
+            arguments.check_count(self.chunk_size, "chunk_size")
+        names = self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
+        if not all(isinstance(x, Hashable) for x in names) or not 0 < len(names) == len(set(names)):
+            raise arguments.error(
+                ValueError,
+                f"axis_name={self.axis_name!r} is not valid. Pass a mesh axis's name, or a tuple "
+                "of different names.",
+            )
+        if self.jacobian_precision not in (None, *PRECISIONS):
+            raise arguments.error(
+                ValueError,
+                f"jacobian_precision={self.jacobian_precision!r} is not valid. Pass "
+                f"{' or '.join(map(repr, PRECISIONS))}, or None for the precision of the values.",
+            )
+        if not isinstance(self.kernels, bool):
+            raise arguments.error(
+                TypeError, f"kernels={self.kernels!r} is not valid. Pass True or False."
+            )
+        if self.kernels and not find_spec("triton"):
+            raise arguments.error(
+                ImportError,
+                "kernels=True needs Triton, which is not installed. Run "
+                '`pip install "sparselap[kernels]"`, or drop the option.',
+            )
+
+    def dense(self) -> "Options":
+        """For a metric that couples all directions."""
+        for name in ("chunk_size", "axis_name"):
+            if getattr(self, name) is not None:
+                raise arguments.error(
+                    ValueError,
+                    f"a matrix `a` couples all directions, so `{name}` cannot split them. Drop "
+                    f"`{name}`, or pass a diagonal `a`, one for each particle, or `sigma`.",
+                )
+        return replace(self, threshold=0)

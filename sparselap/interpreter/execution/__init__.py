@@ -1,0 +1,1 @@
+"""Where and in which parts a walk runs: windows, devices, platforms and kernels' regions."""

@@ -1,0 +1,71 @@
+"""A call that is traced only when it is needed.
+
+`lax.platform_dependent` traces the branch of every platform, and lowers one. With its call
+deferred, a branch for another platform costs nothing until a program is lowered for that platform,
+or is differentiated.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from sparselap.interpreter import compat
+from sparselap.interpreter.jet import Jet, Result
+from sparselap.interpreter.pushforwards import jvp_of, replaced
+from sparselap.interpreter.walk import Rule, Site
+
+NAME = "sparselap_deferred"
+Function = Callable[..., list[Array]]
+
+
+def call(fn: Function, operands: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+    """`fn(*operands)`, whose results have these `types`. It may run after the caller has returned,
+    so it must close over no tracer, and over nothing that changes."""
+    wide, precision = map(jax.config.values.get, ("jax_enable_x64", "jax_default_matmul_precision"))
+
+    def as_of_now(*operands: Array) -> list[Array]:
+        with compat.x64(bool(wide)), jax.default_matmul_precision(precision):
+            return fn(*operands)
+
+    return _deferred.bind(*operands, fn=as_of_now, types=tuple(types))
+
+
+def _run(*operands: Array, fn: Function, types: Any) -> list[Array]:
+    return fn(*operands)
+
+
+def _batch(operands: Any, axes: Any, *, fn: Function, types: Any) -> tuple[Any, Any]:
+    axes = tuple(axis if isinstance(axis, int) else None for axis in axes)
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    stacked = tuple(jax.core.ShapedArray((size, *aval.shape), aval.dtype) for aval in types)
+    return _deferred.bind(*operands, fn=jax.vmap(fn, axes), types=stacked), [0] * len(types)
+
+
+def _transpose(cotangents: Any, *operands: Any, fn: Function, types: Any) -> list[Any]:
+    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    transposed = jax.linear_transpose(
+        lambda *xs: fn(*replaced(operands, linear, xs)), *(operands[i].aval for i in linear)
+    )
+    results = transposed(list(map(ad.instantiate_zeros, cotangents)))
+    return replaced([None] * len(operands), linear, results)
+
+
+def _walk(site: Site, *operands: Jet) -> list[Result]:
+    return site.interpret(partial(site.params["fn"]), *operands)
+
+
+_deferred = Primitive(NAME)
+_deferred.multiple_results = True
+_deferred.def_impl(_run)
+_deferred.def_abstract_eval(lambda *_, fn, types: types)
+mlir.register_lowering(_deferred, mlir.lower_fun(_run))
+ad.primitive_jvps[_deferred] = lambda primals, tangents, fn, types: jvp_of(fn, primals, tangents)
+ad.primitive_transposes[_deferred] = _transpose
+batching.primitive_batchers[_deferred] = _batch
+
+RULES: dict[str, Rule] = {NAME: _walk}

@@ -1,0 +1,242 @@
+"""Whether a walk runs in windows, and in how large ones."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.export import is_symbolic_dim
+from jax.extend.core import jaxpr_as_fun
+
+from sparselap import sparsity
+from sparselap.interpreter import compat
+from sparselap.interpreter.closures import Traced
+from sparselap.interpreter.execution import deferred
+from sparselap.interpreter.execution.devices import Devices
+from sparselap.interpreter.execution.windows import Walk, in_windows
+from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, downstream
+from sparselap.interpreter.jet import Jet, Result, is_jet
+from sparselap.interpreter.location import user_line
+from sparselap.interpreter.walk import Apply, Interpreter, Site, default_settings, unsound_scan
+from sparselap.sparsity import Directions, Jacobian
+
+# On a CPU, a window of about this many bytes, over all walkers, stays in the cache.
+_CACHE = 3 * 2**20
+# With fewer directions in a window, or fewer windows, the loop costs more than it saves.
+_FEWEST_DIRECTIONS, _FEWEST_WINDOWS = 12, 3
+# Up to this many bytes of dense Jacobians in all, a backward pass does not repeat their products.
+_KEPT = 2**29
+
+
+@dataclass(frozen=True)
+class Program:
+    """A traced function, the point at which to walk it, and the outputs that need derivatives."""
+
+    traced: Traced
+    values: Sequence[Array]
+    seeds: Callable[[Directions], list[Jet]]  # The jets at `values`.
+    wanted: Sequence[Value]
+    rewrite: Callable[[Walk, Interpreter], list[Result]] | None = None  # Runs the walk.
+
+    @property
+    def graph(self) -> Graph:
+        return self.traced.graph
+
+    def walk(self, interpreter: Interpreter) -> list[Result]:
+        def plain(interpreter: Interpreter) -> list[Result]:
+            inputs = [*self.seeds(interpreter.directions), *self.traced.captured]
+            return interpreter.run(self.graph, inputs, wanted=self.wanted)
+
+        return self.rewrite(plain, interpreter) if self.rewrite else plain(interpreter)
+
+
+def run(
+    interpreter: Interpreter, program: Program, chunk_size: int | None, axis_name: Hashable | None
+) -> list[Result]:
+    """The results of `program.walk(interpreter)`."""
+    count, graph = interpreter.directions.count, program.graph
+    devices = None if axis_name is None else Devices.along(axis_name, graph)
+    if chunk_size is None and not devices and _may_loop(interpreter, program):
+        walkers = _walkers(program.values)
+        sizes = [walkers * size for size in _if_dense(interpreter, graph.nodes)]
+        if not any(map(is_symbolic_dim, sizes)) and _pays(max(sizes, default=0)):
+            return _as_suits_the_platform(interpreter, program, walkers)
+    loops = chunk_size is not None and chunk_size < count
+    if not (loops or (devices and count)):
+        return program.walk(interpreter)
+    if loops and compat.scan_is_unsound():
+        raise unsound_scan(user_line(), "`chunk_size`")
+    if loops:
+        _refuse_repeated_callbacks(graph)
+    return in_windows(interpreter, program.walk, int(chunk_size or count), devices)
+
+
+def _may_loop(interpreter: Interpreter, program: Program) -> bool:
+    """Control flow would repeat its values and sparse terms in every window. And a user who sets
+    the threshold gets no loop that they did not ask for. On an explicit mesh, JAX cannot batch
+    every loop."""
+    count = interpreter.directions.count
+    return (
+        interpreter.directions.threshold == "auto"
+        and not is_symbolic_dim(count)
+        and count >= _FEWEST_WINDOWS * _FEWEST_DIRECTIONS
+        and jax.default_backend() == "cpu"
+        and not compat.scan_is_unsound()
+        and not any(jax.typeof(x).sharding.mesh.explicit_axes for x in program.values)
+        and not any(node.eqn.effects or node.name in CONTROL_FLOW for node in program.graph.nodes)
+    )
+
+
+def _pays(dense_bytes: int) -> bool:
+    return dense_bytes > _FEWEST_WINDOWS * _CACHE
+
+
+def _dense_bytes(interpreter: Interpreter, like: Value | Jacobian) -> int:
+    return interpreter.directions.count * math.prod(like.shape) * like.dtype.itemsize
+
+
+def _if_dense(interpreter: Interpreter, nodes: Sequence[Node]) -> list[int]:
+    """The bytes that each Jacobian of `nodes` would take if it were dense."""
+    return [_dense_bytes(interpreter, v) for node in nodes for v in node.outputs if v.tracked]
+
+
+def _walkers(inputs: Sequence[Array]) -> int:
+    """How many examples the `vmap`s around us map `inputs` over. One beyond a `jit` is not seen."""
+    sizes = []
+
+    @custom_vmap
+    def probe(arrays: Sequence[Array]) -> None:
+        pass
+
+    @probe.def_vmap
+    def _(size: int, _batched: Any, arrays: Sequence[Array]) -> tuple[None, None]:
+        sizes.append(size)
+        return probe(arrays), None
+
+    probe(lax.stop_gradient(inputs))
+    return math.prod(sizes)
+
+
+class _Stop(BaseException):
+    """Ends a walk at a node. A rule that catches errors must let it pass."""
+
+
+def _measuring(
+    interpreter: Interpreter, sizes: list[int], enough: Callable[[Node], bool] = lambda _: False
+) -> Interpreter:
+    """One that lists the bytes of each dense Jacobian in `sizes`, until it has seen `enough`."""
+
+    def measured(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
+        results = apply(site, operands)
+        sizes.extend(sparsity.dense_bytes(y.jacobian) for y in results if is_jet(y))
+        if enough(site.node):
+            raise _Stop(site.node)
+        return results
+
+    return replace(interpreter, observe=measured)
+
+
+def _as_suits_the_platform(
+    interpreter: Interpreter, program: Program, walkers: int
+) -> list[Result]:
+    """Windows on a CPU if some dense Jacobian turns out large, and none on any other platform.
+
+    Only a walk shows what turns dense. It stops at the first large Jacobian, and what follows from
+    that one is taken to be dense too. Other platforms then get their walk when they need it.
+    """
+    sizes, nodes, directions = [0], program.graph.nodes, interpreter.directions
+    # The windows of an output's Jacobian are joined, which must not make the largest array of all.
+    least = max((_dense_bytes(interpreter, y) for y in program.wanted if y.tracked), default=0)
+    stops = set(nodes if _may_wait(interpreter, program) else ())
+
+    def pays() -> bool:
+        return _pays(walkers * max(sizes)) and max(sizes) >= least
+
+    def watched() -> list[Result] | None:
+        try:
+            return program.walk(_measuring(interpreter, sizes, lambda n: n in stops and pays()))
+        except _Stop as stop:  # Caught inside the trace, which JAX would otherwise never free.
+            sizes.extend(_if_dense(interpreter, list(downstream(nodes, stop.args[0].outputs))))
+            return None
+
+    jaxpr, shapes = jax.make_jaxpr(watched, return_shape=True)()
+
+    def unwindowed() -> list[Result]:
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)())
+
+    # A user's rule may add effects.
+    if shapes is not None and (jaxpr.effects or not pays()):
+        return unwindowed()
+    size = max(_FEWEST_DIRECTIONS, directions.count * _CACHE // (walkers * max(sizes)))
+    # A window may be a quarter smaller, if the last one then has fewer empty directions.
+    size = min(range(size, size - size // 4 - 1, -1), key=lambda n: -directions.count % n)
+    types: list[Any] = []
+
+    def on_a_cpu() -> list[Result]:
+        each: list[int] = []
+        results = in_windows(
+            _measuring(replace(interpreter, kernels=False), each),
+            program.walk,
+            size,
+            keep_dots=lambda: walkers * sum(each) * directions.count <= _KEPT * size,
+        )
+        types.append(jax.tree.map(jax.typeof, results))
+        return results
+
+    def elsewhere() -> list[Result]:
+        if shapes is None:
+            return _deferred_walk(interpreter, program, types[0])
+        return [_densified(directions, y) for y in unwindowed()]
+
+    # `vmap` batches each branch twice, but finds a `jit` in its cache the second time.
+    return lax.platform_dependent(cpu=jax.jit(on_a_cpu), default=elsewhere)
+
+
+def _may_wait(interpreter: Interpreter, program: Program) -> bool:
+    """Whether a later walk is sure to give the same: its operands are the only arrays that it
+    reads, they belong to no mesh, and no rule of the user's runs again in it."""
+    arrays = *program.values, *program.traced.captured
+    eqns = (eqn for node in program.graph.nodes for eqn in compat.equations(node.eqn))
+    return not (
+        interpreter.directions.metric
+        or program.rewrite
+        or program.traced.rules_capture
+        or any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
+        or any(compat.name(eqn) in ("custom_laplacian", "custom_vjp_call") for eqn in eqns)
+    )
+
+
+def _deferred_walk(interpreter: Interpreter, program: Program, types: Any) -> list[Result]:
+    graph, wanted = program.graph, program.wanted  # `program` itself holds tracers.
+    inputs = [*program.seeds(interpreter.directions), *program.traced.captured]
+    operands, structure = jax.tree.flatten(inputs)
+
+    def walk(*operands: Array) -> list[Array]:
+        with default_settings():
+            results = interpreter.run(graph, jax.tree.unflatten(structure, operands), wanted=wanted)
+            return jax.tree.leaves([_densified(interpreter.directions, y) for y in results])
+
+    leaves, results = jax.tree.flatten(types)
+    return jax.tree.unflatten(results, deferred.call(walk, operands, leaves))
+
+
+def _densified(directions: Directions, y: Result) -> Result:
+    if not is_jet(y):
+        return y
+    jacobian = sparsity.from_dense(directions, sparsity.densify(y.jacobian))
+    return Jet(y.value, jacobian, y.full_laplacian())
+
+
+def _refuse_repeated_callbacks(graph: Graph) -> None:
+    for node in graph.nodes:
+        _, *nested = compat.equations(node.eqn)
+        if any(v.tracked for v in node.outputs) and any(
+            e.primitive.name == "io_callback" for e in nested
+        ):
+            raise NotImplementedError(
+                f"{node.location}: `{node.label}` holds an `io_callback`, which each window of "
+                "directions would call again. Move the callback out of it, or drop `chunk_size`."
+            )
