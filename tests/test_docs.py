@@ -8,7 +8,7 @@ import pytest
 
 import sparselap
 from sparselap.frontend.call import RULES
-from tests.devices.meshes import batches_psum
+from tests.interpreter.execution.meshes import batches_psum
 from tests.oracle import assert_exact_mask, normal
 from tests.snippets import ROOT, run_examples
 

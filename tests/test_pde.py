@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import floor
 from sparselap import hessian_diagonal, laplacian, second_order, stochastic_laplacian
 from tests.cases import CASES
-from tests.devices.meshes import attention, batches_psum, cube, mesh
+from tests.interpreter.execution.meshes import attention, batches_psum, cube, mesh
 from tests.interpreter.programs import STEPS, run
 from tests.oracle import assert_close, equations, normal
 

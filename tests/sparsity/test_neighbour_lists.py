@@ -11,8 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from benchmarks import models
 from sparselap import explain, jacobian_sparsity, laplacian, second_order, sparsity
-from tests.devices.meshes import cube, mesh, set_mesh
-from tests.graphs.layers import nearest
+from tests.interpreter.execution.meshes import cube, mesh, set_mesh
 from tests.oracle import (
     assert_agrees,
     assert_close,
@@ -23,6 +22,7 @@ from tests.oracle import (
     normal,
     reference,
 )
+from tests.sparsity.annex.layers import nearest
 
 W = normal(3, 4)
 

@@ -118,7 +118,7 @@ def test_with_sharded_walkers():
     script = """
 import jax, numpy as np, sparselap
 jax.config.update("jax_num_cpu_devices", 2)
-from tests.interpreter.test_windows import mixing, normal
+from tests.interpreter.execution.test_windows import mixing, normal
 each = jax.vmap(sparselap.laplacian(mixing, chunk_size=4))
 mesh, spec, x = jax.sharding.Mesh(jax.devices(), "w"), jax.P("w"), normal(4, 5, 3)
 sharded = jax.jit(jax.shard_map(each, mesh=mesh, in_specs=spec, out_specs=spec))
@@ -127,7 +127,7 @@ spread = jax.device_put(x, jax.NamedSharding(jax.make_mesh((2,), ("w",)), spec))
 np.testing.assert_allclose(jax.jit(each)(spread), jax.jit(each)(x), atol=1e-4)
 """
     assert (
-        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode
+        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3]).returncode
         == 0
     )
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import models
 from sparselap import batched_vmap, kinetic_energy, laplacian
-from tests.devices.meshes import (
+from tests.interpreter.execution.meshes import (
     WALKERS,
     W,
     batches_psum,

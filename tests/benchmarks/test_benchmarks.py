@@ -157,7 +157,7 @@ def saved(tmp_path_factory):
 
 
 def test_report_merges_runs_and_compares_within_each(saved, capsys):
-    versions = Path(__file__).parent / "regression" / "format-1.json"
+    versions = Path(__file__).parent / "format-1.json"
     assert main(["report", *saved, str(versions)]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = [[cell.strip() for cell in x.split("|")[1:]] for x in lines if x.startswith("| pinn")]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import models
 from sparselap import forward_laplacian, kinetic_energy, laplacian
 from tests.cases import CASES
-from tests.devices.meshes import (
+from tests.interpreter.execution.meshes import (
     WALKERS,
     W,
     attention,

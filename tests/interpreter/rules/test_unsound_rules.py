@@ -9,7 +9,7 @@ from jax.interpreters import ad, batching
 
 from sparselap import Triple, custom_laplacian, laplacian
 from tests.cases import with_jvp, with_vjp
-from tests.interpreter.test_derivatives import primitive
+from tests.interpreter.rules.test_derivatives import primitive
 from tests.oracle import assert_agrees, assert_close, normal, reference
 
 pytestmark = pytest.mark.core
