@@ -20,6 +20,7 @@ from sparselap.transforms import (
 )
 from sparselap.triple import Triple
 
+__version__ = "0.2.0"
 __all__ = [
     "ForwardLaplacianOperator",
     "LoopLaplacianOperator",

@@ -6,6 +6,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.effort import THOROUGH
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 if not os.environ.get("OPTIMISE"):  # Compiling is most of a test's time.
@@ -21,7 +23,9 @@ gc.set_threshold(200_000)  # Tracing makes many objects, and few of them are gar
 
 # `--hypothesis-profile long` tries fresh programs on every run.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
+settings.register_profile(
+    "seeded", max_examples=60 if THOROUGH else 16, derandomize=True, **_common
+)
 settings.register_profile(
     "long",
     max_examples=int(os.environ.get("PROGRAMS", 5000)),
@@ -29,7 +33,20 @@ settings.register_profile(
     print_blob=True,
     **_common,
 )
-settings.load_profile("quick")
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Many programs repeat, as at two thresholds that make no difference."""
+    if cache := getattr(config, "cache", None):
+        jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not THOROUGH and not re.search("slow|core|(?<!not )cuda", config.option.markexpr):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -12,6 +12,8 @@ from tests.interpreter.execution.meshes import batches_psum
 from tests.oracle import assert_exact_mask, normal
 from tests.snippets import ROOT, run_examples
 
+pytestmark = pytest.mark.slow
+
 
 def test_readme(capsys):
     run_examples("README.md")

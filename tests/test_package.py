@@ -56,7 +56,7 @@ def test_one_file_uses_jaxlib():
 
 
 def test_only_compat_asks_what_this_jax_has():
-    asking = re.compile(r"(has|get)attr\((jax|jnp|lax|core)\b|__version")
+    asking = re.compile(r"(has|get)attr\((jax|jnp|lax|core)\b|jax\.__version")
     assert [path.name for path in SOURCES if asking.search(path.read_text("utf-8"))] == [
         "compat.py"
     ]

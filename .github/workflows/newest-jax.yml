@@ -13,19 +13,19 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.x" # An older Python would hold JAX back.
       - run: pip install --upgrade jax ".[test]"
-      - run: python -m pytest -n auto -m "not cuda"
+      - run: THOROUGH=1 python -m pytest -n auto -m "not cuda"
 
   random-programs:
     runs-on: ubuntu-latest
     timeout-minutes: 120
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.x"
       - run: pip install --upgrade jax ".[test]"
@@ -41,8 +41,8 @@ jobs:
       matrix:
         flag: [JAX_CUSTOM_JVP3, JAX_CUSTOM_VJP3, JAX_REMAT3, JAX_SCAN3]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.x"
       - run: pip install --upgrade jax ".[test]"
@@ -52,8 +52,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install ".[bench]"
@@ -62,7 +62,7 @@ jobs:
       - run: python -m benchmarks report versions.json
       - run: python -m benchmarks compare versions.json | tee "$GITHUB_STEP_SUMMARY"
         shell: bash # With pipefail, so that a regression fails the job.
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: versions

@@ -15,6 +15,8 @@ from benchmarks.regression import results
 from benchmarks.workloads import CASES
 from examples import graphs, local_energy
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["--small", "--against", "loop", "--runs", "1"]
 
 

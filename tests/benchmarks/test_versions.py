@@ -8,6 +8,8 @@ from benchmarks.__main__ import main
 from benchmarks.regression import changes, environments, results, rounds, worker
 from benchmarks.regression.results import Failure, Fingerprint
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 import os, signal
 import jax.numpy as jnp

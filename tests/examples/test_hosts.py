@@ -7,6 +7,8 @@ import pytest
 
 from examples import hosts
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_processes_agree_with_one(capfd, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Children do not read conftest.py.

@@ -7,6 +7,8 @@ import pytest
 
 from examples import poisson
 
+pytestmark = pytest.mark.slow
+
 
 def test_exact_solution_solves_the_equation():
     points = poisson.sample(np.random.default_rng(0), 50)

@@ -10,6 +10,8 @@ from examples.vmc import __main__ as command
 from examples.vmc import monte_carlo, network
 from examples.vmc.molecules import MOLECULES
 
+pytestmark = pytest.mark.slow
+
 HE, LIH = MOLECULES["He"], MOLECULES["LiH"]
 POSITIONS = np.random.default_rng(0).normal(size=(4, 3))
 

@@ -15,10 +15,10 @@ from jax.sharding import PartitionSpec
 import sparselap
 from benchmarks import models
 from sparselap.diagnostics import attribution
-from tests.graphs import test_pair_lists as pairs
 from tests.interpreter.execution.meshes import cube, mesh
 from tests.interpreter.programs import STEPS, run
 from tests.oracle import WHOLE, assert_close, normal
+from tests.sparsity.annex import test_pair_lists as pairs
 from tests.sparsity.annex.layers import nearest, ring_with_hubs
 
 N = 12

@@ -8,6 +8,7 @@ import pytest
 from benchmarks import models
 from sparselap import kinetic_energy, laplacian
 from tests.cases import CASES
+from tests.effort import some
 from tests.oracle import assert_close, normal
 
 SAMPLE = """core/attention core/where_mixed_patterns core/activations core/triu_jastrow core/max_min
@@ -29,7 +30,7 @@ def scalar(name):
     ), x
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", some(SAMPLE))
 def test_grad_in_the_input(name):
     f, x = scalar(name)
     assert_close(jax.jit(jax.grad(laplacian(f)))(x), jax.jit(jax.jacfwd(plain_laplacian(f)))(x))
@@ -68,6 +69,7 @@ def test_biharmonic_of_r_to_the_fourth():
     assert_close(laplacian(laplacian(lambda r: (r @ r) ** 2))(normal(3)), 120.0)
 
 
+@pytest.mark.slow
 def test_grad_in_the_parameters_of_a_wave_function():
     fn, params, walkers = models.psiformer(4, 1, width=4, layers=1, dets=2)
 

@@ -90,6 +90,7 @@ def test_no_host_table_of_directions_by_elements():
     assert_close(jax.jit(f)(x).jacobian.dense_array, want.reshape(2400, 150, 2))
 
 
+@pytest.mark.slow
 def test_a_large_ferminet_takes_little_host_memory():
     fn, params, (r,) = models.ferminet(300, 1, width=8, layers=2, dets=1)
     assert host_bytes(laplacian(fn, argnums=1), params, r) < 600 * 300**2

@@ -63,6 +63,7 @@ def test_pmap(forced):
     assert set(forced.names) == ALL
 
 
+@pytest.mark.slow
 def test_parameters_and_walkers_in_different_vmaps(forced):
     def run(transform):
         over_walkers = jax.vmap(transform(scaled, argnums=1), (None, 0))
@@ -72,6 +73,7 @@ def test_parameters_and_walkers_in_different_vmaps(forced):
     assert set(forced.names) == ALL
 
 
+@pytest.mark.slow
 def test_without_jit(forced):
     with jax.disable_jit():
         got = fused(block)(point(5))
@@ -79,6 +81,7 @@ def test_without_jit(forced):
     assert set(forced.names) == ALL
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         assert blocks.plans(jax.vmap(fused(scaled, argnums=1)), point(2, 5), point(2, 5))
@@ -133,6 +136,7 @@ def test_grad_goes_through_the_bodies(forced):
     assert_near(gradient(True), gradient(False))
 
 
+@pytest.mark.slow
 def test_a_laplacian_of_a_laplacian(forced):
     def twice(kernels):
         once = sparselap.laplacian(block, kernels=kernels)

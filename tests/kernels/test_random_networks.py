@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,6 +46,7 @@ STEPS = {
 steps = st.tuples(st.sampled_from(list(STEPS)), st.integers(1, 2), st.integers(1, 5))
 
 
+@pytest.mark.slow
 @settings(max_examples=max(settings().max_examples // 10, 6))
 @given(
     st.lists(steps, min_size=3, max_size=7),

@@ -104,6 +104,7 @@ def test_every_kernel_agrees_with_its_body_on_random_operands(gpu, monkeypatch):
     assert len(gpu.verdicts) >= 3 and set(gpu.verdicts) == {trial.Verdict(0)}
 
 
+@pytest.mark.slow
 def test_a_real_clock_gives_a_verdict_on_one_walker(gpu):
     assert_near(jax.jit(fused(layer))(point(20)), blocks.exact(layer, point(20)), 1e-2)
     assert [verdict.problem for verdict in gpu.verdicts] == [None]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import sparselap
 from benchmarks import models
 from sparselap.interpreter import compat
+from tests.effort import some
 from tests.kernels import blocks
 from tests.kernels.blocks import assert_near, exact, fused, local, mixed, point
 
@@ -28,11 +29,12 @@ def check(forced, kernel, tiling, fn, x):
     assert not forced.names
 
 
-@pytest.mark.parametrize("name", blocks.ROWS)
+@pytest.mark.parametrize("name", some(blocks.ROWS))
 def test_each_spelling_of_a_row_region(forced, name):
     check(forced, "rows", 0, lambda x: blocks.ROWS[name](mixed(x, 3, 10), 18), point(11))
 
 
+@pytest.mark.slow
 @few
 @given(
     st.sampled_from(list(blocks.ROWS)),
@@ -49,7 +51,7 @@ def test_rows_of_any_size(forced, name, directions, rows, inner, features, tilin
     check(forced, "rows", tiling, fn, point(directions))
 
 
-@pytest.mark.parametrize("name", blocks.ATTENTION)
+@pytest.mark.parametrize("name", some(blocks.ATTENTION))
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "row-local"])
 def test_each_spelling_of_attention(forced, name, sparse):
     def fn(x):
@@ -59,6 +61,7 @@ def test_each_spelling_of_attention(forced, name, sparse):
     check(forced, "attention", 0, fn, point(5, 2))
 
 
+@pytest.mark.slow
 @few
 @given(
     st.sampled_from(list(blocks.ATTENTION)),
@@ -78,6 +81,7 @@ def test_attention_of_any_size(
     check(forced, "attention", tiling, fn, point(directions))
 
 
+@pytest.mark.slow
 @few
 @given(
     st.sampled_from(list(blocks.DETERMINANTS)),
@@ -96,6 +100,7 @@ def test_determinants_of_any_size(forced, name, directions, count, n, tiling):
     check(forced, "determinant", tiling, fn, point(directions))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kernels"),
     [
@@ -160,3 +165,11 @@ def test_a_matrix_of_one_element(forced):
         return jnp.linalg.slogdet(blocks.matrices(x, 2, 1))[1]
 
     assert_near(jax.jit(fused(fn))(point(3)), exact(fn, point(3)))
+
+
+@pytest.mark.parametrize("name", blocks.DETERMINANTS)
+def test_each_spelling_of_a_determinant(forced, name):
+    def fn(x):
+        return blocks.DETERMINANTS[name](blocks.matrices(x, 2, 5))
+
+    check(forced, "determinant", 0, fn, point(3))

@@ -114,6 +114,7 @@ def test_over_two_axes_and_nested_on_one_each():
     assert_close(jax.jit(both(nested))(normal(3)), 120.0)
 
 
+@pytest.mark.slow
 def test_four_devices_need_a_third_of_the_memory_and_exchange_only_results():
     fn, params, (x,) = models.psiformer(60, 1, width=128, layers=2, dets=8)
     alone = jax.jit(forward_laplacian(fn, argnums=1, chunk_size=x.size)).lower(params, x).compile()

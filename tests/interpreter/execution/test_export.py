@@ -58,6 +58,7 @@ def test_the_patterns_find_what_they_look_for():
     assert barriers(text) == {"3x7x"} and largest_constant(text) == 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("-14")])
 def test_workloads_at_full_size(name):
     fn, params, walkers = CASES[name].full()

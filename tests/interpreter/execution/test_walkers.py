@@ -82,6 +82,7 @@ def test_pmap():
     assert_close(np.ravel(mapped(W, WALKERS.reshape(4, 5, 5, 3))), expected())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk_size", [None, 5])
 def test_a_wave_function_on_an_explicit_axis(chunk_size):
     explicit_vmap_is_incomplete("set explicit")

@@ -43,6 +43,7 @@ def test_any_size(size):
     assert_agrees(mixing, X, thresholds=["auto"], chunk_size=size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith("-14")])
 def test_workloads(name):
     fn, params, walkers = CASES[name].small()
@@ -114,6 +115,7 @@ def test_under_vmap_and_grad():
     jax.tree.map(assert_close, gradient(chunk_size=4), gradient())
 
 
+@pytest.mark.slow
 def test_with_sharded_walkers():
     script = """
 import jax, numpy as np, sparselap
@@ -216,6 +218,7 @@ def test_no_array_holds_all_directions_of_a_layer(model):
     assert not [shape for shape in shapes if 3 * n in shape and np.prod(shape) > 3 * n * n * 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("differentiated", "saving"), [(False, 5), (True, 5)])
 def test_memory(differentiated, saving):
     fn, params, walkers = models.psiformer(60, 1, width=128, layers=2, dets=8)
@@ -285,7 +288,7 @@ def test_default_windows_walk_the_program_once_and_hold_no_tracer(monkeypatch):
     assert loops and default == once + 4  # Only those up to the first large Jacobian repeat.
 
 
-AROUND = {
+OUTSIDE = {
     "plain": lambda f: f,
     "vmap": lambda f: lambda w, x: jax.vmap(jax.jit(f), (0, None))(jnp.stack([w, -2 * w]), x),
     "grad": jax.grad,
@@ -294,10 +297,10 @@ AROUND = {
 
 
 @on_a_cpu
-@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("name", OUTSIDE)
 def test_the_program_for_other_platforms_gives_the_same(monkeypatch, name):
     w, x = normal(3, 400) / 2, normal(40, 3)
-    want = jax.jit(AROUND[name](sparselap.laplacian(deep, argnums=1, chunk_size=WHOLE)))(w, x)
+    want = jax.jit(OUTSIDE[name](sparselap.laplacian(deep, argnums=1, chunk_size=WHOLE)))(w, x)
     choose, chosen = lax.platform_dependent, []
 
     def swapped(default, **others):
@@ -305,7 +308,7 @@ def test_the_program_for_other_platforms_gives_the_same(monkeypatch, name):
         return choose(tpu=others.popitem()[1], default=default)
 
     monkeypatch.setattr(lax, "platform_dependent", swapped)
-    assert_close(jax.jit(AROUND[name](sparselap.laplacian(deep, argnums=1)))(w, x), want)
+    assert_close(jax.jit(OUTSIDE[name](sparselap.laplacian(deep, argnums=1)))(w, x), want)
     assert chosen
 
 

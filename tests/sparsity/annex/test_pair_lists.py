@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import sparselap
 from benchmarks import models
+from tests.effort import some
 from tests.oracle import WHOLE, assert_agrees, assert_close, dot_flops, largest_array, normal
 from tests.sparsity.annex.test_random_graphs import agrees, chunk_sizes, thresholds
 
@@ -110,7 +111,7 @@ def right(fn, x, edges, chunk_size=WHOLE):
     assert_agrees(traced(fn, np.asarray(edges)), x, thresholds=["auto"], chunk_size=chunk_size)
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", some(STEPS))
 def test_each_step_after_a_sum(name):
     right(network([name], "rows"), normal(N, 2), edge_list(N, N))
 
@@ -186,6 +187,7 @@ def test_training_a_batch():
     assert_close(gradient("auto"), gradient(0))
 
 
+@pytest.mark.slow
 def test_a_signed_coefficient_and_a_nested_laplacian():
     fn, x = traced(network(["centred"], "slogdet"), edge_list(N, N)), normal(N, 2)
     a = normal(N, 2, seed=1)
