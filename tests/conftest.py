@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+from collections import defaultdict
 
 import jax
 import pytest
@@ -44,9 +45,20 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not THOROUGH and not re.search("slow|core|(?<!not )cuda", config.option.markexpr):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [x for x in items if not x.get_closest_marker("slow")]
+    """A quick run leaves out what is slow, and two in three of a long list of cases that is not
+    core. A choice of files, names or markers gets all that it names."""
+    plain = config.option.markexpr.startswith("not ") and not config.option.keyword
+    if THOROUGH or not plain or config.args_source != pytest.Config.ArgsSource.TESTPATHS:
+        return
+    cases, kept = defaultdict(list), set()
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            cases[item.function].append(item)
+    for found in cases.values():
+        kept.update(found[:: 3 if len(found) > 5 else 1])
+        kept.update(item for item in found if item.get_closest_marker("core"))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -3,8 +3,6 @@
 import os
 import zlib
 
-import pytest
-
 THOROUGH = bool(os.environ.get("THOROUGH"))
 
 
@@ -12,10 +10,3 @@ def in_turn(settings):
     """All `settings` in a thorough run. Otherwise one, which differs from test to test."""
     test = os.environ.get("PYTEST_CURRENT_TEST", "")
     return list(settings) if THOROUGH else [settings[zlib.crc32(test.encode()) % len(settings)]]
-
-
-def some(names, every=3):
-    """Parameters for a test. A quick run takes one in `every`, and the others are marked slow."""
-    return [
-        pytest.param(x, marks=[pytest.mark.slow] * bool(i % every)) for i, x in enumerate(names)
-    ]

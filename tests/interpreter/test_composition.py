@@ -8,7 +8,6 @@ import pytest
 from benchmarks import models
 from sparselap import kinetic_energy, laplacian
 from tests.cases import CASES
-from tests.effort import some
 from tests.oracle import assert_close, normal
 
 SAMPLE = """core/attention core/where_mixed_patterns core/activations core/triu_jastrow core/max_min
@@ -30,7 +29,7 @@ def scalar(name):
     ), x
 
 
-@pytest.mark.parametrize("name", some(SAMPLE))
+@pytest.mark.parametrize("name", SAMPLE)
 def test_grad_in_the_input(name):
     f, x = scalar(name)
     assert_close(jax.jit(jax.grad(laplacian(f)))(x), jax.jit(jax.jacfwd(plain_laplacian(f)))(x))

@@ -77,6 +77,7 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 @settings(max_examples=settings().max_examples // 2)
 # Two equal products must cancel, however each is rounded.

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import sparselap
 from benchmarks import models
 from sparselap.interpreter import compat
-from tests.effort import some
 from tests.kernels import blocks
 from tests.kernels.blocks import assert_near, exact, fused, local, mixed, point
 
@@ -29,7 +28,7 @@ def check(forced, kernel, tiling, fn, x):
     assert not forced.names
 
 
-@pytest.mark.parametrize("name", some(blocks.ROWS))
+@pytest.mark.parametrize("name", blocks.ROWS)
 def test_each_spelling_of_a_row_region(forced, name):
     check(forced, "rows", 0, lambda x: blocks.ROWS[name](mixed(x, 3, 10), 18), point(11))
 
@@ -51,7 +50,7 @@ def test_rows_of_any_size(forced, name, directions, rows, inner, features, tilin
     check(forced, "rows", tiling, fn, point(directions))
 
 
-@pytest.mark.parametrize("name", some(blocks.ATTENTION))
+@pytest.mark.parametrize("name", blocks.ATTENTION)
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "row-local"])
 def test_each_spelling_of_attention(forced, name, sparse):
     def fn(x):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import sparselap
 from benchmarks import models
-from tests.effort import some
 from tests.oracle import WHOLE, assert_agrees, assert_close, dot_flops, largest_array, normal
 from tests.sparsity.annex.test_random_graphs import agrees, chunk_sizes, thresholds
 
@@ -111,7 +110,7 @@ def right(fn, x, edges, chunk_size=WHOLE):
     assert_agrees(traced(fn, np.asarray(edges)), x, thresholds=["auto"], chunk_size=chunk_size)
 
 
-@pytest.mark.parametrize("name", some(STEPS))
+@pytest.mark.parametrize("name", STEPS)
 def test_each_step_after_a_sum(name):
     right(network([name], "rows"), normal(N, 2), edge_list(N, N))
 
