@@ -9,7 +9,6 @@ from sparselap.sparsity.annex.entries import listed_axis
 from sparselap.sparsity.annex.listing import sum_edges
 from sparselap.sparsity.annex.segments import Routes, sum_into
 from sparselap.sparsity.bundle import Bundle, bundle
-from sparselap.sparsity.cancelling import rounded
 from sparselap.sparsity.concatenation import concatenate, storage
 from sparselap.sparsity.contraction import contract, for_product, sum_over, sums_narrowly
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
@@ -81,7 +80,6 @@ __all__ = [
     "portable",
     "real_part",
     "reshape",
-    "rounded",
     "scale",
     "scatter",
     "seed",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparselap.sparsity import policy
-from sparselap.sparsity.cancelling import dense_terms_cross, extents_cross, prepared, rounded_term
+from sparselap.sparsity.cancelling import dense_terms_cross, extents_cross, prepared, rounded
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian, together
 from sparselap.sparsity.masks import Matches, cover, shrink
@@ -22,14 +22,13 @@ _MOST_TERMS = 4
 
 
 @Operation
-def add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) -> Jacobian:
+def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
     """The sum of Jacobians of one shape: all their terms, of which some merge.
 
-    Both options are for pair differences, as `cancelling.py` explains. With `cancelling`, dense
-    terms that cross are merged. `paired` sides hold the same elements, as x[0] and x do.
+    With `cancelling`, dense terms that cross are merged, for the reason in `cancelling.py`.
     """
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
-    terms = prepared(present, paired)
+    terms = prepared(present)
     cancelling = cancelling and any(dense_terms_cross(*pair) for pair in combinations(terms, 2))
     if len(present) <= 1 and not cancelling:
         return (present or jacobians)[0]
@@ -121,9 +120,9 @@ def _growth(a: Term, b: Term, directions: Directions) -> int:
 def _merged_pair(directions: Directions, a: Term, b: Term, cancelling: bool) -> Term:
     """Terms that cross may cancel where they meet, as on the diagonal of x[:, None] - x."""
     if cancelling:
-        a, b = rounded_term(a), rounded_term(b)
+        a, b = rounded(a), rounded(b)
     elif a.mask and b.mask and extents_cross(a.extent, b.extent):
-        a, b = (term if term.scale is None else rounded_term(term) for term in (a, b))
+        a, b = (term if term.scale is None else rounded(term) for term in (a, b))
     return _merge(directions, a, b)
 
 
@@ -165,7 +164,7 @@ def _separate(a: Term, b: Term) -> tuple[Term, Term]:
         return a, b
     slots = shrink(matches.slots())
     shared = Matches(a.mask.index, b.mask.index, a.mask.count).counts > 0
-    first, data = (t.data if t.scale is None else rounded_term(t).data for t in (a, b))
+    first, data = (t.data if t.scale is None else rounded(t).data for t in (a, b))
     return (
         Term.of(a.mask, first + take_slots(data, slots)),
         Term.of(b.mask.without(shared), keep(data, ~shared)),

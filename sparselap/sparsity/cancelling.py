@@ -10,22 +10,20 @@ from itertools import combinations
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from sparselap.sparsity.directions import Directions
 from sparselap.sparsity.jacobian import Jacobian, together
 from sparselap.sparsity.terms import DenseTerm, Term
 
 
-def prepared(jacobians: Sequence[Jacobian], paired: bool) -> list[Term]:
+def prepared(jacobians: Sequence[Jacobian]) -> list[Term]:
     """The terms of all `jacobians`, in a form in which those of a pair difference cancel."""
     sides = [jacobian._terms for jacobian in jacobians]
     dense = [found for side in sides if (found := [term for term in side if not term.mask])]
     crossing = any(extents_cross(_reach(a), _reach(b)) for a, b in combinations(dense, 2))
-    if len(dense) > 1 and (paired or (crossing and max(map(len, dense)) > 1)):
+    if crossing and max(map(len, dense)) > 1:
         return [_as_one(side, together(jacobians).directions) for side in sides]
-    scaled = all(any(term.scale is not None for term in side) for side in sides)
-    return [rounded_term(term) if paired and scaled else term for side in sides for term in side]
+    return [term for side in sides for term in side]
 
 
 def _reach(terms: Iterable[Term]) -> tuple[int, ...]:
@@ -35,7 +33,7 @@ def _reach(terms: Iterable[Term]) -> tuple[int, ...]:
 def _as_one(terms: Iterable[Term], directions: Directions) -> Term:
     """In floats, (a + b) - (a + b) is zero, but a + b - a - b is not. So each side of a pair
     difference adds up its own terms before they meet the other's."""
-    first, *rest = (rounded_term(term).aligned(None, directions).data for term in terms)
+    first, *rest = (rounded(term).aligned(None, directions).data for term in terms)
     return DenseTerm(sum(rest, first))
 
 
@@ -55,11 +53,8 @@ def extents_cross(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return bool((difference < 0).any() and (difference > 0).any())
 
 
-def rounded(array: Array) -> Array:
-    """`array` behind a select. In a · b - a · b, a fused multiply-add would round only one of the
-    products, and leave their difference."""
-    return jnp.where(jnp.isfinite(array), array, np.nan)
-
-
-def rounded_term(term: Term) -> Term:
-    return Term.of(term.mask, rounded(term.product()))
+def rounded(term: Term) -> Term:
+    """With the scale multiplied in, behind a select. In a · b - a · b, a fused multiply-add would
+    round only one of the products, and leave their difference."""
+    product = term.product()
+    return Term.of(term.mask, jnp.where(jnp.isfinite(product), product, np.nan))

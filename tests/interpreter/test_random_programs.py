@@ -85,6 +85,8 @@ def optimised():
 @example(
     [("unary", 0, 0, 226), ("scatter", 0, 0, 4677)], ("pairs", 0, 0, 147), (4, 3), "auto", WHOLE
 )
+# And two copies of a Laplacian.
+@example([("binary", 2, 1, 9443)], ("pairs", 1, 2, 4009), (5,), "auto", WHOLE)
 # And those of one point minus all.
 @example([("scatter", 0, 3, 128)], ("pairs", 0, 3, 211), (5,), 1.0, WHOLE)
 # So must two equal sums of several terms.

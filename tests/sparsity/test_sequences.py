@@ -146,8 +146,8 @@ def partner(rng, j, a):
 
 
 def add(rng, j, a):
-    (other, b), (cancelling, paired) = partner(rng, j, a), (rng.random(2) < 0.3).tolist()
-    return sparsity.add(j, other, cancelling=cancelling, paired=paired), a + b
+    other, b = partner(rng, j, a)
+    return sparsity.add(j, other, cancelling=rng.random() < 0.3), a + b
 
 
 def concatenate(rng, j, a):

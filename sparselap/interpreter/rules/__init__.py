@@ -12,6 +12,7 @@ from sparselap.interpreter.rules import (
     generic,
     layout,
     loops,
+    pairs,
     patches,
     reductions,
     scatters,
@@ -32,5 +33,10 @@ BY_NAME = (
     | branches.RULES
     | loops.RULES
 )
-PATTERNS = (concatenated.through_slice, concatenated.through_dot, elementwise.chain)
+PATTERNS = (
+    concatenated.through_slice,
+    concatenated.through_dot,
+    elementwise.chain,
+    pairs.difference,
+)
 FALLBACK = derivatives.unknown

@@ -2,20 +2,16 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, times, total
 from sparselap.interpreter.liveness import masked
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale
-
-_READS = "broadcast_in_dim dynamic_slice gather neg reshape rev slice squeeze transpose".split()
 
 
 def like_output(site: Site, jet: Jet) -> Jacobian:
@@ -30,17 +26,7 @@ def cancelled(site: Site, jet: Jet) -> Jacobian:
     return add(like_output(site, jet), cancelling=True)
 
 
-def _is_paired(node: Node) -> bool:
-    """Whether it subtracts elements of one array from each other, as x[i] - x[j] does."""
-    sources, signs = set(), node.name == "sub"
-    for value in node.inputs:
-        while maker := value.made_by(*_READS):
-            value, signs = maker.inputs[0], signs != (maker.name == "neg")
-        sources.add(value)
-    return signs and len(sources) == 1 < len(node.inputs)
-
-
-def _combination(*coefficients: complex) -> Rule:
+def combination(*coefficients: complex) -> Callable[..., Jet]:
     """y = Σ cᵢ xᵢ."""
 
     def rule(site: Site, *operands: Jet) -> Jet:
@@ -49,9 +35,7 @@ def _combination(*coefficients: complex) -> Rule:
             jet = jet.astype(site.node.outputs[0].dtype) if jet.tracked else jet
             jacobians.append(like_output(site, jet) if c == 1 else scale(like_output(site, jet), c))
             laplacians.append(jet.laplacian if c == 1 else times(c, jet.laplacian))
-        if paired := _is_paired(site.node):
-            laplacians = jax.tree.map(sparsity.rounded, laplacians)
-        jacobian = add(*jacobians, cancelling=site.node.name == "sub", paired=paired)
+        jacobian = add(*jacobians, cancelling=site.node.name == "sub")
         return Jet(site.value, jacobian, total(*laplacians))
 
     return rule
@@ -116,11 +100,11 @@ def _unary(operation: Callable[[Jacobian], Jacobian]) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    "add": _combination(1, 1),
-    "add_any": _combination(1, 1),
-    "sub": _combination(1, -1),
-    "neg": _combination(-1),
-    "complex": _combination(1, 1j),
+    "add": combination(1, 1),
+    "add_any": combination(1, 1),
+    "sub": combination(1, -1),
+    "neg": combination(-1),
+    "complex": combination(1, 1j),
     "mul": _mul,
     "div": _div,
     "select_n": linear(_select),

@@ -133,10 +133,10 @@ def _taken(
 
 
 @add.case(Entries)
-def _add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) -> Jacobian:
+def _add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     listed = [jacobian for jacobian in present if entries_of(jacobian)]
-    total = partial(add, cancelling=cancelling, paired=paired)
+    total = partial(add, cancelling=cancelling)
     terms = total(*map(terms_of, present))
     if len(present) == 1:
         return _lists(listed)[0].beside(terms)

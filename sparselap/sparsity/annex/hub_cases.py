@@ -134,13 +134,13 @@ def _scatter(
 
 
 @add.case(Hubs)
-def _add(*jacobians: Jacobian, cancelling: bool = False, paired: bool = False) -> Jacobian:
+def _add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     if len(present) == 1 and not cancelling:
         return present[0]
     axis = next(filter(None, map(hubs_of, present))).axis
     rows, *halves = split(present, [axis] * len(present))
-    terms, wide = (add(*half, cancelling=cancelling, paired=paired) for half in halves)
+    terms, wide = (add(*half, cancelling=cancelling) for half in halves)
     return Hubs(axis, rows, wide).beside(terms)
 
 

@@ -1,0 +1,71 @@
+"""Differences between the elements of one array, such as x[i] - x[j].
+
+Where an element meets itself, the derivatives are zero. XLA may compute them once for each side and
+round the two copies differently, and a softened distance multiplies that error by up to 1e6. So the
+rule finds those places, and selects zero there.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+
+import numpy as np
+from jax import Array, lax
+from jax.export import is_symbolic_dim
+
+from sparselap import sparsity
+from sparselap.interpreter import compat
+from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.liveness import masked
+from sparselap.interpreter.rules.arithmetic import combination
+from sparselap.interpreter.walk import Match, Site
+
+_READS = "broadcast_in_dim dynamic_slice gather neg reshape rev slice squeeze transpose".split()
+_MOST_ELEMENTS = 2**24  # Up to here, float32 can number them.
+
+
+def difference(node: Node) -> Match | None:
+    if node.name not in ("add", "sub"):
+        return None
+    (source, left), (other, right) = map(_reads, node.inputs)
+    minuses = sum(step.name in ("neg", "sub") for step in (node, *left, *right))
+    size = math.prod(source.shape)
+    if source is not other or minuses % 2 == 0 or is_symbolic_dim(size) or size > _MOST_ELEMENTS:
+        return None
+    if node.inputs[0].shape == node.inputs[1].shape and all(
+        x.name == "slice" for x in left + right
+    ):
+        return None  # A finite difference, such as x[1:] - x[:-1].
+    indices = [value for step in (*left, *right) for value in step.inputs[1:]]
+    rule = partial(_difference, source=source, sides=(left, right))
+    return Match(rule, [*node.inputs, *indices])
+
+
+def _reads(value: Value) -> tuple[Value, list[Node]]:
+    """The array whose elements `value` holds, up to their sign, and the steps from it."""
+    steps: list[Node] = []
+    while step := value.made_by(*_READS):
+        value, steps = step.inputs[0], [step, *steps]
+    return value, steps
+
+
+def _difference(
+    site: Site, a: Jet, b: Jet, *indices: Jet, source: Value, sides: Sequence[list[Node]]
+) -> Jet:
+    y = combination(1, -1 if site.node.name == "sub" else 1)(site, a, b)
+    if source.node is None and y.laplacian is None and not sparsity.is_dense(y.jacobian):
+        return y  # The input's own derivatives are not computed, so they cancel exactly.
+    numbers = lax.iota(np.float32, math.prod(source.shape)).reshape(source.shape)
+    numbers, rest = compat.vary_like(numbers, source.aval), iter(indices)
+
+    def read(array: Array, step: Node) -> Array:
+        fill = {"fill_value": np.nan} if step.name == "gather" else {}
+        operands = [array, *(next(rest).value for _ in step.inputs[1:])]
+        eqn = step.eqn.replace(params=step.eqn.params | fill)
+        return array if step.name == "neg" else compat.bind(eqn, operands)[0]
+
+    first, second = (reduce(read, steps, numbers) for steps in sides)
+    differ = first != second
+    laplacian = None if y.laplacian is None else masked(y.laplacian, differ)
+    return Jet(y.value, sparsity.select(y.jacobian, differ), laplacian)
