@@ -105,9 +105,9 @@ def measure(
     winners = list(filter(None, map(result.best, methods)))
     if not plan.gpu:  # There all tracing was cold, and the floor's product would not fill it.
         result.floor_seconds = floor_seconds(workload)
-        for winner in winners:
-            report(f"tracing {winner.setting.method} from cold caches")
-            winner.tracing_seconds = time_tracing(winner.setting, workload)
+        for timed in {*winners, *filter(None, (result.best(m, "vmap") for m in methods))}:
+            report(f"tracing {timed.setting.method} from cold caches")
+            timed.tracing_seconds = time_tracing(timed.setting, workload)
     report("comparing in float64")
     # No kernel takes float64.
     settings = [winner.setting._replace(variant=None, chunk=None) for winner in winners]

@@ -27,20 +27,20 @@ def run_times(results: Sequence[Result], peers: Sequence[str], gpu: bool) -> Tab
     return table
 
 
-# A cost's batching (None: the best), its value, and the goal for its mean ratio to folx's.
-_COSTS: dict[str, tuple[str | None, Callable[[Measurement], float], float | None]] = {
-    "tracing s": (None, lambda m: m.tracing_seconds, 3),
-    "compile s": (None, lambda m: m.compile_seconds, None),
-    "MB": ("vmap", lambda m: m.temporary_bytes / 1e6, 2),
+# A cost's value, and the goal for its mean ratio to folx's.
+_COSTS: dict[str, tuple[Callable[[Measurement], float], float | None]] = {
+    "tracing s": (lambda m: m.tracing_seconds, 3),
+    "compile s": (lambda m: m.compile_seconds, None),
+    "MB": (lambda m: m.temporary_bytes / 1e6, 2),
 }
 
 
 def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
-    """Cold tracing and compile time at the best setting, and temporary memory under `vmap`."""
+    """Cold tracing time, compile time and temporary memory, all under `vmap`."""
     methods = ("sparselap", peers[0])
     table = _table(*(f"{method} {name}" for name in _COSTS for method in methods))
     for result in results:
-        found = ((result.best(m, how), cost) for how, cost, _ in _COSTS.values() for m in methods)
+        found = ((result.best(m, "vmap"), cost) for cost, _ in _COSTS.values() for m in methods)
         table.add_row(_title(result), *(short(cost(m)) if m else "-" for m, cost in found))
     return table
 
@@ -48,9 +48,10 @@ def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
 def means(results: Sequence[Result]) -> list[str]:
     """How many times less than folx, in the geometric mean over the workloads that both run."""
     lines = []
-    for name, (batching, cost, goal) in (
-        {"run time": (None, lambda m: m.best, 2)} | _COSTS
-    ).items():
+    time = (lambda m: m.best, 2)
+    under_vmap = {f"{name} under vmap": x for name, x in ({"run time": time} | _COSTS).items()}
+    for name, (cost, goal) in ({"run time at the best batching": time} | under_vmap).items():
+        batching = "vmap" if name in under_vmap else None
         pairs = ((r.best("sparselap", batching), r.best("folx", batching)) for r in results)
         ratios = [cost(theirs) / cost(ours) for ours, theirs in pairs if ours and theirs]
         if len(ratios) > 1:

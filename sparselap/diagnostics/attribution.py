@@ -25,7 +25,7 @@ _ENTRANCES = (str(_PACKAGE / "frontend" / "call.py"), str(_PACKAGE / "interprete
 _MOVES = frozenset(
     """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
     gather indices iota name optimization_barrier pad reshape rev slice split squeeze stack
-    stop_gradient tile transpose unstack apart copied in_order stored""".split()
+    stop_gradient tile transpose unstack apart copied in_order stored stored_cotangent""".split()
 )
 # Rough multiples of rows · columns · min(rows, columns).
 _FACTORISATIONS = {"cholesky": 1 / 3, "lu": 2 / 3, "qr": 4 / 3, "eigh": 9, "svd": 20, "eig": 25}

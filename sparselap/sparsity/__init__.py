@@ -14,7 +14,7 @@ from sparselap.sparsity.contraction import contract, for_product, sum_over, sums
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
 from sparselap.sparsity.einsum import Contraction, unrolled_sum
 from sparselap.sparsity.forms import densify, under
-from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stored
+from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stored, stored_cotangent
 from sparselap.sparsity.indexing import scatter, take
 from sparselap.sparsity.inner import inner
 from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
@@ -87,6 +87,7 @@ __all__ = [
     "storage",
     "stored",
     "stored_bytes",
+    "stored_cotangent",
     "sum_edges",
     "sum_into",
     "sum_over",

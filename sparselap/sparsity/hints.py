@@ -1,6 +1,7 @@
 """Identity primitives, which tell the compiler or the type checker something about an array."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ def _on(platform: str, name: str, lowering: Any) -> Callable[[Array], Array]:
     return primitive.bind
 
 
-def _as(fn: Callable[[Array], Array]) -> Any:
+def _as(fn: Callable[..., Array]) -> Any:
     return mlir.lower_fun(fn, multiple_results=False)
 
 
@@ -64,6 +65,16 @@ in_order = _on("cuda", "in_order", _row_major)
 _indices = identity("indices", lambda aval: aval, dict)
 # Marks the static indices of a gather.
 indices = _indices.bind
+
+
+_cotangent = identity(
+    "stored_cotangent", lambda aval, backward: aval, lambda backward: {"backward": True}
+)
+mlir.register_lowering(
+    _cotangent, _as(lambda x, backward: lax.optimization_barrier(x) if backward else x), "cpu"
+)
+# As `stored`, for the array's cotangent alone.
+stored_cotangent = partial(_cotangent.bind, backward=False)
 
 
 def hide_indices() -> None:

@@ -130,13 +130,24 @@ def _measuring(
     """One that lists the bytes of each dense Jacobian in `sizes`, until it has seen `enough`."""
 
     def measured(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
-        results = apply(site, operands)
+        results = interpreter.observe(apply, site, operands)
         sizes.extend(sparsity.dense_bytes(y.jacobian) for y in results if is_jet(y))
         if enough(site.node):
             raise _Stop(site.node)
         return results
 
     return replace(interpreter, observe=measured)
+
+
+def _for_training(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
+    """The weights' gradient needs a transposed copy of a dense Jacobian's cotangent. XLA would
+    fuse the cotangent's arithmetic into that copy, which then takes several times as long."""
+    return [
+        replace(y, jacobian=jax.tree.map(sparsity.stored_cotangent, y.jacobian))
+        if site.node.name == "dot_general" and is_jet(y) and sparsity.is_dense(y.jacobian)
+        else y
+        for y in apply(site, operands)
+    ]
 
 
 def _as_suits_the_platform(
@@ -178,7 +189,7 @@ def _as_suits_the_platform(
     def on_a_cpu() -> list[Result]:
         each: list[int] = []
         results = in_windows(
-            _measuring(replace(interpreter, kernels=False), each),
+            _measuring(replace(interpreter, kernels=False, observe=_for_training), each),
             program.walk,
             size,
             keep_dots=lambda: walkers * sum(each) * directions.count <= _KEPT * size,

@@ -128,6 +128,7 @@ RULES: dict[str, Rule] = {
         "reduce_precision",
         "sharding_constraint",
         "stored",
+        "stored_cotangent",
         "copied",
         "fenced",
         "apart",

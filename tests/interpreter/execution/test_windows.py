@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -335,6 +337,7 @@ def test_by_default_sparse_programs_get_no_loop():
     assert not {"scan", "cond"} & {eqn.primitive.name for eqn in equations(jaxpr)}
 
 
+@on_a_cpu
 def test_training_a_small_model_repeats_no_product():
     fn, params, walkers = models.pinn(50, 256)
 
@@ -342,7 +345,8 @@ def test_training_a_small_model_repeats_no_product():
         each = jax.vmap(sparselap.laplacian(fn, argnums=1, **options), (None, 0))
         gradient = jax.grad(lambda p: each(p, walkers.astype(np.float32)).sum())
         program = jax.jit(gradient).lower(jax.tree.map(np.float32, params)).as_text()
-        return program.count("dot_general"), "stablehlo.while" in program
+        return Counter(re.findall(r"stablehlo\.(\w+)", program))
 
-    (default, loops), (repeating, _) = dots(), dots(chunk_size=12)
-    assert loops and default < repeating
+    default, repeating = dots(), dots(chunk_size=12)
+    assert default["while"] and default["dot_general"] < repeating["dot_general"]
+    assert default["optimization_barrier"] >= 3  # One for each wide layer's cotangent.
