@@ -44,9 +44,10 @@ def test_the_tuning_page_shows_what_explain_says():
         assert f"{row.reason}: {row.detail.partition(' in ')[0]}" in page and row.remedy in page
 
 
-def test_the_rule_in_the_design_is_right(monkeypatch):
-    monkeypatch.setitem(RULES.by_name, "square", run_examples("docs/design.md")["square"])
-    assert_exact_mask(lambda x: jnp.square(jnp.sin(x).sum(1)), normal(4, 3))
+def test_the_rules_in_the_design_are_right(monkeypatch):
+    for name in ("square", "cumsum"):
+        monkeypatch.setitem(RULES.by_name, name, run_examples("docs/design.md")[name])
+    assert_exact_mask(lambda x: jnp.cumsum(jnp.square(jnp.sin(x[1:]).sum(1))), normal(4, 3))
 
 
 @pytest.mark.parametrize("name", sorted(set(sparselap.__all__) - {"Triple"}))

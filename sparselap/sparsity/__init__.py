@@ -38,6 +38,7 @@ from sparselap.sparsity.pointwise import (
     select,
 )
 from sparselap.sparsity.rearrange import broadcast, cut, flip, reshape, transpose
+from sparselap.sparsity.slots import batched_like
 
 __all__ = [
     "Bundle",
@@ -52,6 +53,7 @@ __all__ = [
     "Window",
     "add",
     "apart",
+    "batched_like",
     "broadcast",
     "bundle",
     "changes_along_rows",

@@ -114,7 +114,7 @@ class Directions:
         return replace(self, aliases=united(x.aliases for x in (self, *others)))
 
     def resolved(self, index: Array | np.ndarray) -> Any:
-        """`index` without aliases. It is a JAX array if it had some, and a JAX array has none."""
+        """`index`, with its aliases looked up. Only a NumPy index can hold any."""
         aliased = isinstance(index, np.ndarray) and (index < 0).any()
         return looked_up(np.asarray(index), self.aliases) if aliased else index
 

@@ -94,8 +94,11 @@ def sum_of_products(left: Jacobian, right: Jacobian, spec: Contraction) -> Array
 def _is_better_dense(
     left: Jacobian, right: Jacobian, spec: Contraction, directions: Directions
 ) -> bool:
-    """Whether to match no aliases. Dense terms are cheaper if their `data` has an entry for each
-    row. In a determinant it has one for each pair of rows already, and they would gain nothing."""
+    """Whether terms with aliases should turn dense before they meet.
+
+    In q[i] · k[j], dense terms spare the work for each pair of rows. In a determinant, `data` has
+    an entry for each pair already, so they would gain nothing.
+    """
     sides = (left, spec.left), (right, spec.right)
     terms = [(t.mask, t.data, labels) for side, labels in sides for t in side._terms if t.mask]
     masks = [(mask.width, {labels[a] for a in mask.axes}) for mask, _, labels in terms]

@@ -21,8 +21,8 @@ Shape = tuple[int, ...]
 class Annex(ABC):
     """Derivatives of some rows that terms would hold badly: `annex/` has the two kinds."""
 
-    axis: int  # The rows are the positions along it.
-    data: "Jacobian"  # With `len(self)` positions of its own in their place.
+    axis: int  # The array's rows are its positions along this axis.
+    data: "Jacobian"  # It has `len(self)` positions along `axis`, each of which belongs to a row.
     precedence: ClassVar[int]  # Of two kinds that meet in an operation, the higher takes it.
 
     @abstractmethod
@@ -34,7 +34,7 @@ class Annex(ABC):
 
     @abstractmethod
     def beside(self, terms: "Jacobian") -> "Jacobian":
-        """The sum of this annex and `terms`, which keep its kind's invariant."""
+        """The sum of this annex and a Jacobian of `terms`, which must not overlap it."""
 
     def holding(self, data: "Jacobian", axis: int | None = None) -> Self:
         own: Any = self

@@ -63,6 +63,12 @@ def _computed(where: np.ndarray) -> Array | np.ndarray:
     return where
 
 
+def batched_like(array: Any, indices: Array) -> Any:
+    """Over an Explicit axis, `vmap` cannot batch a gather's indices alone. XLA drops the select."""
+    explicit = jax.typeof(indices).sharding.mesh.explicit_axes
+    return jnp.where(indices.any(), array, array) if explicit else array
+
+
 def gather(
     array: Array | np.ndarray,
     coordinates: Mapping[int, Any],
@@ -83,11 +89,8 @@ def gather(
     xp: Any = np if static else jnp
     parts = xp.broadcast_arrays(*(coordinates[axis].astype(np.int32) for axis in axes))
     starts = xp.concatenate([part[..., None] for part in parts], -1).squeeze(offsets)
-    if not static and jax.typeof(starts).sharding.mesh.explicit_axes:
-        # Over an Explicit axis, `vmap` cannot batch the indices alone. XLA drops this select.
-        array = jnp.where(starts.any(), array, array)
     return lax.gather(
-        array,
+        array if static else batched_like(array, starts),
         narrow(starts) if static else starts,
         lax.GatherDimensionNumbers(offsets, axes, axes),
         [1 if axis in coordinates else size for axis, size in enumerate(array.shape)],

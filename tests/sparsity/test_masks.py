@@ -15,13 +15,13 @@ def test_union_sorts_and_puts_unused_slots_last():
     assert union([np.array([[3, 1]]), np.array([[0, 1]])], 9).tolist() == [[0, 1], [3, 9]]
 
 
-def test_outline_sees_through_unused_slots():
+def test_filled_index_sees_through_unused_slots():
     columns_without_diagonal = np.where(np.eye(3, dtype=bool), 3, np.arange(3))[None]
     mask = Mask(columns_without_diagonal, 3)
     assert mask.filled.tolist() == [[[0, 1, 2]]] and mask.axes == {1}
 
 
-def test_outline_never_names_a_direction_twice():
+def test_filled_index_never_names_a_direction_twice():
     assert Mask(np.array([[0, 5], [5, 0]]), 5).filled.shape == (2, 2)
 
 

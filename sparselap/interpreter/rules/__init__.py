@@ -18,21 +18,23 @@ from sparselap.interpreter.rules import (
     scatters,
 )
 
-BY_NAME = (
-    generic.RULES
-    | derivatives.RULES
-    | layout.RULES
-    | gathers.RULES
-    | scatters.RULES
-    | dynamic.RULES
-    | arithmetic.RULES
-    | elementwise.RULES
-    | dot.RULES
-    | patches.RULES
-    | reductions.RULES
-    | branches.RULES
-    | loops.RULES
+_FAMILIES = (
+    arithmetic,
+    branches,
+    derivatives,
+    dot,
+    dynamic,
+    elementwise,
+    gathers,
+    generic,
+    layout,
+    loops,
+    patches,
+    reductions,
+    scatters,
 )
+BY_NAME = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
+assert len(BY_NAME) == sum(len(family.RULES) for family in _FAMILIES), "A name has two rules."
 PATTERNS = (
     concatenated.through_slice,
     concatenated.through_dot,

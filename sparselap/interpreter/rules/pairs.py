@@ -61,7 +61,8 @@ def _difference(
 
     def read(array: Array, step: Node) -> Array:
         fill = {"fill_value": np.nan} if step.name == "gather" else {}
-        operands = [array, *(next(rest).value for _ in step.inputs[1:])]
+        starts = [next(rest).value for _ in step.inputs[1:]]
+        operands = [reduce(sparsity.batched_like, starts, array), *starts]
         eqn = step.eqn.replace(params=step.eqn.params | fill)
         return array if step.name == "neg" else compat.bind(eqn, operands)[0]
 

@@ -21,8 +21,8 @@ from sparselap.sparsity.annex.listing import (
     row_cover,
     separated,
     sum_of_lists,
-    terms_of,
     unlisted,
+    without_entries,
 )
 from sparselap.sparsity.blocks import to_partners
 from sparselap.sparsity.concatenation import concatenate
@@ -107,7 +107,7 @@ def _take(
     """Entries survive unless a row may be read twice: how many it has is not known."""
     if 0 in shape or not (own := _taken(jacobian, shape, coordinates, kept)):
         return take(unlisted(jacobian), shape, coordinates, kept, where, names)
-    taken = own.beside(take(terms_of(jacobian), shape, coordinates, kept, None, names))
+    taken = own.beside(take(without_entries(jacobian), shape, coordinates, kept, None, names))
     return taken if where is None else select(taken, where)
 
 
@@ -137,7 +137,7 @@ def _add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
     present = [jacobian for jacobian in jacobians if not jacobian.is_zero]
     listed = [jacobian for jacobian in present if entries_of(jacobian)]
     total = partial(add, cancelling=cancelling)
-    terms = total(*map(terms_of, present))
+    terms = total(*map(without_entries, present))
     if len(present) == 1:
         return _lists(listed)[0].beside(terms)
     return _joined(terms, listed, _lists(listed)) or total(*map(unlisted, present))
@@ -167,7 +167,7 @@ def _joined(
 @concatenate.case(Entries)
 def _concatenate(pieces: Sequence[Jacobian], axis: int) -> Jacobian:
     lists = _lists(pieces)
-    terms = concatenate(list(map(terms_of, pieces)), axis)
+    terms = concatenate(list(map(without_entries, pieces)), axis)
     ends, placed = np.cumsum([piece.shape[axis] for piece in pieces]).tolist(), []
     for piece, end in zip(pieces, ends, strict=True):
         if (entries := entries_of(piece)) and entries.axis == axis:

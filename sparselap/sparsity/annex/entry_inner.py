@@ -12,7 +12,13 @@ from jax import Array
 
 from sparselap.sparsity.annex.entries import Entries, entries_of
 from sparselap.sparsity.annex.hubs import hubs_of
-from sparselap.sparsity.annex.listing import array_of, as_data, is_clear_of, row_cover, terms_of
+from sparselap.sparsity.annex.listing import (
+    array_of,
+    as_data,
+    is_clear_of,
+    row_cover,
+    without_entries,
+)
 from sparselap.sparsity.einsum import Contraction
 from sparselap.sparsity.forms import as_terms
 from sparselap.sparsity.inner import sum_of_products
@@ -24,8 +30,8 @@ from sparselap.sparsity.terms import Term
 
 
 def listed_inner(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:
-    first = terms_of(left)
-    second = first if left is right else terms_of(right)
+    first = without_entries(left)
+    second = first if left is right else without_entries(right)
     parts = [sum_of_products(first, second, spec)]
     parts += [*_of_entries(left, right, spec), *_of_entries(right, first, spec.swapped())]
     present = [part for part in parts if part is not None]

@@ -1,5 +1,5 @@
 """Each operation on a Jacobian with hubs. It applies to the terms and to the hubs' own Jacobian,
-or, where the two cannot be kept apart, to `as_terms` of both."""
+or, where the two cannot be kept apart, it joins them first."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence

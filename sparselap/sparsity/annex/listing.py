@@ -25,8 +25,7 @@ from sparselap.sparsity.slots import keep, laid_along, place, scatter_add
 from sparselap.sparsity.terms import Term
 
 
-def terms_of(jacobian: Jacobian) -> Jacobian:
-    """Its terms, and its hubs if it has those."""
+def without_entries(jacobian: Jacobian) -> Jacobian:
     return jacobian._without_annex if entries_of(jacobian) else jacobian
 
 
@@ -45,7 +44,7 @@ def unlisted(jacobian: Jacobian) -> Jacobian:
     directions, size = jacobian.directions, jacobian.shape[entries.axis]
     slots = directions.dense_slots(entries.directions)
     dense = entries.landed(array_of(entries), entries.axis, slots, directions.slots, size)
-    return add(terms_of(jacobian), from_dense(directions, dense))
+    return add(without_entries(jacobian), from_dense(directions, dense))
 
 
 def row_cover(jacobian: Jacobian, axis: int) -> Mask | None:

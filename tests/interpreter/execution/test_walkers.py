@@ -155,3 +155,15 @@ def test_derivatives_that_cannot_follow_an_explicit_axis_are_refused(f):
     refusal = pytest.raises(NotImplementedError, match=r"test_walkers.py:\d+.*make the axis Auto")
     with set_mesh(rows.mesh), refusal:
         jax.jit(laplacian(f))(jax.device_put(normal(8, 3), rows))
+
+
+@pytest.mark.parametrize("how", ["set explicit", "shard_map"])
+def test_a_difference_by_run_time_indices(how):
+    explicit_vmap_is_incomplete(how)
+
+    def f(w, r):
+        h = jnp.sin(r @ w)
+        return ((h[jnp.argsort(r[:, 0])] - h) ** 2).sum()
+
+    batched = jax.vmap(laplacian(f, argnums=1), (None, 0))
+    assert_close(run_sharded(batched, W, WALKERS, how), jax.jit(batched)(W, WALKERS))
