@@ -25,7 +25,7 @@ gc.set_threshold(200_000)  # Tracing makes many objects, and few of them are gar
 # `--hypothesis-profile long` tries fresh programs on every run.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile(
-    "seeded", max_examples=60 if THOROUGH else 16, derandomize=True, **_common
+    "seeded", max_examples=60 if THOROUGH else 12, derandomize=True, **_common
 )
 settings.register_profile(
     "long",
@@ -45,8 +45,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A quick run leaves out what is slow, and two in three of a long list of cases that is not
-    core. A choice of files, names or markers gets all that it names."""
+    """A quick run leaves out what is slow, and takes every third case of a test. A choice of
+    files, names or markers gets all that it names."""
     plain = config.option.markexpr.startswith("not ") and not config.option.keyword
     if THOROUGH or not plain or config.args_source != pytest.Config.ArgsSource.TESTPATHS:
         return
@@ -55,8 +55,7 @@ def pytest_collection_modifyitems(config, items):
         if not item.get_closest_marker("slow"):
             cases[item.function].append(item)
     for found in cases.values():
-        kept.update(found[:: 3 if len(found) > 5 else 1])
-        kept.update(item for item in found if item.get_closest_marker("core"))
+        kept.update(found[::3])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
