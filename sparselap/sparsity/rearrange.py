@@ -82,6 +82,17 @@ def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:
         i, j = stop_i, stop_j
 
 
+def surviving_axis(old: Shape, new: Shape, axis: int) -> int | None:
+    """Where `axis` lies after a reshape, or None if it is split or merged.
+
+    >>> surviving_axis((6, 5), (1, 6, 5), axis=0), surviving_axis((6, 5), (2, 3, 5), axis=0)
+    (1, None)
+    """
+    group = next((after for before, after in reshape_groups(old, new) if axis in before), ())
+    long = [to for to in group if new[to] > 1]
+    return long[0] if [new[to] for to in long] == [old[axis]] else None
+
+
 @Operation
 def cut(jacobian: Jacobian, ranges: Mapping[int, range]) -> Jacobian:
     """Slice the axes in `ranges`. Steps are positive.

@@ -5,7 +5,7 @@ deferred, a branch for another platform costs nothing until a program is lowered
 or is differentiated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,10 @@ from jax.interpreters import ad, batching, mlir
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, Result
-from sparselap.interpreter.pushforwards import jvp_of, replaced
+from sparselap.interpreter.pushforwards import Function, jvp_of, replaced
 from sparselap.interpreter.walk import Rule, Site
 
 NAME = "sparselap_deferred"
-Function = Callable[..., list[Array]]
 
 
 def call(fn: Function, operands: Sequence[Array], types: Sequence[Any]) -> list[Array]:

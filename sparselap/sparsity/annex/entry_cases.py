@@ -47,8 +47,8 @@ from sparselap.sparsity.rearrange import (
     flip,
     inverse,
     reshape,
-    reshape_groups,
     resized,
+    surviving_axis,
 )
 from sparselap.sparsity.slots import laid_along
 
@@ -61,11 +61,8 @@ def _opened(jacobian: Jacobian) -> tuple[Jacobian, Entries]:
 @reshape.case(Entries)
 def _reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
     terms, entries = _opened(jacobian)
-    size, groups = jacobian.shape[entries.axis], reshape_groups(jacobian.shape, shape)
-    new = next((new for old, new in groups if entries.axis in old), range(0))
-    if sorted(n for n in shape[new.start : new.stop] if n > 1) != [size]:
+    if (to := surviving_axis(jacobian.shape, shape, entries.axis)) is None:
         return reshape(unlisted(jacobian), shape)
-    to = new[shape[new.start : new.stop].index(size)]
     data = reshape(entries.data, resized(shape, to, len(entries)))
     return entries.holding(data, to).beside(reshape(terms, shape))
 

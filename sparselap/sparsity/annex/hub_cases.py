@@ -30,7 +30,15 @@ from sparselap.sparsity.measures import (
     width,
 )
 from sparselap.sparsity.pointwise import select
-from sparselap.sparsity.rearrange import cut, flip, inverse, reshape, reshape_groups, resized
+from sparselap.sparsity.rearrange import (
+    cut,
+    flip,
+    inverse,
+    reshape,
+    reshape_groups,
+    resized,
+    surviving_axis,
+)
 
 
 def _opened(jacobian: Jacobian) -> tuple[Jacobian, Hubs]:
@@ -49,11 +57,11 @@ def _as_terms(jacobian: Jacobian) -> Jacobian:
 def _reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
     terms, hubs = _opened(jacobian)
     terms, axis, before = reshape(terms, shape), hubs.axis, jacobian.shape
-    old, new = next(pair for pair in reshape_groups(before, shape) if axis in pair[0])
-    if (size := before[axis]) == math.prod(sizes := [shape[to] for to in new]) == max(sizes):
-        to = new[sizes.index(size)]
+    if (to := surviving_axis(before, shape, axis)) is not None:
         return hubs.holding(reshape(hubs.data, resized(shape, to, len(hubs))), to).beside(terms)
     # Their axis is split or merged, which is a gather. After that, it stays as it is.
+    old, new = next(pair for pair in reshape_groups(before, shape) if axis in pair[0])
+    sizes = [shape[to] for to in new]
     between = (*before[: old.start], *sizes, *before[old.stop :])
     flat = np.arange(math.prod(sizes)).reshape(
         (1,) * old.start + tuple(sizes) + (1,) * (len(before) - old.stop)
