@@ -156,6 +156,30 @@ def ferminet(n: int, batch: int, width: int = 256, layers: int = 4, dets: int = 
     return Workload(fn, params, init.normal(batch, 3 * n, scale=2.0))
 
 
+def solid(n: int, batch: int, width: int = 256, layers: int = 2, dets: int = 16) -> Workload:
+    """A periodic Psiformer. A real network lies under complex orbitals that carry plane waves, and
+    log ψ is complex."""
+    init = Init()
+    params = {
+        "embed": init.matrix(6, width),
+        "k": init.normal(3, dets * n),
+        "orbitals": [init.matrix(width, dets * n) for _ in ("real", "imaginary")],
+        "layers": [{name: init.dense(width, width) for name in "qkvom"} for _ in range(layers)],
+    }
+
+    def fn(p: dict, r: jax.Array) -> jax.Array:
+        h = jnp.concatenate([jnp.sin(r), jnp.cos(r)], -1) @ p["embed"]
+        for w in p["layers"]:
+            h = h + dense(w["o"], attend(*(dense(w[name], h) for name in "qkv")))
+            h = h + jnp.tanh(dense(w["m"], h))
+        real, imaginary = (h @ w for w in p["orbitals"])
+        orbitals = (real + 1j * imaginary) * jnp.exp(1j * r @ p["k"])
+        phase, logdet = jnp.linalg.slogdet(orbitals.reshape(n, dets, n).swapaxes(0, 1))
+        return jnp.log((phase * jnp.exp(logdet - logdet.max())).sum()) + logdet.max()
+
+    return Workload(fn, params, init.normal(batch, n, 3, scale=2.0))
+
+
 def slater_jastrow(n: int, batch: int, width: int = 64, dets: int = 4) -> Workload:
     """Each row of each determinant depends on one electron: O(n^3) is possible."""
     init, atoms = Init(), 8

@@ -24,6 +24,7 @@ CASES: dict[str, Case] = {
     "lapnet-14": _wave_function(models.lapnet, 14, 16),
     "lapnet-42": _wave_function(models.lapnet, 42, 8, goal=1.8),
     "ferminet-42": _wave_function(models.ferminet, 42, 8, goal=1.8),
+    "solid-32": _wave_function(models.solid, 32, 8),
     "tied-attention-84": Case(
         partial(models.tied_attention, 84, 2),
         partial(models.tied_attention, 5, 2, width=8, dets=2),
