@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, TypeGuard
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from sparselap import sparsity
+from sparselap.interpreter.live_masks import NOWHERE, Live, traced
 from sparselap.sparsity import Jacobian
 
 # Why a rule's Jacobians may be wider than the true ones: an index or an order that is known only at
@@ -18,11 +18,15 @@ from sparselap.sparsity import Jacobian
 Loss = Literal["index", "order", "primitive", "custom"]
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["value", "jacobian", "laplacian", "live"],
-    meta_fields=["tracked", "vanishes", "loss"],
-)
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _Fixed:
+    """Hides a NumPy mask from JAX's transforms, which would trace it."""
+
+    live: np.ndarray
+
+
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False)
 class Jet:
     """A value, its sparse Jacobian, and its Laplacian (None: zero).
@@ -36,15 +40,25 @@ class Jet:
     laplacian: Array | None = None
     tracked: bool = True
     vanishes: bool = False  # The value is zero, as a tangent's is in a derivative rule.
-    live: Array | None = None  # False where a mask has made it constant.
+    live: Live = None  # False where a mask has made it constant.
     loss: Loss | None = None  # In a rule's result, for `explain`.
 
     def full_laplacian(self) -> Array:
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
 
     def full_live(self) -> Array:
-        everywhere = jnp.full_like(self.value, self.tracked, bool)
-        return everywhere if self.live is None else everywhere & self.live
+        return jnp.ones_like(self.value, bool) & traced(self.live if self.tracked else NOWHERE)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        live = _Fixed(self.live) if isinstance(self.live, np.ndarray) else self.live
+        arrays = self.value, self.jacobian, self.laplacian, live
+        return arrays, (self.tracked, self.vanishes, self.loss)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Any) -> "Jet":
+        (tracked, vanishes, loss), (value, jacobian, laplacian, live) = static, arrays
+        live = live.live if isinstance(live, _Fixed) else live
+        return cls(value, jacobian, laplacian, tracked, vanishes, live, loss)
 
     def astype(self, dtype: np.dtype) -> "Jet":
         if dtype == self.jacobian.dtype:

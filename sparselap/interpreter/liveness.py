@@ -3,17 +3,17 @@
 sqrt(where(keep, x, 0)) has an infinite slope at the elements that are not kept, and their Jacobian
 is zero. The product is NaN, although those elements do not move. Taking 0 · inf for 0 would hide
 true singularities too, so the walk follows the selections instead. An array's *live* mask is false
-where it is locally constant, and is None if that is known of no element.
+where it is locally constant. `live_masks.py` has the forms that it takes.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import (
     CONTROL_FLOW,
@@ -25,10 +25,18 @@ from sparselap.interpreter.graph import (
     is_inexact,
     replay,
 )
+from sparselap.interpreter.live_masks import (
+    NOWHERE,
+    Live,
+    both,
+    either,
+    is_known,
+    known_mask,
+    masked,
+    traced,
+)
 from sparselap.interpreter.pushforwards import derivative_graph, forward, transposed
-from sparselap.interpreter.static import cheap_value
-
-Live = Array | None
+from sparselap.interpreter.static import cheap_value, evaluate, has_plain_types, static_value
 
 # Real or holomorphic, so that one number describes each first derivative.
 SMOOTH = frozenset(
@@ -80,10 +88,6 @@ def _is_followed(node: Node) -> bool:
     return node.name in _FOLLOWED and any(value.tracked for value in node.outputs)
 
 
-def masked(array: Array, live: Live) -> Array:
-    return array if live is None else jnp.where(live, array, np.zeros((), array.dtype))
-
-
 def multiplies_by_a_mask(node: Node) -> bool:
     return node.name == "mul" and any(not v.tracked and _is_mask(v) for v in node.inputs)
 
@@ -104,24 +108,20 @@ def of_outputs(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> 
     if node.name in _SELECTIONS:
         return [_of_selection(node, args, known)]
     if node.name in _ELEMENTWISE:
-        live = _any(lives)
+        live = either(lives)
         for value, factor in zip(node.inputs, args, strict=True):
             if node.name == "mul" and value not in known and _is_mask(value):
-                live = _both(live, jnp.not_equal(factor, 0))
+                live = both(live, _where(value, factor, lambda x: x != 0))
         return [live]
     if node.name in _MOVES and _may_be_constant(node, known):
-        marks = [
-            _marks(x, value, known) if is_inexact(value.aval) else x
-            for x, value in zip(args, node.inputs, strict=True)
-        ]
-        return [y != 0 for y in node.bind(*marks)]
-    if node.name == "dot_general" and all(live is not None for live in lives):
-        return [
-            _any([_of_factor(node, side, known) for side in (0, 1) if node.inputs[side] in known])
-        ]
+        return _moved(node, args, known)
+    if node.name == "dot_general":
+        sides = [side for side in (0, 1) if node.inputs[side] in known]
+        if all(live is not None for live in lives):
+            return [either([_of_factor(node, side, known[node.inputs[side]]) for side in sides])]
     if node.name == "sort" and len(args) == 1 and lives[0] is not None:
-        both = jnp.asarray(args[0]), jnp.broadcast_to(lives[0], node.inputs[0].shape)
-        return [lax.sort(both, node.params["dimension"], num_keys=1)[1]]
+        pair = jnp.asarray(args[0]), jnp.broadcast_to(traced(lives[0]), node.inputs[0].shape)
+        return [lax.sort(pair, node.params["dimension"], num_keys=1)[1]]
     if node.name in _RULES:
         return _through_rule(node, args, known)
     return [None] * len(node.outputs)
@@ -137,40 +137,88 @@ def _may_be_constant(node: Node, known: Mapping[Value, Live]) -> bool:
     )
 
 
-def _marks(array: Any, value: Value, known: Mapping[Value, Live]) -> Array:
-    """1 where it is live, and 0 elsewhere."""
-    if value not in known:
-        return jnp.zeros_like(array, value.dtype)
-    return masked(jnp.ones_like(array, value.dtype), known[value])
+def _where(value: Value, array: Any, test: Callable[[Any], Any]) -> Live:
+    """The mask `test(array)`, for the array of a `value` that has no derivatives."""
+    if has_plain_types([value]) and (fixed := static_value(value)) is not None:
+        return known_mask(test(sparsity.shrink(fixed, 0)))
+    live = test(jnp.asarray(array))
+    # What the caller computed outside the function may still be a constant for XLA.
+    return live if _follows_the_input(value) else lax.optimization_barrier(live)
+
+
+def _follows_the_input(value: Value) -> bool:
+    nodes = set(ancestors([value], through=lambda node: not any(v.tracked for v in node.inputs)))
+    read = [value, *(v for node in nodes for v in node.inputs)]
+    return any(v.node and v.node not in nodes for v in read)
+
+
+def _moved(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> list[Live]:
+    """The node itself moves or adds up ones for the live elements, and zeros for the others."""
+    lives = {v: known.get(v, NOWHERE) for v in node.inputs if is_inexact(v.aval)}
+    if node.name in ("reduce_max", "reduce_sum"):
+        return [_any(lives[node.inputs[0]], node.inputs[0], node.params["axes"])]
+    if all(map(is_known, lives.values())) and has_plain_types([*node.inputs, *node.outputs]):
+        fixed = [
+            np.broadcast_to(True if (live := lives[v]) is None else live, v.shape)
+            if v in lives
+            else static_value(v)
+            for v in node.inputs
+        ]
+        if all(x is not None for x in fixed):
+            return [known_mask(np.asarray(y)) for y in evaluate(node, fixed)]
+    marks = [
+        masked(jnp.ones_like(x, v.dtype), traced(lives[v])) if v in lives else x
+        for x, v in zip(args, node.inputs, strict=True)
+    ]
+    return [y != 0 for y in node.bind(*marks)]
+
+
+def _any(live: Live, value: Value, axes: Sequence[int]) -> Live:
+    """Where some element along `axes` is live."""
+    if live is None:
+        return None
+    found: Any = live[(None,) * (len(value.shape) - live.ndim)].any(tuple(axes))
+    return known_mask(found) if isinstance(live, np.ndarray) else found
 
 
 def _of_selection(node: Node, args: Sequence[Any], known: Mapping[Value, Live]) -> Live:
     cases = node.inputs[1:] if node.name == "select_n" else node.inputs
     if all(value in known and known[value] is None for value in cases):
         return None
-    if node.name == "select_n":
-        which = jnp.asarray(args[0], np.int32).clip(0, len(cases) - 1)
-        chosen = [which == k for k in range(len(cases))]
-    else:
-        (result,) = node.bind(*args)
-        chosen = [(result == x) | jnp.isnan(result) for x in args]
-    pairs = zip(cases, chosen, strict=True)
-    return _any([_both(known[value], here) for value, here in pairs if value in known])
+
+    def chosen(k: int) -> Live:
+        if node.name != "select_n":
+            return ~is_passed_over(node, args, k)
+        return _where(node.inputs[0], args[0], lambda x: x.astype(np.int32).clip(0, last) == k)
+
+    last = len(cases) - 1
+    return either([both(known[v], chosen(k)) for k, v in enumerate(cases) if v in known])
 
 
-def _of_factor(node: Node, side: int, known: Mapping[Value, Live]) -> Array:
+def is_passed_over(node: Node, args: Sequence[Any], position: int) -> Array:
+    """Where `max`, `min` or `clamp` takes another operand than the one at `position`.
+
+    It compares the operands with each other. The result is a copy of one of them, which XLA may
+    compute twice and round differently.
+    """
+    if node.name == "clamp":
+        low, x, high = map(jnp.asarray, args)
+        if position == 2:
+            return (high > low) & (high > x)
+        return (x < low) | (x > high) if position else (low < x) | (low > high)
+    return (jnp.less if node.name == "max" else jnp.greater)(args[position], args[1 - position])
+
+
+def _of_factor(node: Node, side: int, live: Live) -> Live:
     """Where an element of a dot reads a live one of the operand at `side`."""
     (summed, batch), value = node.params["dimension_numbers"], node.inputs[side]
-    live, rank = (
-        jnp.broadcast_to(_both(known[value], jnp.array(True)), value.shape),
-        len(value.shape),
-    )
-    free = [axis for axis in range(rank) if axis not in (*summed[side], *batch[side])]
-    kept, shape = [*batch[side], *free], node.outputs[0].shape
-    live = live.transpose(*kept, *summed[side]).any(range(len(kept), rank))
-    first = len(shape) - len(free) if side else len(batch[side])
-    axes = (*range(len(batch[side])), *range(first, first + len(free)))
-    return lax.broadcast_in_dim(live, shape, axes)
+    if (live := _any(live, value, summed[side])) is None:
+        return None
+    kept = [axis for axis in range(len(value.shape)) if axis not in summed[side]]
+    free = [axis for axis in kept if axis not in batch[side]]
+    live = live.transpose([kept.index(axis) for axis in (*batch[side], *free)])
+    others = (None,) * (len(node.outputs[0].shape) - len(kept))
+    return live[(slice(None),) * len(batch[side] if side else kept) + others + (...,)]
 
 
 def _selects(node: Node) -> bool:
@@ -212,12 +260,3 @@ def _through(graph: Graph, args: Sequence[Any], known: dict[Value, Live]) -> lis
         lives = of_outputs(node, [env[value] for value in node.inputs], known)
         known |= {v: live for v, live in zip(node.outputs, lives, strict=True) if v.tracked}
     return [known.get(value) for value in graph.outputs]
-
-
-def _both(live: Live, other: Array) -> Array:
-    return other if live is None else live & other
-
-
-def _any(lives: Sequence[Live]) -> Live:
-    arrays = [live for live in lives if live is not None]
-    return reduce(jnp.logical_or, arrays) if arrays and len(arrays) == len(lives) else None

@@ -8,13 +8,14 @@ Floats may round otherwise in the compiled program, where XLA fuses and rewrites
 given to no rule, unless `pin` has first made the program itself use the trace-time result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.export import is_symbolic_dim
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, is_inexact
@@ -67,6 +68,11 @@ def _is_plain(aval: Any) -> bool:
     return not (extended or compat.varying(aval) or any(aval.sharding.spec))
 
 
+def has_plain_types(values: Iterable[Value]) -> bool:
+    """Whether their shapes are numbers, and none is sharded over an Explicit mesh axis."""
+    return not any(any(map(is_symbolic_dim, v.shape)) or any(v.aval.sharding.spec) for v in values)
+
+
 def _rounds(node: Node) -> bool:
     """Whether it is static, and may round."""
     if not all(value.static for value in node.outputs) or node.name in _SHUFFLES:
@@ -94,7 +100,8 @@ def _compute(value: Value) -> None:
         elif missing := [source for source in sources if source.known is None]:
             pending += missing
         elif top.node:
-            for output, result in zip(top.node.outputs, _evaluate(top.node), strict=True):
+            results = evaluate(top.node, [source.known for source in sources])
+            for output, result in zip(top.node.outputs, results, strict=True):
                 output.known = _as_numpy(result, output)
             rounded = any(source.rounded for source in sources)
             for output in top.node.outputs:
@@ -110,8 +117,8 @@ def _as_numpy(array: Any, like: Value) -> Any:
     return np.asarray(array, like.dtype)
 
 
-def _evaluate(node: Node) -> list[Any]:
-    operands: list[Any] = [value.known for value in node.inputs]
+def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
+    """The node's outputs, at once. Booleans may stand for the operands of one that moves them."""
     if all(isinstance(operand, np.ndarray) for operand in operands):
         if move := _MOVES.get(node.name):
             return [move(node.params, *operands)]
@@ -121,6 +128,7 @@ def _evaluate(node: Node) -> list[Any]:
         if ufunc and operands[0].dtype.kind in kinds and node.params.get("out_dtype") is None:
             with np.errstate(all="ignore"):
                 return [ufunc(*operands)]
+    operands = list(map(_as_numpy, operands, node.inputs))
     if not jax.sharding.get_abstract_mesh().manual_axes:
         with jax.core.eval_context():
             return node.bind(*operands)
@@ -150,6 +158,10 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
         np.arange(p["shape"][p["dimension"]]), p["shape"], (p["dimension"],)
     ),
     "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
+    "rev": lambda p, x: np.flip(x, p["dimensions"]),
+    "slice": lambda p, x: x[
+        tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))
+    ],
     "squeeze": lambda p, x: x.squeeze(tuple(p["dimensions"])),
     "transpose": lambda p, x: x.transpose(p["permutation"]),
     "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
@@ -162,8 +174,6 @@ _SHUFFLES = {
     "dynamic_slice",
     "gather",
     "pad",
-    "rev",
-    "slice",
     "stop_gradient",
 }
 _UFUNCS: dict[str, Callable[..., np.ndarray]] = {

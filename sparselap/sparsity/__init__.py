@@ -18,6 +18,7 @@ from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stor
 from sparselap.sparsity.indexing import scatter, take
 from sparselap.sparsity.inner import inner
 from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
+from sparselap.sparsity.masks import shrink
 from sparselap.sparsity.measures import (
     changes_along_rows,
     dense_bytes,
@@ -38,7 +39,7 @@ from sparselap.sparsity.pointwise import (
     select,
 )
 from sparselap.sparsity.rearrange import broadcast, cut, flip, reshape, transpose
-from sparselap.sparsity.slots import batched_like
+from sparselap.sparsity.slots import batched_like, keep
 
 __all__ = [
     "Bundle",
@@ -78,6 +79,7 @@ __all__ = [
     "is_local",
     "is_portable",
     "is_threshold",
+    "keep",
     "listed_axis",
     "portable",
     "real_part",
@@ -86,6 +88,7 @@ __all__ = [
     "scatter",
     "seed",
     "select",
+    "shrink",
     "storage",
     "stored",
     "stored_bytes",

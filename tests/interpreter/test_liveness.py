@@ -7,8 +7,17 @@ import pytest
 from jax import lax, nn
 
 from sparselap import hessian_diagonal, laplacian
+from sparselap.interpreter.graph import Value, downstream, flatten
 from tests.cases import with_jvp, with_vjp
-from tests.oracle import assert_agrees, assert_close, largest_array, normal, reference
+from tests.oracle import (
+    assert_agrees,
+    assert_close,
+    largest_array,
+    normal,
+    primitives,
+    reference,
+    traced,
+)
 
 X = normal(5, 3)
 KEEP = normal(5, 3, seed=1) > 0
@@ -104,6 +113,46 @@ def test_the_root_of_a_triangle_of_distances(chunk_size):
 def test_a_true_singularity_is_not_taken_for_zero(f):
     """Each is x² near 0, but for a factor, and passes through an infinite slope."""
     assert np.isnan(jax.jit(laplacian(f))(np.zeros(2)))
+
+
+def after_a_constant_feature(r, around=lambda f: f):
+    def embed(r):
+        return jnp.concatenate([r, np.ones((5, 1))], -1)
+
+    h = around(embed)(r) @ normal(4, 6)
+    variance = jnp.maximum(0, (h * h).mean(-1, keepdims=True) - h.mean(-1, keepdims=True) ** 2)
+    return jnp.exp((h * lax.rsqrt(variance + 1e-6)) @ normal(6, 2)).sum()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint])
+def test_a_mask_that_is_known_costs_no_equations(around):
+    found = primitives(lambda r: after_a_constant_feature(r, around), X)
+    assert not found.keys() & {"reduce_or", "optimization_barrier"}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_no_constant_mask_meets_a_traced_one(name):
+    """XLA would fold it for each walker."""
+
+    def f(x):
+        a = MASKS[name](jnp.exp(x))
+        return jnp.sqrt(jnp.stack([a + nn.relu(x.sum()), a * nn.relu(x.sum())])).sum()
+
+    jaxpr = traced(f, X)
+    graph = flatten(jaxpr, [Value(aval) for aval in jaxpr.in_avals])
+    hidden = [v for n in graph.nodes if n.label == "optimization_barrier" for v in n.outputs]
+    unknown = downstream(graph.nodes, graph.inputs + hidden)
+    joined = [v for n in unknown if n.name == "or" and n.outputs[0].shape for v in n.inputs]
+    assert any(node.name == "sqrt" for node in unknown)
+    assert all(v in hidden or v.node in unknown for v in joined)
+
+
+def test_a_mask_from_outside_the_function_is_hidden_from_xla():
+    def f(x, keep):
+        return jnp.sqrt(jnp.where(keep, x**2, 0).sum(0) + nn.relu(x[0]))
+
+    assert primitives(f, X, KEEP, argnums=0)["optimization_barrier"] == 1
 
 
 def test_a_parameter_that_is_zero_is_no_mask():

@@ -8,7 +8,7 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet, times, total
-from sparselap.interpreter.liveness import masked
+from sparselap.interpreter.live_masks import masked
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale

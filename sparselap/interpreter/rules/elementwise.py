@@ -12,7 +12,8 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet, Result, times, total, without_overflow
-from sparselap.interpreter.liveness import SMOOTH, masked, multiplies_by_a_mask
+from sparselap.interpreter.live_masks import masked
+from sparselap.interpreter.liveness import SMOOTH, multiplies_by_a_mask
 from sparselap.interpreter.rules.arithmetic import cancelled, like_output
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import differentiating

@@ -17,7 +17,7 @@ from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.liveness import masked
+from sparselap.interpreter.live_masks import masked
 from sparselap.interpreter.rules.arithmetic import combination
 from sparselap.interpreter.walk import Match, Site
 
