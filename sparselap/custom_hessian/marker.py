@@ -6,8 +6,10 @@ mark survives `jit`, `vmap` and `scan`, vanishes under `grad`, and compiles to n
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations, islice
 from typing import Any
 
 import jax
@@ -17,7 +19,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from sparselap.interpreter import compat
+from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.pushforwards import jvp_of, replaced
+
+_MOST_TRIES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +33,25 @@ class Mark:
     location: str  # The user's `file:line` of the call.
     rule: Callable[..., Any]  # From the `arity` arguments to a pytree like the outputs.
     closed: int
-    arity: int
+    avals: Sequence[Any]  # Of the arguments, for one example.
     structure: Any
+
+    @property
+    def arity(self) -> int:
+        return len(self.avals)
+
+    def try_rule(self, args: Sequence[Array]) -> Any:
+        """Run the rule while it is not known yet which arguments depend on the input. All floating
+        ones are taken to, or else the fewest that the rule accepts."""
+        triples = {
+            i: (x, jnp.stack([x, x]), x) for i, x in enumerate(args) if is_inexact(jax.typeof(x))
+        }
+        fewer = (chosen for n in range(1, len(triples)) for chosen in combinations(triples, n))
+        for chosen in (triples, *islice(fewer, len(args) + _MOST_TRIES)):
+            parts = [triples[i] if i in chosen else (x,) for i, x in enumerate(args)]
+            with suppress(Exception):
+                return self.rule(*parts)[0]
+        raise TypeError("The rule accepts none of these arguments.")
 
     def __repr__(self) -> str:
         return self.name
@@ -45,7 +67,7 @@ def marked_call(
     jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(*args)
     equations, constants = compat.opened(jaxpr)
     closed = [i for i, constant in enumerate(constants) if isinstance(constant, jax.core.Tracer)]
-    mark = Mark(name, location, rule, len(closed), len(args), jax.tree.structure(shapes))
+    mark = Mark(name, location, rule, len(closed), jaxpr.in_avals, jax.tree.structure(shapes))
 
     def unmarked(*operands: Array) -> list[Array]:
         values = replaced(constants, closed, operands[: len(closed)])

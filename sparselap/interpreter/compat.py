@@ -1,13 +1,14 @@
 """Everything that differs between JAX releases."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import jax
 import jax.experimental
-from jax.extend import core
+from jax.extend import core, linear_util
 
 from sparselap import sparsity
 
@@ -85,6 +86,24 @@ def forget_runs(rules: Sequence[Any]) -> None:
             store.reset()
 
 
+def forget_traces(eqn: core.JaxprEqn) -> None:
+    """Make the rule of a custom derivative run again. JAX caches its jaxpr in a closure, and wraps
+    that in another for each `vmap`. Its next implementations cache nothing."""
+    pending: list[Any] = [eqn.params.get("jvp_jaxpr_fun", eqn.params.get("fwd_jaxpr_thunk"))]
+    seen = set()
+    while pending:
+        fn = pending.pop()
+        fn = fn.f if isinstance(fn, linear_util.WrappedFun) else fn
+        home = fn.__globals__.get("__name__", "") if isinstance(fn, FunctionType) else ""
+        if home.startswith("jax.") and fn not in seen:
+            seen.add(fn)
+            for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+                with suppress(ValueError):  # Not assigned.
+                    pending.append(cell.cell_contents)
+                    if (fn.__code__.co_name, name) == ("memoized", "cells"):
+                        cell.cell_contents.clear()
+
+
 def scan_is_unsound() -> bool:
     """Under `jax_scan3` a carry is a mutable array, and `jit` can drop the loop that writes it."""
     return bool(jax.config.values.get("jax_scan3"))
@@ -101,6 +120,13 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
 def opened(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """The equations and the constants of a jaxpr, closed or not. From 0.11 on, all are closed."""
     return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
+
+
+def jaxprs(params: dict[str, Any]) -> list[Any]:
+    """The jaxprs among a primitive's parameters."""
+    values = (params["_prim"].params if "_prim" in params else params).values()
+    groups = (value if isinstance(value, tuple) else (value,) for value in values)
+    return [item for group in groups for item in group if hasattr(item, "eqns")]
 
 
 def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:

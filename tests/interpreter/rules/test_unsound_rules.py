@@ -94,11 +94,6 @@ def test_a_rule_may_read_a_helpers_argument_a_local_constant_and_a_parameter():
     assert_close(jax.jit(laplacian(f, argnums=1))(0.7, X), want)
 
 
-def test_a_rule_that_reads_a_traced_local_is_refused():
-    with pytest.raises(NotImplementedError, match=rf"{HERE}.*closes over.*as an argument"):
-        jax.jit(laplacian(lambda w, x: sine(jnp.sqrt(w))(x), argnums=1))(2.0, X)
-
-
 def test_a_laplacian_rule_keeps_its_loop_variable():
     def f(x):
         for k in (2.0, 3.0):
