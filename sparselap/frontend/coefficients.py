@@ -82,6 +82,8 @@ def with_matrices(value: Any, inputs: Any, name: str) -> list[Any] | None:
         return None
     given = [value] if _is_array(value, inputs) else arguments.per_leaf(value, inputs, name)
     parts = [_real(part, name) for part in given]
+    for part, x in zip(parts, leaves, strict=True):
+        _refuse_one_matrix(part, x, name)
     if not any(is_matrix(part, x) and part.size > 1 for part, x in zip(parts, leaves, strict=True)):
         return None
     for part, x in zip(parts, leaves, strict=True):
@@ -96,6 +98,26 @@ def with_matrices(value: Any, inputs: Any, name: str) -> list[Any] | None:
 
 def is_matrix(part: Any, x: Array) -> bool:
     return part.ndim == x.ndim + 1 > 1
+
+
+def _refuse_one_matrix(part: Any, x: Array, name: str) -> None:
+    """For three particles in three dimensions, one matrix has the shape of a number for each input.
+    It is told from those by being symmetric."""
+    side = x.shape[-1] if x.ndim > 1 else 0
+    if _is_traced(part) or side < 2 or part.ndim != x.ndim or part.shape[-2:] != (side, side):
+        return
+    if x.shape[-2] != side or (part == part[..., :1, :1]).all():
+        return
+    rounding = 1e-5 * np.abs(part[np.isfinite(part)]).max(initial=0)
+    if np.allclose(part, part.swapaxes(-1, -2), 0, rounding):
+        new_axis = "None" if x.ndim == 2 else "..., None, :, :"
+        raise arguments.error(
+            ValueError,
+            f"`{name}` is symmetric and has shape {part.shape} for an input of shape {x.shape}, so "
+            f"it is unclear whether it is one matrix for all {side} particles or a number for each "
+            f"coordinate. Pass `{name}[{new_axis}]` for the matrix, or `{name}[..., None] * "
+            f"np.eye({side})` for the numbers.",
+        )
 
 
 def _blocks(
@@ -155,6 +177,9 @@ def seed_of_masses(inputs: Any, masses: Any) -> Seed:
     leaves, structure = jax.tree.flatten(inputs)
     given = arguments.per_leaf(masses, inputs, "masses")
     given = [_number(m, "masses") if isinstance(m, list | tuple) else m for m in given]
+    for m, x in zip(given, leaves, strict=True):
+        if np.ndim(m) > 1:
+            _refuse_one_matrix(_real(m, "masses"), x, "masses")
     if not any(
         np.ndim(m) == x.ndim + 1 > 1 and np.shape(m)[-2:] == x.shape[-1:] * 2
         for m, x in zip(given, leaves, strict=True)

@@ -238,3 +238,35 @@ def test_a_divergence_ignores_what_is_off_the_diagonal():
 def test_traced_masses_in_a_list():
     energy = jax.jit(lambda m: sparselap.kinetic_energy(lambda x: x.sum(), [m, 2 * m])(X[0]))
     assert_close(energy(1.0), -0.75)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 2), (2, 3, 3)])
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_one_matrix_is_not_taken_for_a_number_for_each_coordinate(shape, diagonal):
+    def f(r):
+        return jnp.sin(r @ normal(side, 2)).prod()
+
+    side, r = shape[-1], normal(*shape)
+    matrix = np.diag(np.arange(1.0, side + 1)) + (0 if diagonal else 0.25)
+    given = matrix.reshape((1,) * (r.ndim - 2) + matrix.shape)
+    for operator in (
+        sparselap.second_order(f, given),
+        lambda r: sparselap.second_order(lambda p: f(p[1]), (0, given))((0.5, r)),
+        sparselap.forward_laplacian(f, a=given),
+        sparselap.kinetic_energy(f, masses=given),
+    ):
+        with pytest.raises(ValueError, match=r"test_coefficients.py:\d+.*None.*matrix.*np.eye"):
+            operator(r)
+    hessian = jax.hessian(lambda z: f(z.reshape(shape)))(r.ravel())
+    as_matrix = np.kron(np.eye(r.size // side), matrix)
+    as_numbers = np.diag(np.broadcast_to(given, shape).ravel())
+    for a, full in ((given[None], as_matrix), (given[..., None] * np.eye(side), as_numbers)):
+        assert_close(jax.jit(sparselap.second_order(f, a))(r), (full * hessian).sum())
+
+
+@pytest.mark.parametrize("a", [np.full((3, 3), 2.0), 1 + normal(3, 3) ** 2])
+def test_numbers_that_are_uniform_or_not_symmetric_need_no_other_spelling(a):
+    r = normal(3, 3)
+    assert_close(sparselap.second_order(lambda r: (r**2).sum(), a)(r), 2 * a.sum())
+    energy = sparselap.kinetic_energy(lambda r: r.sum(), masses=a)(r)
+    assert_close(energy, -(1 / a).sum() / 2)
