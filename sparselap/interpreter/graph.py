@@ -167,8 +167,13 @@ def ancestors(
     return sorted(found, key=lambda node: node.position)
 
 
-def replay(nodes: Iterable[Node], env: Mapping[Value, Any], outputs: Iterable[Value]) -> list[Any]:
-    """The plain values of `outputs`, from those in `env`."""
+def replay(
+    nodes: Iterable[Node],
+    env: Mapping[Value, Any],
+    outputs: Iterable[Value],
+    bind: Callable[..., list[Any]] = Node.bind,
+) -> list[Any]:
+    """The plain values of `outputs`, from those in `env`. `bind(node, *args)` applies a node."""
     env = dict(env)
 
     def read(value: Value) -> Any:
@@ -176,7 +181,7 @@ def replay(nodes: Iterable[Node], env: Mapping[Value, Any], outputs: Iterable[Va
 
     for node in nodes:
         with node.source():
-            env.update(zip(node.outputs, node.bind(*map(read, node.inputs)), strict=True))
+            env.update(zip(node.outputs, bind(node, *map(read, node.inputs)), strict=True))
     return list(map(read, outputs))
 
 

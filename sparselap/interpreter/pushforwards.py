@@ -9,7 +9,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact, replay
 
 Arrays = tuple[Array, ...]
 Function = Callable[..., list[Array]]
@@ -60,6 +60,35 @@ def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
         return flat.reshape(y.shape).astype(y.dtype)
 
     return [tangent(k, y) for k, y in enumerate(ys)]
+
+
+def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
+    """Forward mode, in which each call of a `custom_vjp` outside control flow goes `by_rows`."""
+    jaxpr = jax.make_jaxpr(fn)(*xs)
+    graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
+
+    def bind(node: Node, *args: Any) -> list[Any]:
+        moving = [i for i, value in enumerate(node.inputs) if value.tracked]
+        if node.name != "custom_vjp_call" or not moving:
+            return node.bind(*args)
+        results = node.bind(*map(jax.lax.stop_gradient, args))
+        floating = [k for k, value in enumerate(node.outputs) if is_inexact(value.aval)]
+
+        @jax.custom_jvp
+        def call(args: Sequence[Any], ys: list[Array]) -> list[Array]:
+            return ys
+
+        @call.defjvp
+        def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+            at, along = (tuple(part[0][i] for i in moving) for part in (primals, tangents))
+            return call(*primals), by_rows(restricted(node, moving, primals[0]), at, along)
+
+        return replaced(results, floating, call(args, [results[k] for k in floating]))
+
+    def again(*xs: Array) -> list[Array]:
+        return replay(graph.nodes, dict(zip(graph.inputs, xs, strict=True)), graph.outputs, bind)
+
+    return forward(again, xs, ts)
 
 
 def restricted(

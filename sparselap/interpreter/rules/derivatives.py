@@ -33,6 +33,7 @@ from sparselap.interpreter.pushforwards import (
     by_rows,
     derivative_graph,
     forward,
+    forward_by_rows,
     pullback_graph,
     restricted,
     transposed,
@@ -82,8 +83,10 @@ def _by_rule(site: Site, *operands: Jet) -> Sequence[Result]:
         graph = _walkable_rule(site.node, moving, transposed if reverse else forward)
     if reverse or (graph is None and site.node.name == "custom_jvp_call"):
         _refuse_a_nonlinear_rule(site, moving, reverse)
+    if graph is None and reverse:
+        return nested_jvp(site, *operands, first=by_rows, second=_over_reverse(site.node, moving))
     if graph is None:
-        return nested_jvp(site, *operands, pushforward=by_rows if reverse else forward)
+        return nested_jvp(site, *operands)
     tangents = graph.inputs[len(operands) :]
     primal = frozenset(graph.nodes) - downstream(graph.nodes, tangents)
     second_order = site.interpreter.second_order
@@ -100,6 +103,16 @@ def _by_rule(site: Site, *operands: Jet) -> Sequence[Result]:
         if isinstance(output, Jet) and value.node not in primal:
             results[k] = Jet(results[k], output.jacobian, times(0.5, output.laplacian))
     return results
+
+
+def _over_reverse(node: Node, moving: Sequence[int]) -> Pushforward:
+    """Choose how to differentiate a `custom_vjp`'s own rules. JAX has no forward mode for a
+    `custom_vjp` that they call, and no reverse mode for a `while` loop."""
+    nodes = pullback_graph(node, moving).nodes
+    calls = [n for n in nodes if n.name == "custom_vjp_call"]
+    others = {compat.name(e) for n in nodes if n not in calls for e in compat.equations(n.eqn)}
+    in_reverse = "custom_vjp_call" in others or (calls and "while" not in others)
+    return by_rows if in_reverse else forward_by_rows
 
 
 def _walkable_rule(node: Node, moving: Sequence[int], pushforward: Pushforward) -> Graph | None:

@@ -44,14 +44,16 @@ def nested_jvp(
     *operands: Jet,
     inputs: Sequence[Axes] | None = None,
     outputs: Sequence[Axes] | None = None,
-    pushforward: Pushforward = forward,
+    first: Pushforward = forward,
+    second: Pushforward = forward,
     loss: Loss | None = "primitive",
 ) -> Sequence[Result]:
     """J = f′ J,  L = f′ L + Σ f″[J, J].
 
     `inputs` and `outputs` list, for each operand and output, the axes whose positions the primitive
     treats on their own. Jacobians stay sparse along those. `loss` says why they cannot along the
-    others, and is None if the primitive really mixes all those positions.
+    others, and is None if the primitive really mixes all those positions. `first` and `second` take
+    the two derivatives.
     """
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
     # A user's rule may index a constant by a tracer, which a NumPy array would refuse.
@@ -64,10 +66,10 @@ def nested_jvp(
         return tuple(map(compat.vary_like, tangents, map(jax.typeof, xs)))
 
     def slope(at: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-        return pushforward(fn, tuple(at), typed(tangents))
+        return first(fn, tuple(at), typed(tangents))
 
     def curvature(u: Sequence[Array], v: Sequence[Array]) -> list[Array]:
-        return pushforward(lambda *at: slope(at, u), xs, typed(v))
+        return second(lambda *at: slope(at, u), xs, typed(v))
 
     slots = sparsity.bundle(
         [operands[i].jacobian for i in moving], [inputs[i] if inputs else () for i in moving]

@@ -102,11 +102,48 @@ def test_a_rule_that_looks_at_its_tangent(rule):
         return jnp.arctan(a / 2**0.5) / 2**0.5
 
     expected = reference(lambda v: truth(jnp.sin(v) * v.sum()), X[0])
-    variants = [with_jvp(truth, rule), with_vjp(truth, lambda a, g: (rule(a, g),))]
-    for f in variants[: 1 if rule is until_converged else 2]:  # JAX can't reverse a `while`.
+    for f in (with_jvp(truth, rule), with_vjp(truth, lambda a, g: (rule(a, g),))):
         assert_agrees(
             lambda v, f=f: f(jnp.sin(v) * v.sum()), X[0], expected=expected, thresholds=["auto"]
         )
+
+
+def fixed_point(step, start):
+    def going(state):
+        return jnp.abs(state[0] - state[1]).max() > 1e-14
+
+    return lax.while_loop(going, lambda state: (step(state[0]), state[0]), (step(start), start))[0]
+
+
+@pytest.mark.parametrize("calls_itself", [False, True])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_an_implicit_layer_whose_backward_rule_iterates(calls_itself, mapped):
+    def step(w, x, z):
+        return jnp.tanh(z @ w / 6 + x)
+
+    def solve(w, x):
+        return fixed_point(partial(step, w, x), 0 * x)
+
+    def forward(w, x):
+        z = (layer if calls_itself else solve)(w, x)
+        return z, (w, x, z)
+
+    def backward(residuals, g):
+        pullback = jax.vjp(step, *residuals)[1]
+        return pullback(fixed_point(lambda u: g + pullback(u)[2], g))[:2]
+
+    def unrolled(w, x):
+        return lax.fori_loop(0, 60, lambda _, z: step(w, x, z), 0 * x)
+
+    def f(layer, x):
+        return (jax.vmap(layer, (None, 0)) if mapped else layer)(W, jnp.sin(x)) ** 2
+
+    layer = jax.custom_vjp(solve)
+    layer.defvjp(forward, backward)
+    expected = reference(partial(f, unrolled), X[:2])
+    assert_agrees(partial(f, layer), X[:2], expected=expected, thresholds=["auto"])
+    batched = jax.jit(jax.vmap(laplacian(partial(f, layer))))(np.stack([X[:2], X[2:4]]))
+    assert_close(batched[0], expected[0][2])
 
 
 @pytest.mark.parametrize("unit", [1, 1j])
