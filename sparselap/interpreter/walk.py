@@ -60,6 +60,7 @@ class Interpreter:
     second_order: bool = True  # Otherwise only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
+    copies: int = 1  # How many times the unrolled loops around this walk repeat it.
     kernels: bool = False  # Rules offer regions, and a later pass makes them kernels.
     # `note(node, fused, text)` hears which kernel a node is in, or why it is in none.
     note: Callable[[Node, bool, str], None] = lambda *_: None

@@ -66,6 +66,18 @@ def test_nested_bodies_are_not_walked_exponentially_often(name, monkeypatch):
     assert 8 < len(walks) <= 8**2
 
 
+def test_nested_loops_do_not_multiply_the_unrolling():
+    def step(_, r):
+        return jnp.sin(r[jnp.argsort(r[:, 0])])
+
+    def nest(n):
+        return lambda r: lax.fori_loop(0, n, lambda _, r: lax.fori_loop(0, n, step, r), r)
+
+    assert_agrees(nest(6), normal(4, 2), thresholds=["auto"])
+    small, large = (primitives(nest(n), normal(12, 3)) for n in (3, 12))
+    assert not small["scan"] and large["sort"] <= 32
+
+
 def pair_sum(r):
     return jnp.exp(-jnp.triu(((r[:, None] - r) ** 2).sum(-1))).sum()
 

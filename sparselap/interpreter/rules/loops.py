@@ -4,6 +4,7 @@ Only a short scan whose carry is sparse by run-time indices is unrolled, since i
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from sparselap.interpreter.rules.ports import Packed, Port, fitted, pack, traced
 from sparselap.interpreter.rules.scan_rows import scan_like, with_rows_hoisted
 from sparselap.interpreter.walk import Rule, Site, plain
 
-_MOST_UNROLLED = 32  # Steps. Tracing and compiling take time for each.
+_MOST_UNROLLED = 32  # Copies of a body, over all nested loops. Each is traced and compiled.
 
 
 def _while(site: Site, *operands: Jet) -> list[Result]:
@@ -71,16 +72,18 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
     xs = [arrays for arrays, _ in scanned]
     stacked: list[Port] = []
 
-    def step(carry: list[Result], row: list[Any]) -> list[Result]:
+    def step(site: Site, carry: list[Result], row: list[Any]) -> list[Result]:
         row = [rebuild(*arrays) for (_, rebuild), arrays in zip(scanned, row, strict=True)]
         return site.call(site.params["jaxpr"], fixed + carry + row, site.node.inputs[:constants])
 
     any_row = jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs)
-    if 0 < site.params["length"] <= _MOST_UNROLLED and _carries_run_time_indices(
-        site, items, lambda: traced(partial(step, initial), any_row)[0][:carried]
+    copies = site.interpreter.copies * site.params["length"]
+    repeated = replace(site, interpreter=replace(site.interpreter, copies=copies))
+    if 0 < copies <= _MOST_UNROLLED and _carries_run_time_indices(
+        site, items, lambda: traced(partial(step, repeated, initial), any_row)[0][:carried]
     ):
-        return site.interpret(partial(_unrolled, site), *operands)
-    ports, again = fitted(initial, step, any_row)
+        return repeated.interpret(partial(_unrolled, site), *operands)
+    ports, again = fitted(initial, partial(step, site), any_row)
 
     def body(carry: list[Packed], row: list[Any]) -> tuple[list[Packed], list[Packed]]:
         results = again(carry, row)
