@@ -14,7 +14,15 @@ from sparselap.sparsity.contraction import contract, for_product, sum_over, sums
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
 from sparselap.sparsity.einsum import Contraction, unrolled_sum
 from sparselap.sparsity.forms import densify, under
-from sparselap.sparsity.hints import apart, copied, hide_indices, identity, stored, stored_cotangent
+from sparselap.sparsity.hints import (
+    apart,
+    copied,
+    hide_indices,
+    identity,
+    settled,
+    stored,
+    stored_cotangent,
+)
 from sparselap.sparsity.indexing import scatter, take
 from sparselap.sparsity.inner import inner
 from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
@@ -88,6 +96,7 @@ __all__ = [
     "scatter",
     "seed",
     "select",
+    "settled",
     "shrink",
     "storage",
     "stored",

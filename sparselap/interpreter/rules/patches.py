@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet, Result
@@ -118,8 +118,9 @@ def _pooling(site: Site, image: Jet) -> Jet | Sequence[Result]:
 
     laplacians = None if image.laplacian is None else of_array(image.laplacian)
     if site.node.name != "reduce_window_sum":  # The first of equal extremes wins, as in JAX.
-        hits = (of_array(image.value) == site.value) & (of_array(jnp.ones_like(image.value)) != 0)
-        first = hits & (jnp.cumsum(hits, 0) == 1)
+        values = of_array(image.value if site.node.name == "reduce_window_max" else -image.value)
+        values = jnp.where(of_array(jnp.ones_like(image.value)) != 0, values, -jnp.inf)
+        first = values.argmax(0) == lax.broadcasted_iota(np.int32, values.shape, 0)
         patches = sparsity.select(patches, first)
         laplacians = None if laplacians is None else jnp.where(first, laplacians, 0)
     laplacian = None if laplacians is None else laplacians.sum(0)

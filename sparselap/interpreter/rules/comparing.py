@@ -1,0 +1,34 @@
+"""Rules that find a maximum's winner by comparing the result with the operands.
+
+XLA may compute an operand once for each of its readers, and round the copies differently, as when
+only one of them gets a fused multiply-add. No element would then equal the maximum. So these rules
+take both sides of the comparison from one stored copy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sparselap import sparsity
+from sparselap.interpreter.graph import is_inexact
+from sparselap.interpreter.jet import Jet, Result
+from sparselap.interpreter.walk import Rule, Site
+
+COMPARING = frozenset(
+    """cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min scatter-max
+    scatter-min""".split()
+)
+
+
+def on_one_copy(rule: Rule) -> Rule:
+    def comparing(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
+        arguments = [
+            sparsity.settled(x) if is_inexact(value.aval) and not value.static else x
+            for x, value in zip(site.arguments, site.node.inputs, strict=True)
+        ]
+        jets = (
+            jet if value.static else replace(jet, value=x)
+            for jet, x, value in zip(operands, arguments, site.node.inputs, strict=True)
+        )
+        return rule(replace(site, arguments=arguments), *jets)
+
+    return comparing
