@@ -57,4 +57,4 @@ def rounded(term: Term) -> Term:
     """With the scale multiplied in, behind a select. In a · b - a · b, a fused multiply-add would
     round only one of the products, and leave their difference."""
     product = term.product()
-    return Term.of(term.mask, jnp.where(jnp.isfinite(product), product, np.nan))
+    return Term.of(term.mask, jnp.where(jnp.isfinite(product), product, product - product))

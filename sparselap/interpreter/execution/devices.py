@@ -104,10 +104,13 @@ class Devices:
         sums, tolerances = map(
             jnp.stack, zip(*map(_checksum, lax.stop_gradient(constants)), strict=True)
         )
-        mixed = total((abs(sums - first(sums)) > tolerances).sum()) > 0
-        return jax.tree.map(
-            lambda y: y * jnp.where(mixed, jnp.nan, 1) if is_inexact(jax.typeof(y)) else y, results
-        )
+        same = total((abs(sums - first(sums)) > tolerances).sum()) == 0
+        return jax.tree.map(lambda y: _nan_unless(same, y), results)
+
+
+def _nan_unless(good: Array, y: Array) -> Array:
+    """It is made as 0 / 0, since a NaN constant would trip `jax_debug_nans`."""
+    return y * good.astype(y.dtype) / good if is_inexact(jax.typeof(y)) else y
 
 
 def _checksum(x: Array) -> tuple[Array, Array]:

@@ -60,7 +60,8 @@ def _difference(
     numbers, rest = compat.vary_like(numbers, source.aval), iter(indices)
 
     def read(array: Array, step: Node) -> Array:
-        fill = {"fill_value": np.nan} if step.name == "gather" else {}
+        # What a gather fills in is constant, so two such places may count as one element.
+        fill = {"fill_value": -1} if step.name == "gather" else {}
         starts = [next(rest).value for _ in step.inputs[1:]]
         operands = [reduce(sparsity.batched_like, starts, array), *starts]
         eqn = step.eqn.replace(params=step.eqn.params | fill)

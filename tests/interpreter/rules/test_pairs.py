@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sparselap
-from tests.oracle import assert_agrees, normal
+from tests.oracle import assert_agrees, assert_close, normal, reference
 
 X, ROWS = normal(4, 2), np.array([1, 1, 3, 0])
 PAIRS = {
@@ -43,3 +43,14 @@ def test_equal_elements_leave_nothing(name):
 )
 def test_sums_and_filled_elements_keep_their_derivatives(f):
     assert_agrees(lambda x: f(mixed(x)), X)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_clean_program_stays_clean_under_debug_nans(eager):
+    def f(x):
+        h = mixed(x)
+        a, b = (h.at[np.array(i)].get(mode="fill", fill_value=0) for i in ([0, 1, 4], [1, 4, 4]))
+        return jnp.cos(a - b).sum() + jnp.cos(h[:, None] - h).sum()
+
+    with jax.debug_nans(True), jax.disable_jit(eager):
+        assert_close(sparselap.laplacian(f)(X), reference(f, X)[0][2])
