@@ -19,7 +19,6 @@ from sparselap.sparsity.hints import (
     copied,
     hide_indices,
     identity,
-    settled,
     stored,
     stored_cotangent,
 )
@@ -96,7 +95,6 @@ __all__ = [
     "scatter",
     "seed",
     "select",
-    "settled",
     "shrink",
     "storage",
     "stored",

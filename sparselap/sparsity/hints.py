@@ -26,9 +26,8 @@ def identity(name: str, typed: Callable[..., Any], transposed: Callable[..., Any
     return primitive
 
 
-def _on(platform: str | None, name: str, lowering: Any) -> Callable[[Array], Array]:
-    """An identity that compiles as `lowering` says on one platform, and to nothing elsewhere.
-    None stands for all platforms."""
+def _on(platform: str, name: str, lowering: Any) -> Callable[[Array], Array]:
+    """An identity that compiles as `lowering` says on one platform, and to nothing elsewhere."""
     primitive = identity(name, lambda aval: aval, dict)
     mlir.register_lowering(primitive, lowering, platform=platform)
     return primitive.bind
@@ -59,8 +58,6 @@ stored = _on("cpu", "stored", _as(lax.optimization_barrier))
 copied = _on("cpu", "copied", _as(_rounded_to_itself))
 # As `stored`, on a GPU.
 apart = _on("cuda", "apart", _as(lax.optimization_barrier))
-# As `stored`, everywhere: all readers get the same bits.
-settled = _on(None, "settled", _as(lax.optimization_barrier))
 # Keeps the axes in their order in memory. Left to itself, XLA spreads the layout of some small
 # array over whole Jacobians, and transposes them before and after each dot.
 in_order = _on("cuda", "in_order", _row_major)

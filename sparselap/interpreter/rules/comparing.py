@@ -8,21 +8,20 @@ take both sides of the comparison from one stored copy.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sparselap import sparsity
+from sparselap.interpreter.fences import settled
 from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.walk import Rule, Site
 
-COMPARING = frozenset(
-    """cummax cummin max min reduce_max reduce_min reduce_window_max reduce_window_min scatter-max
-    scatter-min""".split()
-)
+COMPARING = frozenset("cummax cummin max min reduce_max reduce_min scatter-max scatter-min".split())
 
 
 def on_one_copy(rule: Rule) -> Rule:
     def comparing(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
+        if site.node.name in ("max", "min") and any(value.static for value in site.node.inputs):
+            return rule(site, *operands)  # It compares its operand with the constant itself.
         arguments = [
-            sparsity.settled(x) if is_inexact(value.aval) and not value.static else x
+            settled(x) if is_inexact(value.aval) and not value.static else x
             for x, value in zip(site.arguments, site.node.inputs, strict=True)
         ]
         jets = (

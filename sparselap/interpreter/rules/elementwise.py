@@ -80,7 +80,7 @@ def _piecewise_linear(site: Site, *operands: Jet, selects: bool = False) -> Jet:
     jacobians, laplacians = [], []
     for i, jet in enumerate(operands):
         if jet.tracked:
-            slope = _partial(partial(_apply, site.node), i)(*args)
+            slope = _linear_slope(site.node, i, args)
             jacobian, laplacian = (
                 sparsity.scale(like_output(site, jet), slope),
                 times(slope, jet.laplacian),
@@ -91,6 +91,15 @@ def _piecewise_linear(site: Site, *operands: Jet, selects: bool = False) -> Jet:
             jacobians.append(jacobian)
             laplacians.append(laplacian)
     return Jet(site.value, sparsity.add(*jacobians), total(*laplacians))
+
+
+def _linear_slope(node: Node, position: int, args: Sequence[Any]) -> Array:
+    """JAX's, except that `max` and `min` compare their operands, and not one with the result."""
+    if node.name not in ("max", "min") or jnp.iscomplexobj(args[0]):
+        return _partial(partial(_apply, node), position)(*args)
+    x, other = args[position], args[1 - position]
+    wins = x > other if node.name == "max" else x < other
+    return jnp.where(x == other, 0.5, wins.astype(x.dtype))
 
 
 def _abs(site: Site, x: Jet) -> Any:

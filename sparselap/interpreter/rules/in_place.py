@@ -8,11 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax import Array, lax
-from jax.interpreters import mlir
 
 from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap.interpreter.fences import fenced
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Rule, Site
 
@@ -25,10 +23,7 @@ def guarded(rule: Rule, update: int) -> Rule:
         if jets[0].tracked and jets[update].tracked:
             position, hint = 0, sparsity.copied
             if _writes_in_turns(site, update):  # A copy in each step would take quadratic time.
-                position, hint = (
-                    update,
-                    sparsity.stored if compat.HONOURS_BARRIERS else _fenced.bind,
-                )
+                position, hint = update, fenced
             jets[position] = jax.tree.map(hint, jets[position])
             site = replace(site, arguments=[jet.value for jet in jets])
         return rule(site, *jets)
@@ -40,15 +35,3 @@ def _writes_in_turns(site: Site, update: int) -> bool:
     indices = (value for i, value in enumerate(site.node.inputs) if i not in (0, update))
     looping = any(eqn.primitive.name in ("scan", "while") for eqn in site.node.callers)
     return looping and not all(value.static for value in indices)
-
-
-def _through_a_branch(array: Array) -> Array:
-    """The array itself. No release of XLA fuses across a conditional that it cannot decide."""
-    if not array.size:
-        return array
-    first = array.ravel()[0]
-    return lax.cond(first == first, sparsity.copied, lambda x: lax.neg(lax.neg(x)), array)
-
-
-_fenced = sparsity.identity("fenced", lambda aval: aval, dict)
-mlir.register_lowering(_fenced, mlir.lower_fun(_through_a_branch, False), platform="cpu")

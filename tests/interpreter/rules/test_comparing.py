@@ -31,4 +31,7 @@ def test_the_extreme_of_an_affine_layer(name):
         return jnp.sin(EXTREMES[name](x[:, None] * GAIN + BIAS)).sum()
 
     assert_close(jax.jit(laplacian(f))(X), reference(f, X.astype(float))[0][2], 1e-4)
-    assert primitives(f, X)["settled"]
+
+
+def test_a_maximum_with_a_constant_stores_nothing():
+    assert "settled" not in primitives(lambda x: jnp.maximum(jnp.sin(x), 0), X)
