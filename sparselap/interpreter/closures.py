@@ -143,15 +143,17 @@ class _Watch:
 
 
 def _calls(graph: Graph) -> Iterator[Node]:
-    """Find the calls that have a derivative rule, inside loops and branches too."""
+    """Find the calls that have a derivative rule, inside loops and branches too. A `shard_map`
+    stands for those in it, whose rules can run only on its mesh."""
     for node in graph.nodes:
-        if node.name in _CALLS:
+        inside = compat.equations(node.eqn) if node.label == "shard_map" else [node.eqn]
+        if any(compat.name(eqn) in _CALLS for eqn in inside):
             yield node
             continue
         for jaxpr in compat.jaxprs(node.eqn.params):
             tracked = any(value.tracked for value in node.inputs)
             inputs = [Value(var.aval, tracked=tracked) for var in compat.opened(jaxpr)[0].invars]
-            if node.name in (*CONTROL_FLOW, "shard_map"):  # The body takes the last operands.
+            if node.name in CONTROL_FLOW:  # The body takes the last operands.
                 for inner, outer in zip(inputs[::-1], node.inputs[::-1], strict=False):
                     inner.outer = outer
                     inner.tracked &= outer.tracked or node.name in ("scan", "while")
@@ -164,7 +166,7 @@ def _needed(graph: Graph) -> Iterator[Node]:
 
 def _mark(call: Node) -> Any:
     """Return what `custom_laplacian` has recorded of the call, if the call is its own."""
-    eqns = compat.opened(call.params["call_jaxpr"])[0].eqns
+    eqns = compat.opened(call.params["call_jaxpr"])[0].eqns if call.name in _CALLS else ()
     return next((e.params["mark"] for e in eqns if compat.name(e) == "custom_laplacian"), None)
 
 
@@ -174,14 +176,14 @@ def _location(call: Node) -> str:
 
 def _rule(call: Node, closed: int = 0) -> _Rule:
     """Trace the rule as it is now. The first `closed` operands get no derivatives."""
-    closed, mark = max(closed, call.params["num_consts"]), _mark(call)
+    closed, mark = max(closed, call.params.get("num_consts", 0)), _mark(call)
     moving = [i for i, v in enumerate(call.inputs) if i >= closed and is_inexact(v.aval)]
 
     def derivative(operands: list[Any]) -> Any:
         if mark:
             return mark.try_rule(operands)
         fn, xs = restricted(call, moving, operands), [operands[i] for i in moving]
-        if call.name == "custom_jvp_call":
+        if call.name != "custom_vjp_call":
             return jax.jvp(fn, xs, xs)
         ys, pullback = jax.vjp(fn, *xs)
         return ys, pullback(ys)
@@ -211,12 +213,15 @@ def _read_by_rules_alone(graph: Graph) -> dict[int, tuple[Any, Node]]:
 
 
 def _refuse_one_rule_for_two_bodies(graph: Graph) -> None:
-    """A Python loop inside a `jit` has ended before any of its calls reaches our trace. It shows
-    all the same: its steps have different bodies, and their rules all compute the last one."""
+    """A Python loop inside a `jit` has ended before any of its calls reaches our trace, and a
+    `shard_map` passes unseen. Such a loop shows all the same: its steps have different bodies,
+    and their rules all compute the last one."""
     lines = defaultdict(list)
     for call in _needed(graph):
-        if call.callers:
-            lines[_location(call), *(value.aval for value in call.inputs)].append(call)
+        if call.callers or call.name not in _CALLS:
+            lines[_location(call), *((value.shape, value.dtype) for value in call.inputs)].append(
+                call
+            )
     for alike in lines.values():
         distinct = {_body(call): call for call in alike} if len(alike) > 1 else {}
         bodies: dict[Hashable, Hashable] = {}
@@ -243,7 +248,7 @@ def _body(call: Node, given: Collection[int] = ()) -> Hashable:
         source = node.inputs[0] if (node := value.made_by("copy")) else value.outer
         return constant(source) if source else value.constant
 
-    body = call.params["call_jaxpr"]
+    body = call.params.get("call_jaxpr") or call.params["jaxpr"]
     operands = (call.inputs[i] for i in _read(body) if i not in given)
     return _content(body), *(_bytes(constant(value)) for value in operands)
 

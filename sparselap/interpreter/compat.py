@@ -89,7 +89,8 @@ def forget_runs(rules: Sequence[Any]) -> None:
 def forget_traces(eqn: core.JaxprEqn) -> None:
     """Make the rule of a custom derivative run again. JAX caches its jaxpr in a closure, and wraps
     that in another for each `vmap`. Its next implementations cache nothing."""
-    pending: list[Any] = [eqn.params.get("jvp_jaxpr_fun", eqn.params.get("fwd_jaxpr_thunk"))]
+    keys = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
+    pending: list[Any] = [nested.params.get(key) for nested in equations(eqn) for key in keys]
     seen = set()
     while pending:
         fn = pending.pop()

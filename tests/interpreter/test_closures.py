@@ -9,7 +9,6 @@ from jax import lax
 from sparselap import custom_laplacian, forward_laplacian, laplacian
 from tests.oracle import assert_close, normal, reference
 
-pytestmark = pytest.mark.core
 X = normal(3)
 MOVED_ON = r"test_closures.py:\d+.*loop variable.*inside a helper"
 
@@ -56,6 +55,7 @@ def sine(k):
 
 @each_kind
 @each_wrapper
+@pytest.mark.core
 def test_a_loop_variable_is_refused(kind, wrap):
     def around(x):
         for k in (1.0, 2.0):
@@ -92,10 +92,25 @@ def test_a_helpers_argument_a_parameter_and_local_constants_are_read(kind, wrap)
 
 @each_kind
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["bare", "checkpoint"])
+@pytest.mark.core
 def test_a_traced_local_is_refused(kind, wrap):
     f = laplacian(lambda w, x: wrap(kind(sine(jnp.sqrt(w))))(x), argnums=1)
     with pytest.raises(NotImplementedError, match=r"test_closures.py.*closes over.*as an argument"):
         jax.jit(f)(2.0, X)
+
+
+def test_a_loop_variable_around_a_shard_map_is_refused():
+    def f(x, bind=lambda body, k: body):
+        for k in (1.0, 2.0):
+            layer = by_jvp(bind(lambda a: jnp.sin(k * a), k))  # noqa: B023
+            x = jax.shard_map(layer, mesh=mesh, in_specs=spec, out_specs=spec)(x)
+        return x
+
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:3], "i"), jax.sharding.PartitionSpec("i")
+    with pytest.raises(ValueError, match=MOVED_ON):
+        jax.eval_shape(laplacian(f), X)
+    got = jax.jit(laplacian(lambda x: f(x, lambda _, k: sine(k))))(X)
+    assert_close(got, reference(lambda x: jnp.sin(2 * jnp.sin(x)), X)[0][2])
 
 
 def test_a_rule_that_is_not_needed_may_read_a_traced_local():
@@ -103,6 +118,7 @@ def test_a_rule_that_is_not_needed_may_read_a_traced_local():
     assert_close(jax.jit(laplacian(f, argnums=1))(4.0, X), np.full(3, 2 * np.sin(8)))
 
 
+@pytest.mark.core
 def test_a_rule_may_read_a_parameter_that_its_body_does_not():
     def f(slope, x):
         step = jax.custom_jvp(jnp.sign)
