@@ -1,13 +1,12 @@
 import gc
 import os
 import re
-from collections import defaultdict
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.effort import THOROUGH
+from tests import effort
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -24,9 +23,8 @@ gc.set_threshold(200_000)  # Tracing makes many objects, and few of them are gar
 
 # `--hypothesis-profile long` tries fresh programs on every run.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile(
-    "seeded", max_examples=60 if THOROUGH else 12, derandomize=True, **_common
-)
+settings.register_profile("quick", max_examples=12, derandomize=True, **_common)
+settings.register_profile("thorough", max_examples=60, derandomize=True, **_common)
 settings.register_profile(
     "long",
     max_examples=int(os.environ.get("PROGRAMS", 5000)),
@@ -34,30 +32,23 @@ settings.register_profile(
     print_blob=True,
     **_common,
 )
-settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Many programs repeat, as at two thresholds that make no difference."""
-    if cache := getattr(config, "cache", None):
+    if cache := getattr(config, "cache", None):  # Many programs repeat.
         jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if not config.getoption("hypothesis_profile", None):
+        effort.THOROUGH |= config.args_source == pytest.Config.ArgsSource.ARGS
+        settings.load_profile("thorough" if effort.THOROUGH else "quick")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A quick run leaves out what is slow, and takes every third case of a test. A choice of
-    files, names or markers gets all that it names."""
+    """A quick run leaves out what is marked slow. A choice of names or markers gets those too."""
     plain = config.option.markexpr.startswith("not ") and not config.option.keyword
-    if THOROUGH or not plain or config.args_source != pytest.Config.ArgsSource.TESTPATHS:
-        return
-    cases, kept = defaultdict(list), set()
-    for item in items:
-        if not item.get_closest_marker("slow"):
-            cases[item.function].append(item)
-    for found in cases.values():
-        kept.update(found[::3])
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = [item for item in items if item in kept]
+    if plain and not effort.THOROUGH and config.args_source != pytest.Config.ArgsSource.ARGS:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True, scope="module")

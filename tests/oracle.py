@@ -15,7 +15,7 @@ from sparselap.frontend.call import Call
 from sparselap.frontend.options import Options
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet
-from tests.effort import in_turn
+from tests.effort import sparsest
 
 WHOLE = 10**9  # A `chunk_size` that gives one window.
 
@@ -76,7 +76,7 @@ def assert_agrees(
     fn, *args, thresholds=(0, 4, "auto"), reverse=False, expected=None, rtol=1e-8, **options
 ):
     expected = expected or reference(fn, *args, reverse=reverse)
-    for threshold in in_turn(thresholds):
+    for threshold in sparsest(thresholds):
         for got, want in zip(
             computed(fn, *args, threshold=threshold, **options), expected, strict=True
         ):

@@ -7,13 +7,14 @@ import pytest
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
-from tests.effort import in_turn
+from tests.effort import sparsest
 from tests.oracle import assert_close, dot_flops, equations, largest_array, primitives, traced
 
 DISTINCT = [name for name in CASES if not name.endswith("-14")]  # The small twins are the same.
 
 
 @pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.slow
 def test_agrees_with_the_trace_of_the_hessian(name):
     fn, params, walkers = CASES[name].small()
 
@@ -22,7 +23,7 @@ def test_agrees_with_the_trace_of_the_hessian(name):
         return *jax.value_and_grad(fn, 1)(params, x), jnp.trace(hessian)
 
     expected = jax.jit(jax.vmap(plain))(walkers)
-    for threshold in in_turn([0, 6, 0.3, "auto"]):
+    for threshold in sparsest([0, 6, 0.3, "auto"]):
         ours = sparselap.value_grad_and_laplacian(fn, threshold, argnums=1)
         for got, want in zip(
             jax.jit(jax.vmap(ours, (None, 0)))(params, walkers), expected, strict=True

@@ -30,6 +30,7 @@ def scalar(name):
 
 
 @pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.slow
 def test_grad_in_the_input(name):
     f, x = scalar(name)
     assert_close(jax.jit(jax.grad(laplacian(f)))(x), jax.jit(jax.jacfwd(plain_laplacian(f)))(x))
@@ -56,6 +57,7 @@ def test_vmap_and_jvp(name):
         "linalg/solve",
     ],
 )
+@pytest.mark.slow
 def test_nested_is_the_biharmonic_operator(name):
     f, x = scalar(name)
     assert_close(

@@ -8,7 +8,7 @@ from jax import nn
 
 import sparselap
 from benchmarks import models
-from tests.effort import in_turn
+from tests.effort import sparsest
 from tests.oracle import normal
 
 W = normal(3, 6).astype(np.float32)
@@ -94,5 +94,5 @@ def test_error_is_near_that_of_autodiff(name):
         return np.quantile(np.abs(got / exact - 1), [0.5, 0.9])
 
     allowed = 10 * np.maximum(error(plain(xs)), np.finfo(np.float32).eps)
-    for threshold in in_turn([0, "auto"]):
+    for threshold in sparsest([0, "auto"]):
         assert (error(jax.jit(jax.vmap(sparselap.laplacian(f, threshold)))(xs)) <= allowed).all()

@@ -72,6 +72,7 @@ def test_any_function_that_runs_on_one_device(name):
     ],
     ids=["typed", "untyped", "vmap"],
 )
+@pytest.mark.slow
 def test_gradients_inside_and_outside(mapped):
     def loss(w, **options):
         out = forward_laplacian(small, argnums=1, **options)(w, WALKERS[0])

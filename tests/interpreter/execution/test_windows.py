@@ -87,6 +87,7 @@ AROUND = {
 
 
 @pytest.mark.parametrize("name", AROUND)
+@pytest.mark.slow
 def test_around(name):
     assert_agrees(AROUND[name], X, thresholds=[1.0, 0], chunk_size=4)
 
@@ -300,6 +301,7 @@ OUTSIDE = {
 
 @on_a_cpu
 @pytest.mark.parametrize("name", OUTSIDE)
+@pytest.mark.slow
 def test_the_program_for_other_platforms_gives_the_same(monkeypatch, name):
     w, x = normal(3, 400) / 2, normal(40, 3)
     want = jax.jit(OUTSIDE[name](sparselap.laplacian(deep, argnums=1, chunk_size=WHOLE)))(w, x)
@@ -319,6 +321,7 @@ def test_the_program_for_other_platforms_gives_the_same(monkeypatch, name):
     ("outer", "inner", "loops"), [(1, 1, False), (2, 2, False), (1, 9, True), (3, 3, True)]
 )
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.grad], ids=["plain", "grad"])
+@pytest.mark.slow
 def test_by_default_the_batch_counts(outer, inner, loops, wrap):
     mapped = jax.vmap(jax.vmap(wrap(sparselap.laplacian(wide))))
     assert (

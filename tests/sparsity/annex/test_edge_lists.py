@@ -140,6 +140,7 @@ def test_empty_graphs_and_padding(edges):
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.slow
 def test_training_a_batch(traced):
     edges = ring_with_hubs(12, (4, 20))
 

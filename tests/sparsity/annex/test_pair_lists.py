@@ -117,6 +117,7 @@ def test_each_step_after_a_sum(name):
 
 @pytest.mark.parametrize("name", ENDS)
 @pytest.mark.parametrize("chunk_size", [WHOLE, 7])
+@pytest.mark.slow
 def test_each_end(name, chunk_size):
     right(network(["spins"], name), normal(N, 2), edge_list(N, N), chunk_size)
 
