@@ -22,7 +22,8 @@ from sparselap.custom_hessian.softmax_graph import (
     sum_behind,
 )
 from sparselap.interpreter.graph import Node
-from sparselap.interpreter.jet import Jet, total, without_overflow
+from sparselap.interpreter.jet import Jet, total
+from sparselap.interpreter.magnitudes import unless_flat
 from sparselap.interpreter.pushforwards import derivative_graph
 from sparselap.interpreter.walk import Match, Site
 from sparselap.sparsity import Jacobian
@@ -39,7 +40,7 @@ def _centred(
         logits.jacobian, sparsity.broadcast(sparsity.scale(mean, -1), shape, kept)
     )
     squares = site.inner(centred, centred)
-    squares = None if squares is None else without_overflow(squares, p == 0)
+    squares = None if squares is None else unless_flat(squares, p)
     return mean, centred, total(logits.laplacian, squares)
 
 

@@ -100,12 +100,3 @@ def total(*parts: Array | None) -> Array | None:
 def times(factor: Any, part: Array | None) -> Array | None:
     """A product in which None is zero."""
     return None if part is None else factor * part
-
-
-def without_overflow(squares: Array, flat: Array) -> Array:
-    """A sum of squares, with zero where it overflows and the function has gone `flat`.
-
-    A finite Jacobian adds nothing there. An infinite one comes with a Laplacian that is not finite
-    either, so a true singularity still shows.
-    """
-    return jnp.where(flat & ~jnp.isfinite(squares), np.zeros((), squares.dtype), squares)

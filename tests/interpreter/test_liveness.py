@@ -178,12 +178,6 @@ def test_squares_that_overflow_where_the_function_is_flat(flatten):
     assert jax.jit(laplacian(f))(np.float32([0, 0.02, 1.5])) == 6
 
 
-def test_a_curvature_that_underflows_is_not_flat():
-    """Without its curvature, this parabola's Laplacian would be far too large."""
-    f = laplacian(lambda x: jnp.log(jnp.exp(50 * x).sum() * 2) ** 2 / 50)
-    assert np.isnan(jax.jit(f)(np.ones(1, np.float32)))
-
-
 @pytest.mark.core
 @pytest.mark.parametrize("exponents", [np.arange(4), np.arange(4.0)])
 def test_exponents_of_0_and_1_at_zero(exponents):

@@ -1,8 +1,8 @@
 """Elementwise functions, and chains of them. The derivatives come from JAX's own JVP rules."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import combinations_with_replacement
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import combinations
 from typing import Any
 
 import jax
@@ -10,68 +10,94 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
+from sparselap.interpreter import magnitudes
 from sparselap.interpreter.graph import Node, Value
-from sparselap.interpreter.jet import Jet, Result, times, total, without_overflow
+from sparselap.interpreter.jet import Jet, Result, times, total
 from sparselap.interpreter.live_masks import masked
 from sparselap.interpreter.liveness import SMOOTH, multiplies_by_a_mask
-from sparselap.interpreter.rules.arithmetic import cancelled, like_output
+from sparselap.interpreter.rules.arithmetic import like_output
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import differentiating
 from sparselap.interpreter.static import cheap_value
 from sparselap.interpreter.walk import Match, Rule, Site
+from sparselap.sparsity import Jacobian
 
 _ARITHMETIC = frozenset({"add", "add_any", "sub", "neg", "mul", "div", "copy"})
 
 Function = Callable[..., Array]
 
 
-def _partial(fn: Function, position: int) -> Function:
-    """∂fn / ∂(its argument at `position`), elementwise."""
+def _partial(fn: Function, position: int, tangent: Array | None = None) -> Function:
+    """∂fn / ∂(its argument at `position`), elementwise, times `tangent`."""
 
     def derivative(*args: Any) -> Array:
         def along(x: Array) -> Array:
             return fn(*args[:position], x, *args[position + 1 :])
 
-        return jax.jvp(along, (args[position],), (jnp.ones_like(args[position]),))[1]
+        x = args[position]
+        step = jnp.ones_like(x) if tangent is None else jnp.ones_like(x) * tangent
+        return jax.jvp(along, (x,), (step,))[1]
 
     return derivative
 
 
-def _smooth(site: Site, *operands: Jet, fn: Function | None = None) -> Jet:
-    """J = Σᵢ fᵢ Jᵢ,  L = Σᵢ fᵢ Lᵢ + Σᵢⱼ fᵢⱼ Σ Jᵢ Jⱼ."""
-    saturates = fn is not None or _saturates(site.node)
-    fn = fn or partial(_apply, site.node)
+def _smooth(site: Site, *operands: Jet) -> Jet:
+    return _curved(partial(_in_range, site.node), [site.node], site, *operands)
+
+
+def _curved(fn: Function, steps: Sequence[Node], site: Site, *operands: Jet) -> Jet:
+    """J = Σᵢ fᵢ Jᵢ,  L = Σᵢ fᵢ Lᵢ + Σᵢⱼ fᵢⱼ Σ Jᵢ Jⱼ,  where `fn` computes the `steps`."""
     args = [jet.value for jet in operands]
-    jacobians = {i: cancelled(site, jet) for i, jet in enumerate(operands) if jet.tracked}
+    dtype = site.node.outputs[0].dtype
+    jacobians = {
+        i: sparsity.add(sparsity.convert(jet.jacobian, dtype), cancelling=True)
+        for i, jet in enumerate(operands)
+        if jet.tracked
+    }
     with differentiating(site):
         slopes = {i: masked(_partial(fn, i)(*args), operands[i].live) for i in jacobians}
         # On a GPU, a kernel that made both a slope and the Laplacian would hold the new Jacobian
         # back until the sum over the old one is done, and so rule out one pass for both.
         slopes |= {i: sparsity.apart(slopes[i]) for i in slopes if sparsity.is_dense(jacobians[i])}
         parts = [times(slope, operands[i].laplacian) for i, slope in slopes.items()]
-        for i, j in combinations_with_replacement(jacobians, 2):
-            if (inner := site.inner(jacobians[i], jacobians[j])) is not None:
-                curvature = _partial(_partial(fn, i), j)(*args)
-                curvature = masked(masked(curvature, operands[i].live), operands[j].live)
-                if saturates:
-                    inner = without_overflow(inner, _is_flat(curvature, slopes[i], args[j]))
-                parts.append((curvature if i == j else 2 * curvature) * inner)
-    jacobian = sparsity.add(*(sparsity.scale(jacobians[i], slope) for i, slope in slopes.items()))
-    return Jet(site.value, jacobian, total(*parts))
+        if site.interpreter.second_order:
+            mild = all(map(magnitudes.is_mild, steps))
+            parts += _curvature_terms(site, fn, operands, jacobians, None if mild else slopes)
+    scaled = (
+        sparsity.scale(sparsity.broadcast(jacobians[i], site.shape), slopes[i]) for i in slopes
+    )
+    return Jet(site.value, sparsity.add(*scaled), total(*parts))
 
 
-def _saturates(node: Node) -> bool:
-    """Whether its curvature can vanish for a whole range of operands."""
-    if node.name == "integer_pow":
-        return node.params["y"] < 0
-    return node.name not in ("cos", "log", "log1p", "sin", "sqrt", "square")
-
-
-def _is_flat(curvature: Array, slope: Array, x: Array) -> Array:
-    """Where the curvature is zero, and not merely too small to hold, as is that of log(1e20). Its
-    natural size is slope / x."""
-    sizable = jnp.abs(slope) >= jnp.abs(x) * jnp.finfo(x.dtype).tiny
-    return (curvature == 0) & ((slope == 0) | sizable)
+def _curvature_terms(
+    site: Site,
+    fn: Function,
+    operands: Sequence[Jet],
+    jacobians: dict[int, Jacobian],
+    slopes: dict[int, Array] | None,
+) -> Iterator[Array]:
+    """fᵢⱼ Σ Jᵢ Jⱼ. With `slopes`, both factors are kept in range as `magnitudes.py` describes."""
+    args = [jet.value for jet in operands]
+    jacobians, gains, sizes = dict(jacobians), {}, {}
+    for i, slope in (slopes or {}).items():
+        k = gains[i] = magnitudes.gain(args[i], slope)
+        jacobians[i] = sparsity.scale(sparsity.convert(jacobians[i], k.dtype), k)
+    sums = {(i, i): sparsity.inner(jacobian, jacobian) for i, jacobian in jacobians.items()}
+    for i, k in gains.items():
+        if (squares := sums[i, i]) is not None:
+            sizes[i] = magnitudes.size(squares, k, args[i].dtype)
+    for i, j in combinations(jacobians, 2):
+        left, right = (sparsity.broadcast(jacobians[n], site.shape) for n in (i, j))
+        sums[i, j] = sparsity.inner(left, right)
+    for pair, products in sums.items():
+        if products is not None:
+            second = fn
+            for i in pair:
+                second = _partial(second, i, sizes[i].tangent if i in sizes else None)
+                products = products * sizes[i].reciprocal if i in sizes else products
+            curvature = reduce(masked, (operands[i].live for i in set(pair)), second(*args))
+            term = curvature * magnitudes.unless_flat(products, curvature)
+            yield term if pair[0] == pair[1] else 2 * term
 
 
 def _piecewise_linear(site: Site, *operands: Jet, selects: bool = False) -> Jet:
@@ -119,6 +145,10 @@ def _sign(site: Site, z: Jet) -> Sequence[Result]:
 
 def _fma(site: Site, *operands: Jet) -> Jet:
     return site.rewritten(lambda a, b, c: a * b + c, *operands)
+
+
+def _in_range(node: Node, *args: Any) -> Array:
+    return magnitudes.near_one(node, partial(_apply, node), args)
 
 
 def _apply(node: Node, *args: Any) -> Array:
@@ -169,7 +199,7 @@ def chain(last: Node) -> Match | None:
         return None
     _, root, nodes = best
     operands = [root, *dict.fromkeys(v for node in nodes for v in node.inputs if not v.tracked)]
-    return Match(partial(_smooth, fn=partial(_replay, nodes, operands)), operands)
+    return Match(partial(_curved, partial(_replay, nodes, operands), nodes), operands)
 
 
 def _can_join(node: Node, last: Node) -> bool:
@@ -187,7 +217,7 @@ def _replay(nodes: Sequence[Node], operands: Sequence[Value], *args: Any) -> Arr
     env = dict(zip(operands, args, strict=True))
     for node in nodes:
         with node.source():
-            env[node.outputs[0]] = _apply(node, *(env[value] for value in node.inputs))
+            env[node.outputs[0]] = _in_range(node, *(env[value] for value in node.inputs))
     return env[nodes[-1].outputs[0]]
 
 

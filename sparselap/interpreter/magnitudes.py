@@ -1,0 +1,134 @@
+"""Keeping a second derivative within the range of its type.
+
+The term f″ Σ J² is often ordinary where its two factors are not: for log(1e-25) in float32, f″
+overflows and Σ J² underflows. So it is computed as (f″ t²) · Σ (k J)² / (k t)². The *gain* k is
+guessed from the values, and only has to bring k J within 18 decades of 1. The sum then tells the
+true size t of J, and f″ t² is a second derivative along a tangent of that size, as in autodiff.
+
+Both are powers of two, so they change no rounding. They cancel, so they need no derivatives.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sparselap.interpreter.graph import Node
+from sparselap.interpreter.static import cheap_value
+
+# A cube's curvature is not bounded, but this keeps `gelu` on the short path.
+_HIGHEST_MILD_POWER, _LARGEST_MILD_FACTOR = 3, 2.0**10
+_MILD = frozenset(
+    "add add_any copy cos erf erfc logistic neg one_minus_square sin square sub tanh".split()
+)
+
+
+def is_mild(node: Node) -> bool:
+    """Whether steps such as this one give a moderate f″. Then Σ J² leaves the range only where the
+    whole term does, or where the function is flat, and so it needs no gain."""
+    if node.name == "integer_pow":
+        return 0 <= node.params["y"] <= _HIGHEST_MILD_POWER
+    if node.name == "mul" or (node.name == "div" and not node.inputs[1].tracked):
+        factors = (None if v.shape else cheap_value(v) for v in node.inputs if not v.tracked)
+        most = _LARGEST_MILD_FACTOR
+        return all(x is not None and 1 / most <= abs(complex(x)) <= most for x in factors)
+    return node.name in _MILD
+
+
+class Size(NamedTuple):
+    """Of a Jacobian that has been multiplied by a gain k."""
+
+    tangent: Array  # t
+    reciprocal: Array  # 1 / (k t)
+
+
+@jax.jit
+def gain(x: Array, slope: Array) -> Array:
+    """About √|f″|, taking slope / x for f″. It has the type of float32 at least.
+
+    It leans towards 1, since x may be small by chance, and a tail's curvature exceeds the guess.
+    A slope that is larger than x, as an envelope's, is left out: it would make the sum as large.
+    """
+    own = _exponent(x)
+    ratio = _exponent(slope).reshape(x.shape) - own if slope.size == x.size else -own
+    exponent = lax.shift_right_arithmetic(7 * ratio - jnp.maximum(own, 0), np.int32(4))
+    wide = np.dtype(np.float32) if x.dtype.itemsize < 4 else x.dtype
+    real = jnp.finfo(wide)
+    field = (exponent + (real.maxexp - 1)).astype(f"int{real.bits}")
+    return lax.bitcast_convert_type(field << real.nmant, real.dtype).astype(wide)
+
+
+@partial(jax.jit, static_argnums=2)
+def size(squares: Array, k: Array, dtype: np.dtype) -> Size:
+    """From Σ (k J)². The tangent has the type `dtype`."""
+    total, k, limits = abs(lax.stop_gradient(squares)), k.real, jnp.finfo(dtype)
+    root = jnp.sqrt(jnp.minimum(total, jnp.finfo(total.dtype).max))
+    # Where J is zero, the tangent is at most 1, so that the curvature stays finite.
+    tangent = jnp.where(total == 0, jnp.minimum(k, 1), root) / k
+    tangent = _rounded_down(
+        jnp.minimum(jnp.maximum(tangent, float(limits.tiny)), float(limits.max))
+    )
+    return Size(tangent.astype(dtype), 1 / (k * tangent))
+
+
+def unless_flat(squares: Array, weight: Array) -> Array:
+    """A sum of squares, with zero where it has overflowed and its `weight` is zero.
+
+    A finite Jacobian adds nothing where a function is flat. An infinite one comes with a Laplacian
+    that is not finite either, so a true singularity still shows.
+    """
+    return jnp.where((weight == 0) & ~jnp.isfinite(squares), np.zeros((), squares.dtype), squares)
+
+
+def near_one(node: Node, fn: Callable[..., Array], args: Sequence[Any]) -> Array:
+    """`fn(*args)`, the node's function, in a form whose derivatives stay in range.
+
+    JAX's go through x⁻² or the like, whatever the size of the tangent, and that leaves the range
+    long before x does. Here the operand is divided by its own value first, which is held constant.
+    """
+    x, *rest = args
+    match node.name:
+        case "div" if node.inputs[1].tracked:
+            anchor = _anchor(args[1], 1)
+            return fn(x * (1 / anchor), 1 + (args[1] - anchor) * (1 / anchor))
+        case "atan2":
+            factor = 1 / _anchor(abs(x) + abs(args[1]), 1).astype(x.dtype)
+            return fn(x * factor, args[1] * factor)
+        case "log" | "log2":
+            anchor = _anchor(x, 1)
+            return fn(anchor) + fn(1 + (x - anchor) * (1 / anchor))
+        case "log1p":
+            anchor = _anchor(x, 0)
+            return fn(anchor) + fn((x - anchor) * (1 / (1 + anchor)))
+        case "rsqrt" | "pow" | "integer_pow" if node.params.get("y", -1) < 0:
+            anchor = _anchor(x, 1)
+            return fn(anchor, *rest) * fn(1 + (x - anchor) * (1 / anchor), *rest)
+    return fn(*args)
+
+
+def _anchor(x: Array, default: int) -> Array:
+    """`x` as a constant, or `default` where it is not finite or is the pole, `default - 1`."""
+    x = lax.stop_gradient(x)
+    regular = jnp.isfinite(x) & (x != default - 1)
+    return lax.select(regular, x, jnp.full_like(x, default))
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, np.dtype(f"int{jnp.finfo(x.dtype).bits}"))
+
+
+def _exponent(x: Array) -> Array:
+    """⌊log₂ |x|⌋. It is 0 at zero, and just above the range for what is not finite."""
+    x = abs(lax.stop_gradient(x))
+    x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
+    field = (_bits(x) >> jnp.finfo(x.dtype).nmant).astype(np.int32)
+    return lax.select(field == 0, field, field - (jnp.finfo(x.dtype).maxexp - 1))
+
+
+def _rounded_down(x: Array) -> Array:
+    """To a power of two."""
+    return lax.bitcast_convert_type(_bits(x) & -(1 << int(jnp.finfo(x.dtype).nmant)), x.dtype)
