@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap import sparsity
+from sparselap.custom_hessian.factors import Factors, moved, rank_revealing
 from sparselap.custom_hessian.matrix_graph import matrix_axes
 from sparselap.custom_hessian.traces import local_axis, trace_of_product, traces
 from sparselap.interpreter.graph import Node
@@ -82,7 +83,7 @@ def _split(inverse: Array) -> tuple[Array, Array, Array]:
 @jax.custom_jvp
 def _with_inverse(a: Array) -> tuple[Array, Array, Array]:
     """sign det A, log |det A| and A⁻¹."""
-    factors = _Factors.of(a)
+    factors = Factors.of(a)
     sign = jnp.sign(factors.pivots).prod(-1) * factors.parity
     return sign, jnp.log(jnp.abs(factors.pivots)).sum(-1), factors.inverse()
 
@@ -145,7 +146,7 @@ def _at_smallest_pivot(a: Array) -> tuple[Array, Array, Array, Array, Array]:
     and w stay moderate as A turns singular. In the derivatives of det A the 1 / u² terms cancel
     exactly, so writing them out keeps the accuracy that the route through `slogdet` would lose.
     """
-    factors = _Factors.of(a)
+    factors, columns = rank_revealing(a)
     pivots, eye = factors.pivots, np.eye(a.shape[-1], dtype=bool)
     sizes = lax.stop_gradient(jnp.abs(pivots))
     smallest = sizes.argmin(-1, keepdims=True) == jnp.arange(len(eye))
@@ -162,34 +163,5 @@ def _at_smallest_pivot(a: Array) -> tuple[Array, Array, Array, Array, Array]:
     size = jnp.abs(others)
     c = factors.parity * (others / size).prod(-1) * jnp.exp(jnp.log(size).sum(-1))
     u = jnp.where(smallest, pivots, 0).sum(-1)
-    return c, u, inverse - v[..., :, None] * (w / largest)[..., None, :], v, w
-
-
-class _Factors(NamedTuple):
-    """A[permutation] = L U for a batch of matrices. `parity` is the permutation's sign."""
-
-    lu: Array
-    permutation: Array
-    parity: Array
-
-    @classmethod
-    def of(cls, a: Array) -> "_Factors":
-        lu, swaps, permutation = lax.linalg.lu(a)
-        count = (swaps != lax.broadcasted_iota(swaps.dtype, swaps.shape, swaps.ndim - 1)).sum(-1)
-        return cls(lu, permutation, (1 - 2 * (count % 2)).astype(a.dtype))
-
-    @property
-    def pivots(self) -> Array:
-        n = self.lu.shape[-1]
-        return self.lu.reshape(*self.lu.shape[:-2], n * n)[..., :: n + 1]
-
-    def solve_upper(self, b: Array) -> Array:
-        return lax.linalg.triangular_solve(self.lu, b, left_side=True, lower=False)
-
-    def inverse(self) -> Array:
-        columns = lax.broadcasted_iota(self.permutation.dtype, self.lu.shape, self.lu.ndim - 1)
-        rows = (self.permutation[..., None] == columns).astype(self.lu.dtype)
-        half = lax.linalg.triangular_solve(
-            self.lu, rows, left_side=True, lower=True, unit_diagonal=True
-        )
-        return self.solve_upper(half)
+    g, back = inverse - v[..., :, None] * (w / largest)[..., None, :], columns.argsort(-1)
+    return c, u, moved(g, back, -2), moved(v, back, -1), w

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.numpy import linalg
 
-from sparselap import forward_laplacian
+from sparselap import forward_laplacian, laplacian
 from sparselap.custom_hessian import determinants
 from sparselap.interpreter.graph import Value, flatten
 from tests.cases import with_jvp
@@ -110,14 +110,54 @@ def leibniz(a):
         np.diag([0.0, 2, 0, 3]),
         np.zeros((4, 4)),
         1e6 * normal(4, 4),
+        np.eye(4, k=1),
+        np.eye(4, k=1) + 1e-12 * normal(4, 4),
+        1j * np.eye(4, k=2),
     ],
-    ids=["equal rows", "zero column", "rank two", "zero", "large"],
+    ids=["equal rows", "zero column", "rank two", "zero", "large", "shift", "near", "complex"],
 )
 def test_det_is_right_at_singular_matrices(point):
     def of(det):
         return lambda v: det(point + jnp.sin(normal(4, 4, 3) @ v) + (v @ v))
 
     assert_agrees(of(linalg.det), np.zeros(3), expected=reference(of(leibniz), np.zeros(3)))
+
+
+@pytest.mark.parametrize("n", [4, 5])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-3), (np.float64, 1e-10)])
+def test_det_is_right_at_sparse_matrices(n, dtype, tolerance):
+    """Most are singular, and many have more zero pivots than null vectors."""
+    points = normal(200, 2, n, n).round() * (normal(200, 2, n, n, seed=1) > 0.2)
+
+    def of(det, dtype):
+        def f(v, point):
+            return det(point + jnp.sin(normal(n, n, 3).astype(dtype) @ v))
+
+        return lambda point: (functools.partial(f, point=point), np.zeros(3, dtype))
+
+    def ours(point):
+        f, v = of(linalg.det, dtype)(point)
+        y = forward_laplacian(f)(v)
+        return y.x, y.dense_jacobian.T, y.laplacian
+
+    def exact(point):
+        f, v = of(jax.vmap(leibniz), float)(point)
+        return f(v), jax.jacfwd(f)(v), jnp.trace(jax.hessian(f)(v), 0, 1, 2)
+
+    got, want = jax.jit(jax.vmap(ours))(points.astype(dtype)), jax.jit(jax.vmap(exact))(points)
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a, b, tolerance, tolerance)
+
+
+def test_the_laplacian_of_det_has_derivatives():
+    def energy(det, w):
+        return laplacian(lambda v: det(normal(4, 4) + w + jnp.sin(normal(4, 4, 3) @ v)))(
+            np.zeros(3)
+        )
+
+    for outer in (jax.grad, laplacian):
+        got, want = (outer(functools.partial(energy, det))(0.1) for det in (linalg.det, leibniz))
+        assert_close(got, want)
 
 
 def test_singular_slogdet_has_jax_s_value():
