@@ -68,8 +68,6 @@ def may_be_singular(node: Node) -> bool:
             return node.inputs[1].tracked
         case "integer_pow":
             return node.params["y"] < 0
-        case "abs":
-            return jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
         case "custom_jvp_call" | "custom_vjp_call":
             names = set(map(compat.name, compat.equations(node.eqn)))
             return not names <= (_FOLLOWED | {"jit"}) - (SMOOTH - _REGULAR) - {"div"}

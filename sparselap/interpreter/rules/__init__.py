@@ -13,6 +13,7 @@ from sparselap.interpreter.rules import (
     generic,
     layout,
     loops,
+    modulus,
     pairs,
     patches,
     reductions,
@@ -40,6 +41,7 @@ BY_NAME |= {name: comparing.on_one_copy(BY_NAME[name]) for name in comparing.COM
 PATTERNS = (
     concatenated.through_slice,
     concatenated.through_dot,
+    modulus.power,
     elementwise.chain,
     pairs.difference,
 )

@@ -15,8 +15,8 @@ from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet, Result, times, total
 from sparselap.interpreter.live_masks import masked
 from sparselap.interpreter.liveness import SMOOTH, multiplies_by_a_mask
+from sparselap.interpreter.rules import modulus
 from sparselap.interpreter.rules.arithmetic import like_output
-from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.generic import differentiating
 from sparselap.interpreter.static import cheap_value
 from sparselap.interpreter.walk import Match, Rule, Site
@@ -128,9 +128,8 @@ def _linear_slope(node: Node, position: int, args: Sequence[Any]) -> Array:
     return jnp.where(x == other, 0.5, wins.astype(x.dtype))
 
 
-def _abs(site: Site, x: Jet) -> Any:
-    holomorphic = not jnp.iscomplexobj(x.value)
-    return _piecewise_linear(site, x) if holomorphic else through_jvp(site, x)
+def _abs(site: Site, x: Jet) -> Jet:
+    return modulus.modulus(site, x) if jnp.iscomplexobj(x.value) else _piecewise_linear(site, x)
 
 
 def _sign(site: Site, z: Jet) -> Sequence[Result]:
@@ -204,7 +203,8 @@ def chain(last: Node) -> Match | None:
 
 def _can_join(node: Node, last: Node) -> bool:
     same_type = all(v.dtype == last.outputs[0].dtype for v in node.inputs if v.tracked)
-    return same_type and node.name in SMOOTH | _ARITHMETIC and not multiplies_by_a_mask(node)
+    joins = same_type and node.name in SMOOTH | _ARITHMETIC
+    return joins and not (multiplies_by_a_mask(node) or modulus.power(node))
 
 
 def _is_curved(node: Node) -> bool:
