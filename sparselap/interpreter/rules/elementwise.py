@@ -80,7 +80,7 @@ def _curvature_terms(
     args = [jet.value for jet in operands]
     jacobians, gains, sizes = dict(jacobians), {}, {}
     for i, slope in (slopes or {}).items():
-        k = gains[i] = magnitudes.gain(args[i], slope)
+        k = gains[i] = sparsity.apart(magnitudes.gain(args[i], slope))
         jacobians[i] = sparsity.scale(sparsity.convert(jacobians[i], k.dtype), k)
     sums = {(i, i): sparsity.inner(jacobian, jacobian) for i, jacobian in jacobians.items()}
     for i, k in gains.items():
@@ -97,6 +97,8 @@ def _curvature_terms(
                 products = products * sizes[i].reciprocal if i in sizes else products
             curvature = reduce(masked, (operands[i].live for i in set(pair)), second(*args))
             term = curvature * magnitudes.unless_flat(products, curvature)
+            if sizes and term.shape == products.shape:
+                term = sparsity.apart(term)
             yield term if pair[0] == pair[1] else 2 * term
 
 
