@@ -9,10 +9,8 @@ from sparselap.interpreter import compat
 
 def _through_a_branch(array: Array) -> Array:
     """The array itself. No release of XLA fuses across a conditional that it cannot decide."""
-    if not array.size:
-        return array
-    first = array.ravel()[0]
-    return lax.cond(first == first, sparsity.copied, lambda x: lax.neg(lax.neg(x)), array)
+    hidden = lax.optimization_barrier(True)
+    return lax.cond(hidden, sparsity.copied, lambda x: lax.neg(lax.neg(x)), array)
 
 
 _BARRIER = mlir.lower_fun(lax.optimization_barrier, False)
@@ -21,9 +19,9 @@ _ON_A_CPU = _BARRIER if compat.HONOURS_BARRIERS else mlir.lower_fun(_through_a_b
 _fenced, _settled = (sparsity.identity(n, lambda aval: aval, dict) for n in ("fenced", "settled"))
 mlir.register_lowering(_fenced, _ON_A_CPU, platform="cpu")
 mlir.register_lowering(_settled, _ON_A_CPU, platform="cpu")
-mlir.register_lowering(_settled, _BARRIER)
+mlir.register_lowering(_settled, _BARRIER, platform="cuda")
 
 # On a CPU, the array is stored before anything reads it.
 fenced = _fenced.bind
-# On every platform, so that all its readers get the same bits.
+# On a GPU too, so that all its readers get the same bits.
 settled = _settled.bind
