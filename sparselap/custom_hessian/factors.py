@@ -43,8 +43,13 @@ class Factors(NamedTuple):
 
 def moved(array: Array, order: Array, axis: int) -> Array:
     """Each matrix or vector of a batch, with its positions along `axis` in its own `order`."""
-    order = order if order.ndim == array.ndim else jnp.expand_dims(order, -3 - axis)
-    return jnp.take_along_axis(array, order, axis, mode="clip")
+    if order.ndim == array.ndim:  # Under an Explicit mesh axis, JAX cannot gather from a constant.
+        hits = order[..., None] == jnp.arange(order.shape[-1])
+        return jnp.where(hits, array[..., None, :], 0).sum(-1, dtype=array.dtype)
+    take = partial(jnp.take, axis=axis, mode="clip")
+    for _ in order.shape[:-1]:
+        take = jax.vmap(take)  # type: ignore[assignment]
+    return take(array, order)
 
 
 @jax.custom_jvp

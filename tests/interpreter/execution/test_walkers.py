@@ -167,3 +167,13 @@ def test_a_difference_by_run_time_indices(how):
 
     batched = jax.vmap(laplacian(f, argnums=1), (None, 0))
     assert_close(run_sharded(batched, W, WALKERS, how), jax.jit(batched)(W, WALKERS))
+
+
+def test_det_on_an_explicit_axis():
+    explicit_vmap_is_incomplete("set explicit")
+    batched = jax.vmap(laplacian(lambda x: jnp.linalg.det(jnp.sin(x + x.mean()))))
+    devices, walkers = mesh(AxisType.Explicit, walkers=4), normal(8, 4, 4)
+    sharded = jax.device_put(walkers, NamedSharding(devices, P("walkers")))
+    with set_mesh(devices):
+        got = jax.jit(batched)(sharded)
+    assert_close(got, jax.jit(batched)(walkers))
