@@ -48,7 +48,7 @@ def moved(array: Array, order: Array, axis: int) -> Array:
         return jnp.where(hits, array[..., None, :], 0).sum(-1, dtype=array.dtype)
     take = partial(jnp.take, axis=axis, mode="clip")
     for _ in order.shape[:-1]:
-        take = jax.vmap(take)  # type: ignore[assignment]
+        take = jax.vmap(take)
     return take(array, order)
 
 
