@@ -7,6 +7,7 @@ from sparselap.custom import custom_laplacian
 from sparselap.diagnostics.check import check
 from sparselap.diagnostics.dependencies import jacobian_sparsity
 from sparselap.diagnostics.explain import explain
+from sparselap.diagnostics.kernel_trials import kernel_trials
 from sparselap.diagnostics.tune import tune
 from sparselap.frontend import folx
 from sparselap.frontend.marked import make_laplacian_input
@@ -33,6 +34,7 @@ __all__ = [
     "forward_laplacian",
     "hessian_diagonal",
     "jacobian_sparsity",
+    "kernel_trials",
     "kinetic_energy",
     "laplacian",
     "make_laplacian_input",

@@ -43,7 +43,7 @@ def _attention(site: Site, *jets: Jet, found: Attention, inputs: Sequence[Value]
     rules = site.interpreter.rules
     others = replace(rules, patterns=[x for x in rules.patterns if x is not match])
     site = replace(site, interpreter=replace(site.interpreter, rules=others))
-    reason = obstacle(site, [jet.jacobian for jet in jets if jet.tracked])
+    reason = obstacle(site, [jet.jacobian for jet in jets if jet.tracked], "float32")
     if any(jet.vanishes for jet in jets):
         reason = "it is part of a derivative rule"
     if not reason and site.interpreter.kernels:

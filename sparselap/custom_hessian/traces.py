@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.interpreter.execution.offers import obstacle, offered
@@ -82,7 +83,7 @@ def traces(site: Site, jacobian: Jacobian, *factors: Array) -> Traces:
     if not (interpreter.kernels and n != 1 and sparsity.is_dense(jacobian)):
         return Traces.of(site, jacobian, *factors)
     too_large = f"a matrix has more than {_LARGEST} rows"
-    if reason := obstacle(site, [jacobian]) or (n > _LARGEST and too_large):
+    if reason := obstacle(site, [jacobian], "float32", "complex64") or (n > _LARGEST and too_large):
         interpreter.note(site.node, False, reason)
         return Traces.of(site, jacobian, *factors)
     directions = interpreter.directions
@@ -95,12 +96,39 @@ def traces(site: Site, jacobian: Jacobian, *factors: Array) -> Traces:
 
     def prepare(jacobians: list[Jacobian], arrays: list[Array]) -> Any:
         g, v, w, alpha, *_ = *arrays, jnp.ones(batch, jacobian.dtype)
-        dense = sparsity.densify(*jacobians).reshape(directions.slots, -1, n, n)
-        flat = [dense, g.reshape(-1, n, n), v.reshape(-1, n), w.reshape(-1, n), alpha.reshape(-1)]
+        dense, outer = _with_outer_product(*jacobians)
+        flat = [dense.reshape(directions.slots, -1, n, n), v.reshape(-1, n), w.reshape(-1, n)]
+        g, v = g.reshape(-1, n, n), flat[1]
+        flat += [alpha.reshape(-1), *((g.real, g.imag) if jnp.iscomplexobj(g) else (g,))]
+        if outer:
+            a, b = (x.reshape(directions.slots, -1, n) for x in outer)
+            times = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+            flat += [a, times("dbk,bkj->dbj", b, g), (b * v).sum(-1)]
         return flat, []
 
-    *rows, square = offered(
-        site, "determinant", True, ([jacobian], factors), body, prepare, lambda written, _: written
-    )
+    def finish(written: Sequence[Array], _: Any) -> Sequence[Array]:
+        if len(written) == len(Traces._fields):
+            return written
+        return list(map(lax.complex, written[::2], written[1::2]))
+
+    operands = [jacobian], factors
+    *rows, square = offered(site, "determinant", True, operands, body, prepare, finish)
     g, h = (sparsity.from_dense(directions, x.reshape(-1, *batch)) for x in rows)
     return Traces(g, h, directions.over_all_windows(square.reshape(batch)))
+
+
+def _with_outer_product(jacobian: Jacobian) -> tuple[Array, list[Array]]:
+    """A dense array and, if there are any, two vectors for each direction whose outer product is to
+    be added to it.
+
+    An envelope's sparse terms move one row for each direction. As an outer product, they need not
+    be spread over the matrix and sent through the kernel's dot.
+    """
+    dense, sparse = sparsity.partition(jacobian)
+    if sparse.is_zero or not (axis := local_axis(sparse)):
+        return sparsity.densify(jacobian), []
+    rows, columns = len(jacobian.shape) - 2, len(jacobian.shape) - 1
+    moved, across = (rows, columns) if axis == "i" else (columns, rows)
+    line = sparsity.densify(sparsity.sum_over(sparse, [moved]))
+    which = jnp.broadcast_to(sparsity.reached(sparse, across), line.shape).astype(np.float32)
+    return sparsity.densify(dense), [which, line] if axis == "i" else [line, which]

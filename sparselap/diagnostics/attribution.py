@@ -15,6 +15,8 @@ from jax.extend import core, source_info_util
 from sparselap.custom_hessian.marker import marker_p
 from sparselap.frontend.call import SCOPE
 from sparselap.interpreter import compat
+from sparselap.interpreter.execution import regions
+from sparselap.interpreter.execution.offers import Offer
 from sparselap.interpreter.graph import Node, Value, flatten, is_inexact
 from sparselap.interpreter.location import folders, user_line
 
@@ -88,10 +90,13 @@ def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:
 def costs(jaxpr: Any, scopes: str = "", times: int = 1) -> Iterator[tuple[str, int]]:
     """The name stack and the FLOPs of each equation that the outputs need.
 
-    A scan's body counts once for each step. A `while`'s body and each branch count once.
+    A scan's body counts once for each step. A `while`'s body and each branch count once. What a
+    kernel computes is left out.
     """
     inputs = [Value(var.aval) for var in compat.opened(jaxpr)[0].invars]
     for node in flatten(jaxpr, inputs).nodes:
+        if node.name == regions.NAME and not isinstance(node.params["plan"], Offer):
+            continue
         stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
         here = "/".join((scopes, *stacks))
         bodies = [param for param in jax.tree.leaves(node.params) if hasattr(param, "eqns")]

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from sparselap.diagnostics.attribution import Place, costs
-from sparselap.diagnostics.fusions import fusions
+from sparselap.diagnostics.attribution import Origin, Place, costs
+from sparselap.diagnostics.fusions import Fusion, fusions
 from sparselap.diagnostics.reasons import explanation
 from sparselap.diagnostics.report import Report, Row
 from sparselap.diagnostics.steps import SCOPE, End, Recorder, Step
@@ -50,7 +50,8 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Report:
         for eqn in compat.equations(outer)
         for number in SCOPE.findall(str(eqn.source_info.name_stack))
     }
-    booked = _booked(steps)
+    book = _bookkeeper(steps)
+    booked = {step: book(step.origin) for step in steps}
     lines: dict[tuple[str, int], tuple[Place, list[Step]]] = {}
     for step in steps:  # Sparsity ends at its own line, wherever the work is booked.
         for place in dict.fromkeys([*[step.origin.place] * bool(step.end), booked[step]]):
@@ -71,18 +72,21 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Report:
         for step in steps
         if step.end or (step in kept and not step.nested)
     ]
-    fused = fusions(subject) if subject.options["kernels"] else None
+    fused = None
+    if subject.options["kernels"]:
+        fused, unfused = fusions(subject, book)
+        rows = [_with_kernels(row, fused, unfused[row[:2]], recorder.count) for row in rows]
     return Report(
         subject.name, recorder.count, tuple(rows), fused, threshold, tuple(course), recorder.nested
     )
 
 
-def _booked(steps: Sequence[Step]) -> dict[Step, Place]:
-    """Each step's line, or its caller's if it is in a short function that several lines call."""
+def _bookkeeper(steps: Sequence[Step]) -> Callable[[Origin], Place]:
+    """Return the function that gives the line to list an operation under: its own, or its caller's
+    if it is in a short function that several lines call."""
     lines, callers = defaultdict(set), defaultdict(set)
-    stacks = {step: (step.origin.place, *step.origin.callers) for step in steps}
-    for stack in stacks.values():
-        for place, caller in pairwise(stack):
+    for step in steps:
+        for place, caller in pairwise((step.origin.place, *step.origin.callers)):
             lines[place.file, place.function].add(place.line)
             callers[place.file, place.function].add(caller)
 
@@ -90,7 +94,26 @@ def _booked(steps: Sequence[Step]) -> dict[Step, Place]:
         function = place.file, place.function
         return len(lines[function]) <= _HELPER_LINES and len(callers[function]) > 1
 
-    return {step: next(dropwhile(is_helper, stack), stack[-1]) for step, stack in stacks.items()}
+    def book(origin: Origin) -> Place:
+        stack = origin.place, *origin.callers
+        return next(dropwhile(is_helper, stack), stack[-1])
+
+    return book
+
+
+def _with_kernels(row: Row, decisions: Sequence[Fusion], unfused: int, inputs: int) -> Row:
+    own = [x for x in decisions if x[:2] == row[:2]]
+    kernels = tuple(x.kernel for x in own if x.kernel)
+    if reasons := [x.reason for x in own if x.reason]:
+        reason = "; ".join(reasons)
+    elif row.width < inputs:
+        reason = "its Jacobian is sparse"
+    elif kernels:
+        reason = "what lies around a kernel, such as values and Laplacians"
+    else:
+        reason = "it follows no dot of a dense Jacobian with weights, or leaves that dot's row"
+    fused = max(row.flops - unfused, 0) if kernels else 0
+    return row._replace(kernels=kernels, fused_flops=fused, unfused=reason)
 
 
 def _row(place: Place, steps: Sequence[Step], flops: int, threshold: Threshold) -> Row:

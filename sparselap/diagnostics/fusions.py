@@ -1,13 +1,14 @@
 """Which lines run in fused kernels, and why others do not."""
 
 import linecache
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 
-from sparselap.diagnostics.attribution import Place, origin
+from sparselap.diagnostics.attribution import Origin, Place, costs, origin
 from sparselap.diagnostics.steps import SCOPE
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter.graph import Node
@@ -35,24 +36,33 @@ class Fusion(NamedTuple):
     reason: str | None
 
 
-def fusions(subject: Subject) -> tuple[Fusion, ...]:
-    """The pass that fuses sees only our equations, so a scope ties each to its rule's place."""
+def fusions(
+    subject: Subject, book: Callable[[Origin], Place]
+) -> tuple[tuple[Fusion, ...], Counter[tuple[str, int]]]:
+    """Return the decisions, and each line's FLOPs outside the kernels. `book` gives the line that
+    an operation is listed under.
+
+    The pass that fuses sees only our equations, so a scope ties each to its rule's place.
+    """
     places: list[Place] = []
     found: set[Fusion] = set()
 
     def observe(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
-        places.append(origin(site.node).place)
+        places.append(book(origin(site.node)))
         with jax.named_scope(f"sparselap.step{len(places) - 1}"):
             return apply(site, operands)
 
     def note(node: Node, fused: bool, text: str) -> None:
         stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
         steps = SCOPE.findall("/".join(stacks))
-        place = places[int(steps[-1])] if steps else origin(node).place
+        place = places[int(steps[-1])] if steps else book(origin(node))
         source = linecache.getline(place.file, place.line).strip()
         found.add(Fusion(*place, source, *((text, None) if fused else (None, text))))
 
-    subject.trace(
-        lambda interpreter: replace(interpreter, observe=observe, note=note), kernels=True
-    )
-    return tuple(sorted(found, key=lambda row: (*row[:2], row.kernel or "", row.reason or "")))
+    jaxpr = subject.trace(lambda x: replace(x, observe=observe, note=note), kernels=True)
+    unfused = Counter[tuple[str, int]]()
+    for scopes, count in costs(jaxpr):
+        if steps := SCOPE.findall(scopes):
+            unfused[places[int(steps[-1])][:2]] += count
+    ordered = sorted(found, key=lambda row: (*row[:2], row.kernel or "", row.reason or ""))
+    return tuple(ordered), unfused

@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -34,6 +35,9 @@ class Row(NamedTuple):
             or `"no sparse rule"`. Otherwise this and the next two are None.
         detail: The operation, the widths before and after it, and the calling line.
         remedy: What to do about it.
+        kernels: With `kernels=True`, the kernels that take some of the line's work.
+        fused_flops: The part of `flops` that they take.
+        unfused: With `kernels=True`, why the rest runs as plain JAX.
     """
 
     file: str
@@ -46,6 +50,9 @@ class Row(NamedTuple):
     reason: Reason | None = None
     detail: str | None = None
     remedy: str | None = None
+    kernels: tuple[str, ...] = ()
+    fused_flops: int = 0
+    unfused: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,34 +89,43 @@ class Report(display.Printable):
             return Text(f"{title}\nNo operation has derivatives.")
         total, largest = sum(row.flops for row in self.rows), max(row.bytes for row in self.rows)
         sizes = f"About {amount(total, 'FLOP')} a call; largest Jacobian {amount(largest, 'B')}"
-        parts = *self._costs(total), "", *self._ends(), *self._kernels()
+        parts = *self._costs(total), "", *self._ends(), *self._kernels(total)
         return Group(Text(title, "bold"), Text(sizes), "", *parts)
 
-    def _kernels(self) -> Iterator["RenderableType"]:
+    def _kernels(self, total: int) -> Iterator["RenderableType"]:
         from rich.text import Text
 
         if self.fusions is None:
             return
-        none = "No kernel applies: there is no dense Jacobian in a dot or a determinant."
-        yield Text("\nKernels" if self.fusions else f"\n{none}", "bold")
-        for row in self.fusions:
-            verdict = f"fused ({row.kernel})" if row.kernel else f"plain JAX: {row.reason}"
-            yield Text(f"{_line(row)}  {verdict}")
-            if row.source:
-                yield Text(f"  > {row.source}", "dim", no_wrap=True, overflow="ellipsis")
+        share = sum(row.fused_flops for row in self.rows) / (total or 1)
+        yield Text(f"\nKernels take {share:.0%} of the FLOPs, if each passes its trial", "bold")
+        work: dict[str, Counter[str]] = defaultdict(Counter)
+        for row in self.rows:
+            if row.kernels:
+                work[f"fused ({', '.join(row.kernels)})"][_line(row)] += row.fused_flops
+            if row.flops > row.fused_flops:
+                work[f"plain JAX: {row.unfused}"][_line(row)] += row.flops - row.fused_flops
+        for verdict, lines in sorted(work.items(), key=lambda item: -item[1].total()):
+            shown = ", ".join(line for line, _ in lines.most_common(_MOST_LINES))
+            more = f" and {len(lines) - _MOST_LINES} more" * (len(lines) > _MOST_LINES)
+            yield Text(f"{lines.total() / (total or 1):6.1%}  {verdict}")
+            yield Text(f"{'':8}{shown}{more}", "dim")
 
     def _costs(self, total: int) -> Iterator["RenderableType"]:
         from rich.text import Text
 
         ranked = sorted(self.rows, key=lambda row: -row.flops)
         shown, rest = ranked[:_MOST_LINES], ranked[_MOST_LINES:]
-        table = display.table("Line", ">FLOPs", ">Share", ">Width/D", ">Jacobian", "Source")
+        fused = self.fusions is not None
+        columns = ">FLOPs", ">Share", *[">Fused"] * fused, ">Width/D", ">Jacobian"
+        table = display.table("Line", *columns, "Source")
         table.expand, table.columns[-1].ratio = True, 1
         for row in shown:
             table.add_row(
                 Text(_line(row)),
                 amount(row.flops, "").strip(),
                 f"{row.flops / (total or 1):.0%}",
+                *[f"{row.fused_flops / (row.flops or 1):.0%}"] * fused,
                 f"{row.width}/{self.inputs}",
                 amount(row.bytes, "B"),
                 Text(row.source),
@@ -164,5 +180,5 @@ class Report(display.Printable):
         return figure
 
 
-def _line(row: Row | Fusion) -> str:
+def _line(row: Row) -> str:
     return str(Place(row.file, row.line, row.function))

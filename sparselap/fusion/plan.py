@@ -1,5 +1,7 @@
 """How a region runs as a kernel: plain JAX before it, the kernel, and plain JAX after it."""
 
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,9 +11,10 @@ import jax
 from jax import Array, lax
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.execution.regions import Mapped
+from sparselap.interpreter.execution.regions import Mapped, Target
 from sparselap.interpreter.graph import Value, downstream, flatten
-from sparselap.kernels import trial
+from sparselap.interpreter.location import user_line
+from sparselap.kernels import choice, trial
 from sparselap.kernels.launch import Launch
 from sparselap.kernels.source import Shape, Source
 
@@ -33,9 +36,7 @@ class Fused:
     def __repr__(self) -> str:
         return self.source.name
 
-    def replacement(
-        self, platform: str, mapped: Mapped, walkers: Shape
-    ) -> Callable[..., Sequence[Array]] | None:
+    def replacement(self, target: Target, mapped: Mapped) -> Callable[..., Sequence[Array]] | None:
         own = tuple(map(any, zip(*mapped, strict=True))) or (False,) * len(self.body.in_avals)
         once, count = (own,) if mapped else (), len(self.source.inputs)
         dots = (
@@ -51,8 +52,18 @@ class Fused:
             all(e.params["precision"] == (lax.Precision.HIGHEST,) * 2 for e in dots),
             self.location,
         )
-        launch = trial.choose(candidate, platform, walkers)
-        return launch and partial(self._run, mapped, launch, walkers)
+        platform, devices, walkers, sharding = target
+        launch = choice.choose(candidate, platform, devices, math.prod(walkers))
+        return launch and partial(self._run, mapped, launch._replace(sharding=sharding), walkers)
+
+    def differentiated(self) -> None:
+        warnings.warn(
+            f"{user_line()}: a transform with kernels=True is being differentiated, so its kernels "
+            "are replaced by plain JAX. If you need no derivative of its result, pass its "
+            "arguments through `jax.lax.stop_gradient`; stopping the result's gradient comes too "
+            "late. Otherwise pass kernels=False.",
+            stacklevel=1,
+        )
 
     def _varying(self, mapped: Mapped) -> Mapped:
         """`mapped`, for the outputs of `before`. One that any `vmap` reaches gets all the axes."""

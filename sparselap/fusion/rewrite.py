@@ -1,6 +1,5 @@
 """The pass that turns a walk's equations into regions, and runs the result."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,19 +10,28 @@ import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
-from sparselap.fusion import rows
+from sparselap.fusion import rows, siblings
 from sparselap.fusion.plan import Fused
 from sparselap.interpreter import compat
 from sparselap.interpreter.execution import regions
 from sparselap.interpreter.execution.offers import Offer
 from sparselap.interpreter.execution.windows import Walk
-from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import (
+    CONTROL_FLOW,
+    Graph,
+    Node,
+    Value,
+    attached,
+    flatten,
+    is_inexact,
+)
 from sparselap.interpreter.walk import Interpreter
 from sparselap.kernels import attention, determinant, formulas
 from sparselap.kernels import rows as row_kernel
-from sparselap.kernels.writer import Writer, is_concrete
+from sparselap.kernels.source import Source
+from sparselap.kernels.writer import Kernel, is_concrete
 
-_OFFERED = {"attention": attention.write, "determinant": determinant.write}
+_OFFERED = {"attention": attention.source, "determinant": determinant.source}
 _CHEAP = 1.25  # Several kernels may each recompute a value that reads this many times its size.
 
 
@@ -47,13 +55,13 @@ def fused(walk: Walk, interpreter: Interpreter) -> list[Any]:
 
 def _rewritten(interpreter: Interpreter, jaxpr: Any, *arrays: Array) -> list[Any]:
     graph = flatten(jaxpr, [Value(var.aval) for var in compat.opened(jaxpr)[0].invars])
-    nodes = _without_repeats(graph)
-    for node in nodes:
+    _drop_repeats(graph)
+    for node in graph.nodes:
         if node.name in CONTROL_FLOW:
             params = jax.tree.map(partial(_nested, interpreter), node.eqn.params)
             node.eqn = node.eqn.replace(params=params)
-    made = {x: region for region in _regions(interpreter, nodes) for x in region.outputs}
-    effects = [node for node in nodes if node.eqn.effects]
+    made = {x: region for region in _regions(interpreter, graph) for x in region.outputs}
+    effects = [node for node in graph.nodes if node.eqn.effects]
     steps = _in_order([*effects, *(made.get(x, x.node) for x in graph.outputs)], made)
     read = [*(x for step in steps for x in step.inputs), *graph.outputs]
     stored = list(dict.fromkeys(x for x in read if isinstance(x.constant, Array)))
@@ -71,7 +79,7 @@ def _nested(interpreter: Interpreter, param: Any) -> Any:
     return jaxpr if hasattr(param, "consts") else jaxpr.jaxpr
 
 
-def _without_repeats(graph: Graph) -> list[Node]:
+def _drop_repeats(graph: Graph) -> None:
     """Rules multiply out one lazy term again for each use, and a region would store each copy."""
     seen: dict[Hashable, Sequence[Value]] = {}
     same: dict[Value, Value] = {}
@@ -91,16 +99,16 @@ def _without_repeats(graph: Graph) -> list[Node]:
                 same.update(zip(node.outputs, first, strict=True))
                 continue
         nodes.append(node)
-    graph.outputs = [same.get(x, x) for x in graph.outputs]
+    graph.nodes, graph.outputs = nodes, [same.get(x, x) for x in graph.outputs]
     for value in (x for node in nodes for x in (*node.inputs, *node.outputs)):
         value.users = []
     for user, values in (*((node, node.inputs) for node in nodes), (None, graph.outputs)):
         for value in dict.fromkeys(values):
             value.users.append(user)
-    return nodes
 
 
-def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Region]:
+def _regions(interpreter: Interpreter, graph: Graph) -> Iterable[_Region]:
+    nodes = graph.nodes
     found = rows.find(
         nodes,
         interpreter.directions.slots,
@@ -113,38 +121,46 @@ def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Regio
 
     def is_stored(value: Value) -> bool:
         shared = len(value.users) > 1 and value.node not in inside and value in reads
-        return value in stored or (shared and reads[value] > _CHEAP * math.prod(value.shape))
+        return value in stored or (shared and reads[value] > _CHEAP * formulas.numbers(value))
 
-    for region in found:
+    bare = [region for region in found if _is_bare(region, is_stored)]
+    dots = {node: side for region in bare for node, side in region.dots.items()}
+    for node in dots:
+        interpreter.note(node, False, "nothing follows this dot, so XLA's own is as fast")
+    if siblings.join(graph, dots):
+        _drop_repeats(graph)
+        yield from _regions(interpreter, graph)
+        return
+    for region in (x for x in found if x not in bare):
         first = region.nodes[0]
-        writer = Writer("sparselap_rows", region.precise, is_stored)
+        kernel = Kernel("sparselap_rows", region.precise, is_stored)
         parts = region.roles, region.nodes, region.dots, region.sums, region.outputs
-        row_kernel.write(writer, region.space, *parts)
-        work = [x for x in (*region.nodes, *writer.absorbed) if x.name not in formulas.MOVES]
-        if len(work) == 1 and not region.precise:
-            interpreter.note(first, False, "nothing follows this dot, so XLA's own is as fast")
-            continue
-        for node in region.nodes:
+        source = row_kernel.source(kernel, region.space, *parts)
+        for node in _computed([*region.nodes, *kernel.absorbed]):
             interpreter.note(node, True, "rows")
         finishers = [row_kernel.finisher(x, region.roles, region.sums) for x in region.outputs]
         after = partial(_finish_rows, finishers)
-        yield _region(first, writer, region.nodes, region.outputs, [], after, first.location)
+        yield _region(
+            first, kernel, source, region.nodes, region.outputs, [], after, first.location
+        )
     for node in nodes:
         if node.name == regions.NAME and isinstance(offer := node.params["plan"], Offer):
-            prepared = _attached(offer.prepare, node)
+            prepared = attached(offer.prepare, node.inputs, node)
             count = len(prepared.outputs) - offer.kept
             if node.params["mapped"] or not all(
                 map(formulas.fits, prepared.outputs + node.outputs)
             ):
                 interpreter.note(node, False, "an array has over 2³¹ elements for one walker")
                 continue
-            writer = Writer(f"sparselap_{offer.kernel}", offer.precise, is_stored)
-            _OFFERED[offer.kernel](writer, prepared.outputs[:count])
-            interpreter.note(node, True, offer.kernel)
+            kernel = Kernel(f"sparselap_{offer.kernel}", offer.precise, is_stored)
+            source = _OFFERED[offer.kernel](kernel, prepared.outputs[:count])
+            for taken in _computed([node, *kernel.absorbed.difference(prepared.nodes)]):
+                interpreter.note(taken, True, offer.kernel)
             kept = prepared.outputs[count:]
             yield _region(
                 node,
-                writer,
+                kernel,
+                source,
                 [node, *prepared.nodes],
                 node.outputs,
                 kept,
@@ -153,13 +169,23 @@ def _regions(interpreter: Interpreter, nodes: Sequence[Node]) -> Iterable[_Regio
             )
 
 
-def _attached(jaxpr: Any, node: Node) -> Graph:
-    """The graph of a function of `node`'s inputs, in which a kernel can look upstream of those."""
-    graph = flatten(jaxpr, [Value(x.aval) for x in node.inputs], node)
-    outer = dict(zip(graph.inputs, node.inputs, strict=True))
-    for step in graph.nodes:
-        step.inputs = [outer.get(x, x) for x in step.inputs]
-    return Graph(node.inputs, graph.nodes, [outer.get(x, x) for x in graph.outputs])
+def _is_bare(region: rows.Rows, is_stored: Callable[[Value], bool]) -> bool:
+    """Whether it is one TF32 dot, with nothing to compute before or after."""
+    dot, *others = (node for node in region.nodes if node.name not in formulas.MOVES)
+    if others or region.precise:
+        return False
+    value = dot.inputs[1 - region.dots[dot]]
+    while value.node and formulas.is_elemental(value.node) and not is_stored(value):
+        if value.node.name not in formulas.MOVES:
+            return False
+        value = value.node.inputs[0]
+    return True
+
+
+def _computed(nodes: Iterable[Node]) -> Iterable[Node]:
+    """Yield those that do arithmetic on floats. Masks are shared between unrelated lines."""
+    rest = (node for node in nodes if node.name not in formulas.MOVES)
+    return (node for node in rest if any(is_inexact(x.aval) for x in node.inputs))
 
 
 def _finish_rows(finishers: Sequence[Any], written: Sequence[Array], _: Any) -> list[Array]:
@@ -168,18 +194,18 @@ def _finish_rows(finishers: Sequence[Any], written: Sequence[Array], _: Any) -> 
 
 class _Reads(dict[Value, int]):
     def __missing__(self, value: Value) -> int:
-        return math.prod(value.shape)
+        return formulas.numbers(value)
 
 
 def _reads(nodes: Iterable[Node], stored: set[Value]) -> Mapping[Value, int]:
-    """How many elements come from memory if a value is recomputed as far back as it can be."""
+    """How many numbers come from memory if a value is recomputed as far back as it can be."""
     leaves: dict[Value, frozenset[Value]] = {}
     reads = _Reads()
     for node in filter(formulas.is_elemental, nodes):
         own = frozenset().union(*(leaves.get(x, [x]) for x in node.inputs))
-        count = sum(math.prod(x.shape) for x in own)
+        count = sum(map(formulas.numbers, own))
         for value in set(node.outputs) - stored:
-            size = math.prod(value.shape)
+            size = formulas.numbers(value)
             reads[value] = min(count, size) if node.name in formulas.MOVES else count
             if count <= _CHEAP * size or len(value.users) == 1:
                 leaves[value] = own
@@ -188,15 +214,16 @@ def _reads(nodes: Iterable[Node], stored: set[Value]) -> Mapping[Value, int]:
 
 def _region(
     node: Node,
-    writer: Writer,
+    kernel: Kernel,
+    source: Source,
     nodes: Sequence[Node],
     outputs: Sequence[Value],
     kept: Sequence[Value],
     after: Callable[..., Sequence[Array]],
     location: str,
 ) -> _Region:
-    inside = {*nodes, *writer.absorbed}
-    loaded = [operand.value for operand in writer.operands]
+    inside = {*nodes, *kernel.absorbed}
+    loaded = [operand.value for operand in kernel.operands]
     body, before = (
         _in_order([x.node for x in wanted], {}, inside) for wanted in (outputs, [*loaded, *kept])
     )
@@ -207,14 +234,14 @@ def _region(
 
     def prepare(*arrays: Array) -> list[Array]:
         values = _run(before, inputs, [*loaded, *kept], *arrays)
-        pairs = zip(values, writer.operands, strict=False)
+        pairs = zip(values, kernel.operands, strict=False)
         return [*(jax.numpy.transpose(x, own.order) for x, own in pairs), *values[len(loaded) :]]
 
     plain, prepared = (
         jax.make_jaxpr(fn)(*(x.aval for x in inputs))
         for fn in (partial(_run, body, inputs, outputs, opened=True), prepare)
     )
-    return _Region(node, inputs, outputs, Fused(writer.source(), plain, prepared, after, location))
+    return _Region(node, inputs, outputs, Fused(source, plain, prepared, after, location))
 
 
 def _in_order(

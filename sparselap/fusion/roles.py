@@ -22,7 +22,7 @@ def weights_side(node: Node, slots: int) -> int | None:
         return None
     for data in sorted(range(2), key=lambda i: -math.prod(node.inputs[i].shape)):
         if _directions_axis(node, data, slots) is not None:
-            columns = math.prod(node.inputs[1 - data].shape[a] for a in _free(node, 1 - data))
+            columns = math.prod(node.inputs[1 - data].shape[a] for a in free_axes(node, 1 - data))
             return 1 - data if columns > 1 else None
     return None
 
@@ -30,14 +30,17 @@ def weights_side(node: Node, slots: int) -> int | None:
 def _directions_axis(node: Node, side: int, slots: int) -> int | None:
     """It is the first axis, except in a batch of dots."""
     batched = bool(node.params["dimension_numbers"][1][0])
-    axes = (a for a in _free(node, side) if batched or a == 0)
+    axes = (a for a in free_axes(node, side) if batched or a == 0)
     return next((a for a in axes if node.inputs[side].shape[a] == slots), None)
 
 
 def of_dot(node: Node, side: int, slots: int) -> tuple[Space, Roles]:
     batch = "r" * len(node.params["dimension_numbers"][1][0])
     axis = _directions_axis(node, 1 - side, slots)
-    parts = ["".join("rd"[a == axis] for a in _free(node, 1 - side)), "f" * len(_free(node, side))]
+    parts = [
+        "".join("rd"[a == axis] for a in free_axes(node, 1 - side)),
+        "f" * len(free_axes(node, side)),
+    ]
     shape = node.outputs[0].shape
     roles = _tidy(batch + "".join(parts if side else parts[::-1]), shape)
     return _space(shape, roles), roles
@@ -80,7 +83,7 @@ def as_sum(node: Node, known: Mapping[Value, Roles], space: Space) -> tuple[Sum,
         summed, batch = node.params["dimension_numbers"]
         (own, other), pairs = sides, [(*batch[i], *summed[i]) for i in sides]
         factor_axes = tuple(int(a) for _, a in sorted(zip(pairs[1], pairs[0], strict=True)))
-        kept = (*map(int, batch[own]), *_free(node, own))
+        kept = (*map(int, batch[own]), *free_axes(node, own))
         axes = tuple(map(int, summed[own]))
         total = Sum(node.inputs[own], axes, kept, node.inputs[other], factor_axes)
     else:
@@ -101,11 +104,11 @@ def as_sum(node: Node, known: Mapping[Value, Roles], space: Space) -> tuple[Sum,
 
 
 def _vector_sides(node: Node, known: Mapping[Value, Roles]) -> tuple[int, int] | None:
-    sides = ((i, 1 - i) for i in range(2) if node.inputs[i] in known and not _free(node, 1 - i))
+    sides = ((i, 1 - i) for i in range(2) if node.inputs[i] in known and not free_axes(node, 1 - i))
     return next(sides, None)
 
 
-def _free(node: Node, side: int) -> list[int]:
+def free_axes(node: Node, side: int) -> list[int]:
     summed, batch = node.params["dimension_numbers"]
     return [
         a for a in range(len(node.inputs[side].shape)) if a not in (*summed[side], *batch[side])

@@ -46,7 +46,7 @@ def find(
         if (side := axes.weights_side(node, slots)) is None:
             growth.extend(node)
         elif other := {str(x.dtype) for x in (*node.inputs, *node.outputs)} - {"float32"}:
-            decline(node, f"kernels take float32, not {min(other)}")
+            decline(node, f"its kernel takes float32, not {min(other)}")
             growth.skip(node)
         elif all(map(formulas.fits, (*node.inputs, *node.outputs))):
             growth.start(node, side, slots)

@@ -207,6 +207,22 @@ def vary(array: Any, over: frozenset[Any]) -> Any:
     return lax.pcast(array, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(array, axes)
 
 
+def devices(ctx: Any) -> Sequence[Any]:
+    """The devices that a lowering rule's program is for. JAX has no public way to ask."""
+    context = ctx.module_context.axis_context
+    if isinstance(mesh := getattr(context, "mesh", None), jax.sharding.Mesh):
+        return mesh.local_devices
+    return getattr(context, "device_assignment", None) or ()
+
+
+def require_triton_calls(location: str) -> None:
+    if jax.__version_info__ < (0, 8, 2):  # Before that, jaxlib describes a kernel in other terms.
+        raise RuntimeError(
+            f"{location}: kernels=True needs jax 0.8.2 or later on a GPU, and this is "
+            f"{jax.__version__}. Upgrade JAX, or pass kernels=False."
+        )
+
+
 def triton_call(types: Sequence[Any], opaque: bytes) -> Any:
     """The custom call that launches a Triton kernel. It joined XLA's typed interface in 0.11."""
     if jax.__version_info__ >= (0, 11):

@@ -153,6 +153,15 @@ def flatten(
     return Graph(list(inputs), live, outputs)
 
 
+def attached(jaxpr: Any, inputs: Sequence[Value], caller: Node) -> Graph:
+    """Return the graph of a function of `inputs`, from which one can look upstream of them."""
+    graph = flatten(jaxpr, [Value(x.aval) for x in inputs], caller)
+    outer = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        node.inputs = [outer.get(x, x) for x in node.inputs]
+    return Graph(list(inputs), graph.nodes, [outer.get(x, x) for x in graph.outputs])
+
+
 def ancestors(
     values: Iterable[Value], nodes: Iterable[Node] = (), through: Callable[[Node], bool] = bool
 ) -> list[Node]:

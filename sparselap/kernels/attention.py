@@ -7,29 +7,48 @@ so the Jacobian of the logits never leaves the chip. For each direction, with su
 and over the directions it sums  (p t) v + (p c) Jv  and  Σ p t. Centring b keeps both sums small
 when the softmax saturates. Keys that do not fit in one tile are passed over twice, first for the
 two means.
+
+A resident tiling has all keys in one tile, and keeps q, k, v and p on the chip. It adds up
+c² / 2 + b over the directions, and only then centres that and multiplies it by v.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from sparselap.interpreter.graph import Value
 from sparselap.kernels.indices import Index
-from sparselap.kernels.source import Axis, Tiling, padded, share
-from sparselap.kernels.writer import Writer
+from sparselap.kernels.source import Axis, Source, Tiling, padded, share
+from sparselap.kernels.tiles import Factor
+from sparselap.kernels.writer import Kernel, Writer
 
 
-def write(writer: Writer, values: Sequence[Value]) -> None:
+def source(kernel: Kernel, values: Sequence[Value]) -> Source:
     """q, k and v are `(heads, rows, features)`, p and the gain `(heads, queries, keys)`, and the
     Jacobians have the directions in front. Outputs have the queries before the heads."""
-    q, k, v, p, gain, jq, jk, jv, *jbias = values
-    shares, heads, queries, summed = map(Axis, "shne", jq.shape)
-    keys, features = map(Axis, "mg", v.shape[1:])
-    tilings = _tilings(writer.precise, *(x.size for x in (shares, queries, keys, summed, features)))
-    writer.start(tilings, heads, shares, queries, features)
-    h, n, g = writer.along(heads), writer.along(queries, 0), writer.along(features, 1)
+    _, _, v, _, _, jq, *_ = values
+    axes = shares, heads, queries, summed, keys, features = tuple(
+        map(Axis, "shnemg", (*jq.shape, *v.shape[1:]))
+    )
+    tilings = _tilings(kernel.precise, *(x.size for x in (shares, queries, keys, summed, features)))
+    return kernel.source(partial(_write, values, axes), tilings, heads, shares, queries, features)
 
-    def tile(value: Value, rows: Index, columns: Index, *d: Index, flip: bool = False) -> str:
+
+def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> None:
+    q, k, v, p, gain, jq, jk, jv, *jbias = values
+    shares, heads, queries, summed, keys, features = axes
+    h, n, g = writer.along(heads), writer.along(queries, 0), writer.along(features, 1)
+    resident = writer.tiling.resident
+
+    def tile(value: Value, rows: Index, columns: Index, *d: Index, flip: bool = False) -> Factor:
         position = (*d, h, columns, rows) if flip else (*d, h, rows, columns)
+        if resident and not d:
+            inner = columns if rows == n else rows
+            return writer.read_fixed(value, position, rows, columns, inner)
         return writer.factor(writer.filled(writer.read(value, position), rows, columns))
+
+    def mean(tile: str) -> str:
+        return f"tl.sum({weights} * {tile}, 1, keep_dims=True)"
 
     def logits(d: Index) -> tuple[str, str, str]:
         """p, s and b for the current keys."""
@@ -44,30 +63,42 @@ def write(writer: Writer, values: Sequence[Value]) -> None:
         bias = "".join(f" + {writer.read(x, (d, h, n, m))}" for x in jbias)
         s, b = (f"tl.where({scale} != 0, {scale} * {x}, 0.0)" for x in (s, b))  # A mask hides NaN.
         s, b = (writer.cleared(writer.let(x), m) for x in (s + bias, b))
-        return writer.filled(writer.read(p, (h, n, m)), n, m), s, b
+        with writer.hoisted(m.spans):
+            return writer.filled(writer.read(p, (h, n, m)), n, m), s, b
+
+    def add_curvature(t: str, fixed: Factor) -> None:
+        pt = writer.let(f"{weights} * ({t})")
+        writer.line(f"{total} += tl.sum({pt}, 1, keep_dims=True)")
+        writer.dot(writer.factor(pt), fixed, square, queries, features, keys)
 
     square, total = writer.zeros(queries, features), writer.zeros(queries)
+    curvature = writer.zeros(queries, keys) if resident else ""
     with writer.directions(shares) as d:
         if writer.is_uncut(summed):  # Read once, ahead of both passes.
             writer.read(jq, (d, h, n, writer.along(summed, 1)))
         mean_s, mean_b = writer.zeros(queries), writer.zeros(queries)
         with writer.loop(keys):
             weights, s, b = logits(d)
-            writer.line(f"{mean_s} += tl.sum({weights} * {s}, 1, keep_dims=True)")
-            writer.line(f"{mean_b} += tl.sum({weights} * {b}, 1, keep_dims=True)")
+            writer.line(f"{mean_s} += {mean(s)}")
+            writer.line(f"{curvature} += {b}" if resident else f"{mean_b} += {mean(b)}")
         out = writer.zeros(queries, features)
         with writer.loop(keys):
             weights, s, b = (weights, s, b) if writer.is_uncut(keys) else logits(d)
             c, key = writer.let(f"{s} - {mean_s}"), writer.along(keys, 0)
-            pt = writer.let(f"{weights} * (0.5 * {c} * {c} + ({b} - {mean_b}))")
-            writer.line(f"{total} += tl.sum({pt}, 1, keep_dims=True)")
-            pc, fixed = writer.factor(writer.let(f"{weights} * {c}")), tile(v, key, g)
-            writer.dot(writer.factor(pt), fixed, square, queries, features, keys)
+            fixed = tile(v, key, g)
+            if resident:
+                writer.line(f"{curvature} += 0.5 * {c} * {c}")
+            else:
+                add_curvature(f"0.5 * {c} * {c} + ({b} - {mean_b})", fixed)
+            pc = writer.factor(writer.let(f"{weights} * {c}"))
             writer.dot(pc, fixed, out, queries, features, keys)
             moved = tile(jv, key, g, d)
             writer.dot(pc, moved, square, queries, features, keys)
-            writer.dot(writer.factor(weights), moved, out, queries, features, keys)
+            left = tile(p, n, writer.along(keys, 1)) if resident else writer.factor(weights)
+            writer.dot(left, moved, out, queries, features, keys)
         writer.store(out, (d, n, h, g), (shares.size, queries.size, heads.size, features.size))
+    if resident:
+        add_curvature(f"{curvature} - {mean(curvature)}", fixed)
     writer.store(square, (n, h, g), (queries.size, heads.size, features.size), shares)
     writer.store(total, (n, h), (queries.size, heads.size), shares)  # Alike in each tile of g.
 
@@ -76,19 +107,33 @@ def _tilings(
     precise: bool, directions: int, queries: int, keys: int, summed: int, features: int
 ) -> list[Tiling]:
     """Registers are the limit: Triton gives each warp all of a dot's summed axis, and a precise dot
-    holds each operand twice."""
+    holds each operand twice. With more than one warp for 16 queries, it computes a dot that feeds
+    another several times, so `warps=0` asks for exactly one."""
 
-    def tiling(n: int, m: int, g: int, e: int, warps: int = 8, stages: int = 1) -> Tiling:
+    def tiling(n: int, m: int, g: int, e: int, warps: int, stages: int = 1, **more: Any) -> Tiling:
         n, m, g, e = map(min, (n, m, g, e), map(padded, (queries, keys, features, summed)))
-        return Tiling.of(warps, stages, s=share(directions), n=n, m=m, e=e, g=g)
+        sides = {"s": share(directions), "n": n, "m": m, "e": e, "g": g}
+        return Tiling.of(sides, warps or n // 16, stages, **more)
 
     e = 64 if summed <= 64 and not precise else 32
+    sides: list[tuple[int, ...]]
     if precise and keys <= 64:
-        sides = [(32, 64, 64, e), (16, 64, 64, e), (16, 64, 64, 16, 4), (16, 64, 32, 16, 4)]
+        first = [tiling(64, 64, 64, e, 0, split=True, resident=on) for on in (False, True)]
+        sides = [(32, 64, 64, e, 8), (16, 64, 64, e, 8), (16, 64, 64, 16, 4), (16, 64, 32, 16, 4)]
     elif precise:
-        sides = [(32, 32, 64, e), (32, 16, 64, e), (64, 16, 32, e, 4), (16, 16, 32, e, 4)]
+        first = [tiling(64, 32, 64, e, 0, split=True), tiling(128, 16, 64, e, 0, split=True)]
+        sides = [(32, 32, 64, e, 8), (32, 16, 64, e, 8), (64, 16, 32, e, 4), (16, 16, 32, e, 4)]
     elif keys <= 64:
-        sides = [(64, 64, 64, e), (32, 64, 64, e), (16, 64, 64, e, 4), (64, 64, 64, e, 8, 2)]
+        first = [tiling(64, 64, 64, x, 0, resident=True) for x in (e, 32)]
+        first += [tiling(64, 64, 64, 32, 0)]
+        sides = [(64, 64, 64, e, 8), (64, 64, 64, e, 4), (32, 64, 64, e, 8), (16, 64, 64, e, 4)]
+        sides.append((64, 64, 64, e, 8, 2))
     else:
-        sides = [(128, 16, 64, e), (64, 32, 64, e), (16, 32, 64, e, 4), (128, 16, 64, e, 8, 2)]
-    return [tiling(*x) for x in sides]
+        first = [tiling(64, 32, 64, e, 0)]
+        sides = [
+            (128, 16, 64, e, 8),
+            (64, 32, 64, e, 8),
+            (16, 32, 64, e, 4),
+            (128, 16, 64, e, 8, 2),
+        ]
+    return [*first, *(tiling(*x) for x in sides)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from sparselap.interpreter.graph import Node, Value
 from sparselap.kernels.indices import Index, ravel, unravel
 
 Position = tuple[Index, ...]
+Parts = Sequence[str]  # A real tile, or the real and the imaginary part of a complex one.
 
 # How an array of each type lies in memory.
-STORED_AS = {np.dtype("float32"): "fp32", np.dtype("int32"): "i32", np.dtype("bool"): "i8"}
+STORED_AS = {"float32": "fp32", "complex64": "fp32", "int32": "i32", "bool": "i8"}
 IDENTITIES = frozenset({"apart", "copied", "copy", "in_order", "pvary", "stored"})
 RESHAPES = IDENTITIES | {"reshape", "squeeze"}
 REORDERINGS = RESHAPES | {"transpose"}
@@ -36,17 +38,41 @@ _LOGIC = {
     "ge": "{0} >= {1}",
 }
 _BOOLEAN = {"and": "{0} & {1}", "or": "{0} | {1}", "not": "{0} == 0"}
+# The real and the imaginary part of each result, as sums of products. `-0i 1i` stands for minus
+# the first operand's imaginary part times the second's.
+_COMPLEX = {
+    "add": ("+0r,+1r", "+0i,+1i"),
+    "add_any": ("+0r,+1r", "+0i,+1i"),
+    "sub": ("+0r,-1r", "+0i,-1i"),
+    "mul": ("+0r 1r,-0i 1i", "+0r 1i,+0i 1r"),
+    "neg": ("-0r", "-0i"),
+    "conj": ("+0r", "-0i"),
+    "complex": ("+0r", "+1r"),
+    "convert_element_type": ("+0r", "+0i"),
+    "real": ("+0r",),
+    "imag": ("+0i",),
+}
 
 
 def fits(value: Value) -> bool:
     """Whether a kernel can address it: with 32 bits, and sizes that are known."""
     known = all(isinstance(size, int) for size in value.shape)
-    return value.dtype in STORED_AS and known and 0 < math.prod(value.shape) < 2**31
+    return str(value.dtype) in STORED_AS and known and 0 < numbers(value) < 2**31
+
+
+def is_complex(value: Value) -> bool:
+    return value.dtype == np.complex64
+
+
+def numbers(value: Value) -> int:
+    """How many real numbers it holds."""
+    return math.prod(value.shape) * (1 + is_complex(value))
 
 
 def formula(node: Node) -> str | None:
-    """For an elementwise node, its result in terms of its operands `{0}`, `{1}`, ..."""
-    if not (node.inputs and all(map(fits, (*node.inputs, *node.outputs)))):
+    """For a real elementwise node, its result in terms of its operands `{0}`, `{1}`, ..."""
+    values = (*node.inputs, *node.outputs)
+    if not (node.inputs and all(map(fits, values))) or any(map(is_complex, values)):
         return None
     boolean = node.inputs[0].dtype == bool
     if node.name == "select_n":
@@ -61,7 +87,30 @@ def is_elemental(node: Node) -> bool:
         few = len(node.inputs) <= _MOST_PIECES
         permutes = node.name == "reshape" and node.params["dimensions"] is not None
         return few and not permutes and all(map(fits, (*node.inputs, *node.outputs)))
-    return formula(node) is not None
+    return formula(node) is not None or _is_complex_arithmetic(node)
+
+
+def _is_complex_arithmetic(node: Node) -> bool:
+    selects = node.name == "select_n" and len(node.inputs) == 3 and node.inputs[0].dtype == bool
+    values = (*node.inputs[selects:], *node.outputs)
+    floats = all(fits(x) and x.dtype.kind in "fc" for x in values)
+    return floats and (selects or node.name in _COMPLEX)
+
+
+def combined(name: str, *operands: Parts) -> list[str]:
+    """The text of each part of an elementwise result on complex operands. A real operand has no
+    imaginary part, so a product with it takes two multiplications and not four."""
+    if name == "select_n":
+        (which,), *cases = operands
+        pairs = zip_longest(*cases, fillvalue="0.0")
+        return [f"tl.where({which}, {chosen}, {other})" for other, chosen in pairs]
+    known = {f"{i}{x}": y for i, z in enumerate(operands) for x, y in zip("ri", z, strict=False)}
+    parts = []
+    for total in _COMPLEX[name]:
+        products = ((x[0], x[1:].split()) for x in total.split(","))
+        present = (x for x in products if known.keys() >= set(x[1]))
+        parts.append(" ".join(f"{sign} {' * '.join(known[x] for x in xs)}" for sign, xs in present))
+    return [part.removeprefix("+ ") for part in parts if part]
 
 
 def broadcast(position: Sequence[Index], operand: Value) -> Position:

@@ -2,18 +2,18 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
 
 from sparselap.interpreter import compat
-from sparselap.kernels.build import Built, interpret
-from sparselap.kernels.source import Shape, Source, Tiling
+from sparselap.kernels.build import Built
+from sparselap.kernels.interpret import interpret
+from sparselap.kernels.partition import partitioned
+from sparselap.kernels.source import Part, Shape, Source, Tiling
 
 # Our calls carry their cost in their name, for a model of the program's run time to read.
 COST = "sparselap_cost"
@@ -24,19 +24,25 @@ class Launch(NamedTuple):
     tiling: Tiling
     mapped: tuple[bool, ...]  # Which inputs have the walkers' axes in front.
     built: Built | None  # None runs Triton's interpreter.
+    rounds: bool = True  # The interpreter can also give TF32 products float32's accuracy.
+    sharding: Any = None  # Of the walkers' axes, if it is known.
 
     def __call__(self, walkers: Shape, arrays: Sequence[Array]) -> list[Array]:
-        """The outputs, with the walkers' axes in front and their parts added up."""
+        """Return the outputs, with the walkers' axes in front and their parts added up."""
         flat = []
-        for array, kind, own in zip(arrays, self.source.inputs, self.mapped, strict=True):
-            rounded = lax.reduce_precision(array, 8, 10) if kind.rounded and self.built else array
-            flat.append(rounded.reshape(*(walkers if own else ()), kind.size))
-        if not any(self.mapped):  # Only the plain body reads what differs between walkers.
+        for i in self.source.read(self.tiling):
+            part = self.source.inputs[i].part if self.rounds else "whole"
+            flat.append(_part(arrays[i], part).reshape(*(walkers if self.mapped[i] else ()), -1))
+        own = [self.mapped[i] for i in self.source.read(self.tiling)]
+        if not any(own):  # Only the plain body reads what differs between walkers.
             written = [lax.broadcast(y, walkers) for y in self._on_one_device(*flat)]
         elif not self.built:  # A partitioned call cannot hold a callback.
             written = self._on_one_device(*flat)
         else:
-            written = self._partitioned(len(walkers))(*flat)
+            count = len(self.source.outputs)
+            written = partitioned(self._on_one_device, own, len(walkers), count, self.sharding)(
+                *flat
+            )
         return [
             y.reshape(*walkers, -1, *kind.shape).sum(len(walkers))
             if kind.summed
@@ -44,35 +50,15 @@ class Launch(NamedTuple):
             for y, kind in zip(written, self.source.outputs, strict=True)
         ]
 
-    def _partitioned(self, rank: int) -> Callable[..., Any]:
-        """XLA would gather sharded walkers for a call that it knows nothing of."""
-        first, count = self.mapped.index(True), len(self.source.outputs)
-
-        def partition(mesh: Any, arrays: Any, _: Any) -> tuple[Any, ...]:
-            split = NamedSharding(mesh, PartitionSpec(*arrays[first].sharding.spec[:rank]))
-            inputs = (split if own else NamedSharding(mesh, PartitionSpec()) for own in self.mapped)
-            return mesh, self._on_one_device, [split] * count, tuple(inputs)
-
-        walkers = "".join(f"w{axis} " for axis in range(rank))
-        inputs = (f"{walkers if own else ''}x{i}" for i, own in enumerate(self.mapped))
-        outputs = (f"{walkers}y{i}" for i in range(count))
-        call: Any = custom_partitioning(lambda *arrays: self._on_one_device(*arrays))
-        call.def_partition(
-            partition,
-            lambda *args: partition(*args)[2],
-            sharding_rule=f"{', '.join(inputs)} -> {', '.join(outputs)}",
-        )
-        return call
-
     def _on_one_device(self, *arrays: Array) -> list[Array]:
-        source, tiling, mapped, built = self
+        source, tiling, mapped, built, rounds, _ = self
         walkers = max((array.shape[:-1] for array in arrays), key=len)
         count = math.prod(walkers)
         types = [jax.ShapeDtypeStruct((*walkers, n), np.float32) for n in source.written(tiling)]
         if built is None:
             # In one array, since JAX 0.7 cannot return several from a callback inside `shard_map`.
             def run(*arrays: Any) -> np.ndarray:
-                outputs = interpret(source, tiling, mapped, count, arrays)
+                outputs = interpret(source, tiling, mapped, count, arrays, rounds)
                 return np.concatenate(outputs, 1).reshape(*walkers, -1)
 
             sizes = source.written(tiling)
@@ -80,7 +66,7 @@ class Launch(NamedTuple):
             return list(lax.split(jax.pure_callback(run, joined, *arrays), sizes, len(walkers)))
         programs = count * tiling.steps(*source.grid)
         cost = "_".join(str(int(x)) for x in source.cost(tiling, mapped, count))
-        call = opaque(built, tiling.warps, programs, len(source.arrays))
+        call = opaque(built, tiling.warps, programs, len(arrays) + len(types))
         with jax.named_scope(f"{source.name}/{COST}_{cost}"):
             return list(compat.triton_call(types, call)(*arrays))
 
@@ -96,3 +82,10 @@ def opaque(built: Built, warps: int, programs: int, arrays: int) -> bytes:
     parameters = [api.create_array_parameter(0, 16) for _ in range(arrays)]
     call = api.TritonKernelCall(kernel, programs, 1, 1, parameters)
     return zlib.compress(call.to_proto(built.name, b""))
+
+
+def _part(array: Array, part: Part) -> Array:
+    if part == "whole":
+        return array
+    high = lax.reduce_precision(array, 8, 10)
+    return high if part == "high" else lax.reduce_precision(array - high, 8, 10)

@@ -13,8 +13,9 @@ from sparselap.interpreter.graph import Node, Value
 from sparselap.kernels import formulas
 from sparselap.kernels.formulas import Position
 from sparselap.kernels.indices import Index, unravel
-from sparselap.kernels.source import SMALLEST_TILE, Axis, Shape, Tiling, padded
-from sparselap.kernels.writer import DIRECTIONS, Writer
+from sparselap.kernels.source import SMALLEST_TILE, Axis, Shape, Source, Tiling, padded
+from sparselap.kernels.tiles import DIRECTIONS
+from sparselap.kernels.writer import Kernel, Writer
 
 # For each axis of a value: `d` for the directions, `r` for a part of the rows, `f` for a part of
 # the features, and `-` for one of size 1.
@@ -39,19 +40,31 @@ class Sum(NamedTuple):
     factor_axes: tuple[int, ...] = ()  # The operand's axis for each of the factor's.
 
 
-def write(
-    writer: Writer,
+def source(
+    kernel: Kernel,
     space: Space,
     roles: Mapping[Value, Roles],
     nodes: Sequence[Node],
     dots: Mapping[Node, int],
     sums: Mapping[Node, Sum],
     outputs: Sequence[Value],
-) -> None:
+) -> Source:
     """`dots` says which operand is the weights. Each output is written as `(d, r, f)`."""
     axes = {"d": Axis(DIRECTIONS, space.d), "r": Axis("r", space.r), "f": Axis("f", space.f)}
     uncut = any("d" not in _summed(x, roles) and "f" in _summed(x, roles) for x in sums.values())
-    writer.start(_tilings(space, uncut, writer.precise), axes["r"], axes["d"], axes["f"])
+    write = partial(_write, axes, roles, nodes, dots, sums, outputs)
+    return kernel.source(write, _tilings(space, uncut, kernel.precise), *(axes[x] for x in "rdf"))
+
+
+def _write(
+    axes: Mapping[str, Axis],
+    roles: Mapping[Value, Roles],
+    nodes: Sequence[Node],
+    dots: Mapping[Node, int],
+    sums: Mapping[Node, Sum],
+    outputs: Sequence[Value],
+    writer: Writer,
+) -> None:
     at = {"r": writer.along(axes["r"]), "d": writer.along(axes["d"], 0)}
     at["f"] = writer.along(axes["f"], 1)
     tiles: dict[Value, str] = {}
@@ -146,11 +159,7 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
             )
             at = tuple(known[a] if a in known else next(free) for a in range(len(operand.shape)))
             if i == side:
-                tile = writer.read_weights(operand, at, index)
-                # Its load masks a ragged end, unless the summed axis is too short to be addressed.
-                tiles[i] = (
-                    tile if k.size > 1 else writer.filled(tile, index, writer.along(axes["f"], 1))
-                )
+                tiles[i] = writer.read_fixed(operand, at, index, writer.along(axes["f"], 1), index)
             else:
                 tile = writer.read(operand, at)
                 tiles[i] = writer.factor(writer.filled(tile, writer.along(axes["d"], 0), index))
@@ -159,16 +168,28 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
 
 
 def _tilings(space: Space, uncut: bool, precise: bool) -> list[Tiling]:
-    """A tall tile reads the weights less often, and a wide one the Jacobian."""
+    """A tall tile reads the weights less often, and a wide one the Jacobian. The first two leave
+    room for a second block on the SM, whose dots run while the first one loads or stores."""
     wide = padded(space.f) if uncut else min(padded(space.f), 256)
     narrow = wide if uncut else min(wide, 128)
 
+    def height(f: int, area: int) -> int:
+        return min(max(area // f, SMALLEST_TILE), padded(space.d), 128)
+
     def tiling(f: int, area: int, k: int, stages: int, most_warps: int = 8) -> Tiling:
-        d = min(max(area // f, SMALLEST_TILE), padded(space.d), 128)
-        return Tiling.of(most_warps if d * f > _AREA // 4 else 4, stages, d=d, f=f, k=k)
+        d = height(f, area)
+        return Tiling.of({"d": d, "f": f, "k": k}, most_warps if d * f > _AREA // 4 else 4, stages)
+
+    def paired(f: int) -> Tiling:
+        # Triton gives each warp 16 whole rows of dots that feed each other, as split ones do. On
+        # 64 rows, 8 warps would compute them twice.
+        warps = 4 if precise and height(f, _AREA) == 64 else 8
+        found = tiling(f, _AREA, *((16, 2) if f > 128 else (16 if precise else 32, 3)), warps)
+        return found._replace(registers=128 if found.warps == 8 else None, split=precise)
 
     area, k = (_AREA // 2, 16) if precise else (_AREA, 32 if wide <= 256 else 16)
     return [
+        *map(paired, (narrow, wide) if precise else (wide, narrow)),
         tiling(wide, area, k, 3 if wide <= 256 else 2),
         tiling(narrow, area, k, 2),
         tiling(narrow, area // 2, 16, 2),

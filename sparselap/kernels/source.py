@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Shape = tuple[int, ...]
 SMALLEST_TILE = 16  # Of any side of a dot.
@@ -32,10 +32,21 @@ class Tiling(NamedTuple):
     sides: tuple[tuple[str, int], ...]
     warps: int
     stages: int
+    registers: int | None = None  # The most for each thread, so that several blocks share an SM.
+    resident: bool = False  # What is the same for every direction is read once, ahead of the loop.
+    # A precise dot is written out as three, on one accumulator and with operands that are split
+    # outside the kernel where they can be. Triton's own needs a second accumulator.
+    split: bool = False
 
     @classmethod
-    def of(cls, warps: int, stages: int, **sides: int) -> "Tiling":
-        return cls(tuple(sides.items()), warps, stages)
+    def of(cls, sides: dict[str, int], warps: int, stages: int, **more: Any) -> "Tiling":
+        return cls(tuple(sides.items()), warps, stages, **more)
+
+    def __str__(self) -> str:
+        sides = " ".join(f"{name}={side}" for name, side in self.sides)
+        limit = f" maxnreg={self.registers}" if self.registers else ""
+        flags = " resident" * self.resident + " split" * self.split
+        return f"{sides} warps={self.warps} stages={self.stages}{limit}{flags}"
 
     def side(self, axis: Axis) -> int:
         return dict(self.sides).get(axis.name, 1)
@@ -44,10 +55,15 @@ class Tiling(NamedTuple):
         return math.prod(-(-axis.size // self.side(axis)) for axis in axes)
 
 
+# An array that goes straight to the tensor cores arrives rounded to TF32, as its "high" part. Its
+# "low" part is what that rounding lost.
+Part = Literal["whole", "high", "low"]
+
+
 class Input(NamedTuple):
-    dtype: str  # Triton's name for it.
+    dtype: str  # Triton's name for it. A complex array is read as twice as many floats.
     size: int
-    rounded: bool  # It goes straight into a TF32 dot, so it must arrive rounded.
+    part: Part
 
 
 class Output(NamedTuple):
@@ -67,6 +83,16 @@ class Load(NamedTuple):
 class Dot(NamedTuple):
     sides: tuple[Axis, ...]
     repeats: tuple[Axis, ...]
+    accumulator: str
+
+
+class Code(NamedTuple):
+    """A kernel's body for one tiling and one walker. It names the arrays `x0, x1, ...` and
+    `y0, y1, ...`, and the side of a tile by its axis, in capitals."""
+
+    lines: tuple[str, ...]
+    loads: tuple[Load, ...]
+    dots: tuple[Dot, ...]
 
 
 class Cost(NamedTuple):
@@ -77,33 +103,42 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """`lines` work on one walker. They name its arrays `x0, x1, ...` and `y0, y1, ...`, and the
-    side of a tile by its axis, in capitals."""
+    """A kernel in each of its tilings. All write the same outputs, and each reads some inputs."""
 
     name: str
-    lines: tuple[str, ...]
     grid: tuple[Axis, ...]
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
-    tilings: tuple[Tiling, ...]  # The most promising first.
     precise: bool  # Dots have float32's accuracy, from three TF32 products each.
-    loads: tuple[Load, ...]
-    dots: tuple[Dot, ...]
+    tilings: tuple[Tiling, ...]  # The most promising first.
+    codes: tuple[Code, ...]  # One for each tiling.
 
     @property
-    def arrays(self) -> list[str]:
-        counts = {"x": len(self.inputs), "y": len(self.outputs)}
-        return [f"{letter}{i}" for letter, count in counts.items() for i in range(count)]
+    def kind(self) -> str:
+        return self.name.removeprefix("sparselap_")
+
+    def code(self, tiling: Tiling) -> Code:
+        return self.codes[self.tilings.index(tiling)]
+
+    def read(self, tiling: Tiling) -> list[int]:
+        """The numbers of the inputs that this tiling's function takes."""
+        return sorted({load.input for load in self.code(tiling).loads})
 
     def written(self, tiling: Tiling) -> list[int]:
         """The size of each output for one walker, with all parts of a sum."""
         parts = (tiling.steps(y.summed) if y.summed else 1 for y in self.outputs)
         return [n * math.prod(y.shape) for n, y in zip(parts, self.outputs, strict=True)]
 
+    def signature(self, tiling: Tiling) -> dict[str, str]:
+        """The name and Triton's type of each argument of this tiling's function."""
+        inputs = {f"x{i}": f"*{self.inputs[i].dtype}" for i in self.read(tiling)}
+        return inputs | {f"y{i}": "*fp32" for i in range(len(self.outputs))}
+
     def text(self, tiling: Tiling, mapped: Sequence[bool]) -> str:
         """The function. Walkers are the slowest axis of its grid, and only the `mapped` inputs
         differ between them. Offsets pass 2³¹ only across walkers."""
-        strides = [x.size if own else 0 for x, own in zip(self.inputs, mapped, strict=True)]
+        arrays = self.signature(tiling)
+        strides = [self.inputs[i].size * mapped[i] for i in self.read(tiling)]
         strides += self.written(tiling)
         head = [f"{name.upper()}: tl.constexpr = {side}" for name, side in tiling.sides]
         head.append("program = tl.program_id(0)")
@@ -111,21 +146,25 @@ class Source:
             head.append(f"{axis.name}_step = program % {tiling.steps(axis)}")
             head.append(f"program = program // {tiling.steps(axis)}")
         head.append("walker = program.to(tl.int64)")
-        head += [f"{x} += walker * {n}" for x, n in zip(self.arrays, strides, strict=True) if n]
-        body = "".join(f"    {line}\n" for line in (*head, *self.lines))
-        return f"def {self.name}({', '.join(self.arrays)}):\n{body}"
+        head += [f"{x} += walker * {n}" for x, n in zip(arrays, strides, strict=True) if n]
+        body = "".join(f"    {line}\n" for line in (*head, *self.code(tiling).lines))
+        return f"def {self.name}({', '.join(arrays)}):\n{body}"
 
     def cost(self, tiling: Tiling, mapped: Sequence[bool], walkers: int) -> Cost:
-        """Every read of a streamed array comes from memory, as does the first of any other."""
+        """Count the first read of any array as from memory, and every read of a streamed one,
+        except that neighbouring programs run together and so share theirs."""
+        _, loads, dots = self.code(tiling)
         widths = [1 if x.dtype == "i8" else 4 for x in self.inputs]
         memory, cache = 4.0 * walkers * sum(self.written(tiling)), 0.0
-        for load in self.loads:
+        for load in loads:
             moved = widths[load.input] * walkers * load.elements * tiling.steps(*load.repeats)
-            memory, cache = (memory + moved, cache) if load.streamed else (memory, cache + moved)
-        for i in {load.input for load in self.loads if not load.streamed}:
+            apart = [axis for axis in load.repeats if axis != self.grid[-1]]
+            first = load.streamed * moved * tiling.steps(*apart) / tiling.steps(*load.repeats)
+            memory, cache = memory + first, cache + moved - first
+        for i in {load.input for load in loads if not load.streamed}:
             memory += widths[i] * self.inputs[i].size * (walkers if mapped[i] else 1)
         products = sum(
             tiling.steps(*dot.sides, *dot.repeats) * math.prod(map(tiling.side, dot.sides))
-            for dot in self.dots
+            for dot in dots
         )
         return Cost(memory, cache, (6 if self.precise else 2) * walkers * products)

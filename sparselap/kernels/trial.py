@@ -1,38 +1,34 @@
-"""Whether a kernel runs, and with which tiling.
+"""The trial of a kernel on a GPU: each tiling runs beside the body, on random numbers."""
 
-On a GPU, each kernel first runs beside its body on random numbers. Without one there is nothing to
-try, so a lowering for CUDA takes the first tiling that suits an H100.
-"""
-
-import hashlib
-import json
+import itertools
 import math
+import os
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.extend.backend import backends
-from triton.runtime.cache import get_cache_manager
+from jax import Array, lax
 
 from sparselap.interpreter import compat
-from sparselap.kernels.build import build, cache_folder, is_interpreted
+from sparselap.kernels.build import build
+from sparselap.kernels.chips import Chip
 from sparselap.kernels.launch import Launch
-from sparselap.kernels.source import Shape, Source
+from sparselap.kernels.source import Source
+from sparselap.kernels.verdicts import Attempt, Verdict
 
-_H100, _OLDEST = 90, 80  # Compute capabilities. Older chips have no TF32.
-_VERSION = 1  # Of a stored verdict. It is part of the key, so another version's are never read.
-_BYTES = 2**28  # Of a trial's operands: several times a GPU's cache.
-_REPEATS = 5
+_BLOCKS = 16  # For each SM: eight waves of two, so that the last wave's idle SMs count for little.
+_BYTES = 2**29  # Moving these takes a GPU several times as long as a call takes the host.
+_MOST_REPEATS = 128  # Within one call, of a launch that moves fewer.
+_MEMORY_SHARE = 16  # Operands and outputs get this part of the memory. The body needs more.
 # Of the largest difference, over the largest element. An error in an index is of order 1.
 _TOLERANCE = {False: 1e-2, True: 2e-4}
+_seeds = itertools.count()
 
 
 class Candidate(NamedTuple):
@@ -45,139 +41,167 @@ class Candidate(NamedTuple):
     precise: bool  # All the body's dots are at the highest precision.
     location: str
 
+    @property
+    def bytes_per_walker(self) -> int:
+        read = sum(x.size * x.dtype.itemsize for x, own in self.operands if own)
+        return read + 4 * sum(self.source.written(self.source.tilings[0]))
 
-class Verdict(NamedTuple):
-    tiling: int | None  # None: the body runs.
-    problem: str | None = None
+    def types(self, walkers: int) -> list[jax.ShapeDtypeStruct]:
+        shapes = (((walkers,) * own + x.shape, x.dtype) for x, own in self.operands)
+        return list(itertools.starmap(jax.ShapeDtypeStruct, shapes))
 
+    def launch(self, number: int, chip: Chip) -> Launch:
+        """Build the tiling with this number."""
+        source, tiling = self.source, self.source.tilings[number]
+        built = build(source, tiling, self.mapped, chip.capability)
+        return Launch(source, tiling, self.mapped, built)
 
-def choose(candidate: Candidate, platform: str, walkers: Shape) -> Launch | None:
-    source, mapped = candidate.source, candidate.mapped
-    if platform == "cpu" and is_interpreted():
-        return Launch(source, source.tilings[0], mapped, None)
-    if platform != "cuda":
-        return None
-    device = gpu()
-    capability = capability_of(device) if device else _H100
-    if capability < _OLDEST:
-        return None
-    try:
-        if device:
-            verdict = _remembered(candidate, device, capability, math.prod(walkers))
-        else:
-            verdict = _untried(candidate, capability)
-        launch = None if verdict.tiling is None else _launch(candidate, verdict.tiling, capability)
-    except Exception as error:
-        problem = f"failed to build or to run ({str(error).strip()[-300:]})"
-        launch, verdict = None, Verdict(None, problem)
-    if verdict.problem:
-        warnings.warn(
-            f"{candidate.location}: the kernel {source.name} {verdict.problem}, so this part runs "
-            "as plain JAX. Results are not affected. Please report it to sparselap.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return launch
+    def through(self, launch: Launch, walkers: int) -> Callable[..., Sequence[Array]]:
+        """Return the function that does the body's work with `launch`."""
+        return partial(self.run, launch, (walkers,) * any(own for _, own in self.operands))
 
 
-def gpu() -> Any:
-    return jax.local_devices(backend="cuda")[0] if "cuda" in backends() else None
+class DeviceLost(RuntimeError):
+    """A tiling has crashed the GPU's context, which nothing in this process can use again."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
-def capability_of(device: Any) -> int:
-    return int(device.compute_capability.replace(".", ""))
-
-
-def _launch(candidate: Candidate, tiling: int, capability: int) -> Launch:
-    source, mapped = candidate.source, candidate.mapped
-    chosen = source.tilings[tiling]
-    return Launch(source, chosen, mapped, build(source, chosen, mapped, capability))
-
-
-def _fitting(candidate: Candidate, capability: int) -> Iterator[tuple[int, Launch]]:
-    for i in range(len(candidate.source.tilings)):
-        if not (launch := _launch(candidate, i, capability)).built or launch.built.fits:
-            yield i, launch
-
-
-def _untried(candidate: Candidate, capability: int) -> Verdict:
-    found = (i for i, x in _fitting(candidate, capability) if x.built and not x.built.spills)
-    return Verdict(next(found, None))
-
-
-def _remembered(candidate: Candidate, device: Any, capability: int, walkers: int) -> Verdict:
-    """Verdicts lie beside Triton's own binaries, in its cache."""
-    each = sum(4 * math.prod(x.shape) for x, own in candidate.operands if own)
-    each += 4 * sum(candidate.source.written(candidate.source.tilings[0]))
-    walkers = min(walkers, max(2, _BYTES // each))
-    # Processes must all compile one program, so they cannot each go by their own clock.
-    timed = jax.process_count() == 1
-    versions = _VERSION, version("jax"), version("triton"), device.device_kind
-    facts = versions, candidate.source, candidate.mapped, candidate.identity, walkers, timed
-    with cache_folder():
-        cache = get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
-    if path := cache.get_file("sparselap.json"):
-        with open(path) as file:
-            return Verdict(json.load(file)["tiling"])
-    wide = jax.config.read("jax_enable_x64")
-
-    def apart() -> Verdict:
-        with compat.x64(wide), jax.default_device(device):
-            return try_out(candidate, _fitting(candidate, capability), walkers, timed)
-
-    with ThreadPoolExecutor(1) as thread:  # A new thread is inside no trace and no mesh.
-        verdict = thread.submit(apart).result()
-    if not verdict.problem:  # A later release may mend it.
-        stored = json.dumps({"version": _VERSION, "tiling": verdict.tiling})
-        cache.put(stored, "sparselap.json", binary=False)
-    return verdict
+def walkers_to_try(candidate: Candidate, chip: Chip, device: Any, real: int) -> int:
+    """Take enough of the `real` walkers to fill the device in every tiling."""
+    source, each = candidate.source, candidate.bytes_per_walker
+    blocks = min(tiling.steps(*source.grid) for tiling in source.tilings)
+    wanted = max(math.ceil(_BLOCKS * chip.cores / blocks), math.ceil(_BYTES / each))
+    memory = (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    return int(min(real, wanted, max(2, memory / _MEMORY_SHARE / each)))
 
 
 def try_out(
-    candidate: Candidate, launches: Iterator[tuple[int, Launch]], walkers: int, timed: bool
+    candidate: Candidate, chip: Chip, device: Any, walkers: int, timed: bool, fatal: Collection[int]
 ) -> Verdict:
-    """The fastest of `launches`, if all agree with the body and that one beats it."""
-    operands = list(random_operands(candidate, walkers))
-    body, batched = jax.jit(candidate.body), any(own for _, own in candidate.operands)
-    expected = body(*operands)
-    seconds: dict[int | None, float] = {None: _seconds(body, operands) if timed else math.inf}
-    for i, launch in launches:
-        kernel = jax.jit(partial(candidate.run, launch, (walkers,) * batched))
-        error = max(map(difference, kernel(*operands), expected))
-        if error > _TOLERANCE[candidate.precise]:
-            return Verdict(None, f"differs from plain JAX by {error:.1e} on random numbers")
-        if not timed:
-            return Verdict(i)
-        seconds[i] = _seconds(kernel, operands)
-    return Verdict(min(seconds, key=seconds.__getitem__))
+    """Choose the fastest tiling that agrees with the body, if it beats the body. If nothing is
+    `timed`, choose the first that agrees and does not spill. The `fatal` ones are left out."""
+    types, names = candidate.types(walkers), list(map(str, candidate.source.tilings))
+    repeats = min(math.ceil(_BYTES / walkers / candidate.bytes_per_walker), _MOST_REPEATS)
+    repeats, wide = repeats if timed else 1, jax.config.read("jax_enable_x64")
+
+    @contextmanager
+    def settings() -> Iterator[None]:
+        """The user's global checks are meant for the user's program."""
+        with (
+            compat.x64(wide),
+            jax.default_device(device),
+            jax.transfer_guard("allow"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.disable_jit(False),
+        ):
+            yield
+
+    @settings()
+    def compiled(fn: Callable[..., Any]) -> Any:
+        return jax.jit(partial(_repeated, fn, repeats)).lower(*types).compile()
+
+    def prepared(number: int) -> Any:
+        if number in fatal:
+            return "crashed this GPU in an earlier trial"
+        launch = candidate.launch(number, chip)
+        return chip.objection(launch, timed) or compiled(candidate.through(launch, walkers))
+
+    def attempt(number: int) -> Attempt:
+        if isinstance(kernel := programs[number].result(), str):
+            return Attempt(names[number], "skipped", kernel)
+        # XLA hands out used buffers. With new operands, and the body second, none of them holds
+        # the answer that a kernel fails to store.
+        operands = fresh(next(_seeds))
+        got = jax.block_until_ready(kernel(*operands))
+        error = float(difference(got, body.result()(*operands)))
+        if not error <= _TOLERANCE[candidate.precise]:
+            return Attempt(names[number], "differs", error=error)
+        del got
+        seconds = _seconds(kernel, operands) / repeats if timed else None
+        return Attempt(names[number], "agrees", error=error, seconds=seconds)
+
+    @settings()
+    def judged() -> Verdict:
+        plain = _seconds(body.result(), fresh(next(_seeds))) / repeats if timed else None
+        attempts: list[Attempt] = []
+        for number, name in enumerate(names):
+            if not timed and any(x.outcome == "agrees" for x in attempts):
+                attempts.append(Attempt(name, "skipped", "an earlier tiling agrees"))
+                continue
+            try:
+                attempts.append(attempt(number))
+            except Exception as error:
+                if not _is_alive():
+                    raise DeviceLost(number) from error
+                attempts.append(Attempt(name, "fails", str(error).strip()[-300:]))
+        times = {i: x.seconds or 0 for i, x in enumerate(attempts) if x.outcome == "agrees"}
+        faster = [i for i in sorted(times, key=times.__getitem__) if times[i] < (plain or math.inf)]
+        found = walkers, plain, tuple(attempts), next(iter(faster), None)
+        return Verdict(candidate.source.kind, candidate.location, *found)
+
+    fresh = jax.jit(partial(random_operands, types))
+    # A new thread is inside no trace and no mesh. Nothing compiles while the clock runs.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        body = pool.submit(compiled, candidate.body)
+        programs = [pool.submit(prepared, number) for number in range(len(names))]
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(judged).result()
 
 
-def random_operands(candidate: Candidate, walkers: int) -> Iterator[Array]:
+def random_operands(types: Sequence[Any], seed: Array) -> list[Array]:
     """Floats keep away from zero, since some are divisors. Integers may be positions, so are 0."""
-    rng = np.random.default_rng(0)
-    for aval, own in candidate.operands:
-        shape = (walkers, *aval.shape) if own else aval.shape
-        uniform = rng.random(shape, np.float32) - np.float32(0.5)
-        kinds = {"f": lambda x: 2 * x + np.copysign(np.float32(0.5), x), "b": lambda x: x < 0.25}
-        yield jax.device_put(
-            np.asarray(kinds.get(aval.dtype.kind, np.zeros_like)(uniform), aval.dtype)
-        )
+
+    def draw(key: Array, like: Any) -> Array:
+        x = jax.random.uniform(key, (1 + (like.dtype.kind == "c"), *like.shape), np.float32, -1, 1)
+        away = x + jnp.copysign(np.float32(0.5), x)
+        kinds = {"f": away[0], "c": lax.complex(away[0], away[-1]), "b": x[0] < 0.5}
+        return kinds.get(like.dtype.kind, jnp.zeros(like.shape)).astype(like.dtype)
+
+    return list(map(draw, jax.random.split(jax.random.key(seed), len(types)), types))
 
 
-def difference(got: Array, expected: Array) -> float:
-    """Infinite where only one of the two is finite."""
-    got, expected = (jnp.asarray(x, np.float32) for x in (got, expected))
-    finite = jnp.isfinite(expected)
-    if (finite != jnp.isfinite(got)).any():
-        return math.inf
-    scale = jnp.abs(expected).max(where=finite, initial=np.finfo(np.float32).tiny)
-    return float(jnp.abs(got - expected).max(where=finite, initial=0) / scale)
+@jax.jit
+def difference(got: Sequence[Array], expected: Sequence[Array]) -> Array:
+    """Return the largest error of any output, which is infinite where only one is finite."""
+
+    def error(x: Array, y: Array) -> Array:
+        finite = jnp.isfinite(y)
+        scale = jnp.abs(y).max(where=finite, initial=np.finfo(np.float32).tiny)
+        largest = jnp.abs(x - y).max(where=finite, initial=0) / scale
+        return jnp.where((finite == jnp.isfinite(x)).all(), largest, jnp.inf)
+
+    return jnp.stack(list(map(error, got, expected))).max()
 
 
-def _seconds(fn: Callable[..., Any], operands: Sequence[Array]) -> float:
+def _repeated(fn: Callable[..., Any], count: int, *operands: Array) -> list[Array]:
+    """Run `fn` `count` times. The barrier makes each run wait for the one before."""
+    if count == 1:
+        return list(fn(*operands))
+
+    def step(_: Array, carry: Any) -> Any:
+        operands, _ = lax.optimization_barrier(carry)
+        return operands, list(fn(*operands))
+
+    unset = [jnp.full_like(x, np.nan) for x in jax.eval_shape(fn, *operands)]
+    return lax.fori_loop(0, count, step, (operands, unset))[1]
+
+
+def _seconds(fn: Callable[..., Any], operands: Sequence[Array], calls: int = 3) -> float:
     def once() -> float:
         start = time.perf_counter()
-        jax.block_until_ready([fn(*operands) for _ in range(3)])
-        return time.perf_counter() - start
+        for _ in range(calls):  # The device runs them in order, while the host is a call ahead.
+            outputs = fn(*operands)
+        jax.block_until_ready(outputs)
+        return (time.perf_counter() - start) / calls
 
-    return min(once() for _ in range(_REPEATS))
+    return min(once() for _ in range(5))
+
+
+def _is_alive() -> bool:
+    try:
+        return bool(jnp.ones(2).sum() == 2)
+    except Exception:
+        return False

@@ -1,4 +1,4 @@
-"""Writing a kernel's source.
+"""Reading the values of a graph into a kernel's tiles.
 
 A kernel asks for a tile of some value of the graph. If cheap nodes make that value, such as a
 transpose, a scale or the selects that make a sparse term dense, the kernel computes it from their
@@ -6,10 +6,9 @@ operands, and the value is never stored. Those nodes are *absorbed*.
 """
 
 import math
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 import jax
@@ -17,13 +16,13 @@ import numpy as np
 
 from sparselap.interpreter.graph import Node, Value
 from sparselap.kernels import formulas
-from sparselap.kernels.formulas import Position
-from sparselap.kernels.indices import Digit, Index, Span, as_mask, ravel
-from sparselap.kernels.source import Axis, Dot, Input, Load, Output, Shape, Source, Tiling
+from sparselap.kernels.formulas import Parts, Position
+from sparselap.kernels.indices import Index, Span, as_mask, ravel
+from sparselap.kernels.source import Axis, Input, Load, Part, Source, Tiling
+from sparselap.kernels.tiles import DIRECTIONS, Factor, Tiles, conjunction
 
-DIRECTIONS = "d"  # The name of that axis in every kernel.
 _DEEPEST = 32  # A longer chain of nodes is cut, and its start is stored.
-_TRITON_TYPES = {"f": "tl.float32", "i": "tl.int32", "b": "tl.int1"}
+_TRITON_TYPES = {"f": "tl.float32", "c": "tl.float32", "i": "tl.int32", "b": "tl.int1"}
 
 
 class Operand(NamedTuple):
@@ -31,161 +30,71 @@ class Operand(NamedTuple):
 
     value: Value
     order: tuple[int, ...]
-    rounded: bool = False
+    part: Part = "whole"
 
 
 class Expression(NamedTuple):
-    text: str
+    parts: tuple[str, ...]
     spans: frozenset[Span] = frozenset()
 
 
-class Writer:
-    """Tiles have two dimensions. Past the end of an axis they hold anything, unless `cleared`."""
+@dataclass
+class Kernel:
+    """What the tilings of one kernel share: its inputs, and the nodes that it absorbs."""
 
-    def __init__(self, name: str, precise: bool, is_stored: Callable[[Value], bool]) -> None:
-        self.name, self.precise, self._is_stored = name, precise, is_stored
-        self.operands: dict[Operand, int] = {}
-        self.absorbed: set[Node] = set()
-        self._lines: list[str] = []
-        self._known: ChainMap[Hashable, Expression] = ChainMap()  # One map for each open loop.
-        self._outputs: list[Output] = []
-        self._loads: list[Load] = []
-        self._dots: list[Dot] = []
-        self._open: list[Axis] = []
+    name: str
+    precise: bool
+    is_stored: Callable[[Value], bool]
+    operands: dict[Operand, int] = field(default_factory=dict)
+    absorbed: set[Node] = field(default_factory=set)
 
-    def start(self, tilings: Sequence[Tiling], *grid: Axis) -> None:
-        """One program takes each step along the axes of `grid`, the last one fastest."""
-        self._tilings, self._grid, self._open = tuple(dict.fromkeys(tilings)), grid, list(grid)
-
-    def source(self) -> Source:
+    def source(
+        self, write: Callable[["Writer"], None], tilings: Iterable[Tiling], *grid: Axis
+    ) -> Source:
+        """Call `write` once for each tiling."""
+        writers = {tiling: Writer(self, tiling, grid) for tiling in tilings}
+        for writer in writers.values():
+            write(writer)
         inputs = tuple(
-            Input(formulas.STORED_AS[x.value.dtype], math.prod(x.value.shape), x.rounded)
+            Input(formulas.STORED_AS[str(x.value.dtype)], formulas.numbers(x.value), x.part)
             for x in self.operands
         )
-        return Source(
-            self.name,
-            tuple(self._lines),
-            self._grid,
-            inputs,
-            tuple(self._outputs),
-            self._tilings,
-            self.precise,
-            tuple(self._loads),
-            tuple(self._dots),
-        )
+        (outputs,) = {tuple(writer.outputs) for writer in writers.values()}
+        codes = tuple(writer.code() for writer in writers.values())
+        return Source(self.name, grid, inputs, outputs, self.precise, tuple(writers), codes)
 
-    def line(self, text: str) -> None:
-        self._lines.append("    " * (len(self._known.maps) - 1) + text)
 
-    def let(self, text: str) -> str:
-        """A new variable."""
-        name = f"t{len(self._lines)}"
-        self.line(f"{name} = {text}")
-        return name
+class Writer(Tiles):
+    """The body of a kernel for one tiling, which can read the values of the graph."""
 
-    def zeros(self, rows: Axis, columns: Axis | None = None) -> str:
-        sides = rows.name.upper(), columns.name.upper() if columns else "1"
-        return self.let(f"tl.zeros(({', '.join(sides)}), tl.float32)")
-
-    @contextmanager
-    def loop(self, axis: Axis) -> Iterator[None]:
-        """Over the tiles along `axis`."""
-        if self.is_uncut(axis):
-            yield
-            return
-        with self._loop(axis, f"tl.cdiv({axis.size}, {axis.name.upper()})"):
-            yield
-
-    @contextmanager
-    def directions(self, shares: Axis) -> Iterator[Index]:
-        """Over this program's share of the directions, one at a time."""
-        axis, side = Axis(DIRECTIONS, shares.size), shares.name.upper()
-        start = f"{shares.name}_step * {side}"
-        self._open.remove(shares)
-        end = f"tl.minimum({start} + {side}, {axis.size})"
-        # Hoisted out of this loop, addresses would fill the registers that the tiles need.
-        with self._loop(axis, f"{start}, {end}, disable_licm=True"):
-            yield self.along(axis)
-        self._open.append(shares)
-
-    @contextmanager
-    def _loop(self, axis: Axis, bounds: str) -> Iterator[None]:
-        self.line(f"for {axis.name}_step in tl.range({bounds}):")
-        self._known = self._known.new_child()
-        self._open.append(axis)
-        yield
-        self._open.remove(axis)
-        self._known = self._known.parents
-
-    def is_uncut(self, axis: Axis) -> bool:
-        return all(tiling.steps(axis) == 1 for tiling in self._tilings)
-
-    def along(self, axis: Axis, dimension: int | None = None) -> Index:
-        """The current positions along `axis`, laid along a tile's `dimension`; None for one."""
-        span, side = Span(axis, dimension), axis.name.upper()
-        if dimension is None:
-            return Index.of(Digit(f"{axis.name}_step", axis.size, frozenset([span]), frozenset()))
-        if span not in self._known:
-            lanes = f"tl.arange(0, {side})[{('{}, None', 'None, {}')[dimension].format(':')}]"
-            start = "" if self.is_uncut(axis) else f"{axis.name}_step * {side} + "
-            self._known[span] = Expression(self.let(start + lanes))
-        name = self._known[span].text
-        ragged = any(axis.size % tiling.side(axis) for tiling in self._tilings)
-        guards = frozenset([f"({name} < {axis.size})"] if ragged else [])
-        return Index.of(Digit(name, axis.size, frozenset([span]), guards))
-
-    def cleared(self, tile: str, *indices: Index) -> str:
-        """`tile`, with zeros past the end of these axes."""
-        mask = _all(guard for index in indices for guard in index.guards)
-        return self.let(f"tl.where({mask}, {tile}, 0.0)") if mask else tile
-
-    def filled(self, tile: str, rows: Index, columns: Index) -> str:
-        """`tile` at its full size, even if it is constant along an axis, and cleared."""
-        sides = (span.axis.name.upper() for index in (rows, columns) for span in index.spans)
-        full = self.let(f"tl.broadcast_to({tile}, ({', '.join(sides)}))")
-        return self.cleared(full, rows, columns)
-
-    def factor(self, tile: str) -> str:
-        """`tile`, ready for a dot. Tensor cores would truncate it to TF32, which shrinks every sum
-        of squares, so it is rounded to nearest first."""
-        return tile if self.precise else self.let(f"to_tf32({tile})")
-
-    def dot(self, a: str, b: str, onto: str, *sides: Axis, lean: bool = False) -> None:
-        """Triton's own precise dot needs a second accumulator, and a `lean` one does not."""
-        pairs, precision = [(a, b)], "tf32x3" if self.precise and not lean else "tf32"
-        if self.precise and lean:
-            high, other = (self.let(f"to_tf32({x})") for x in (a, b))
-            pairs = [
-                (f"to_tf32({a} - {high})", other),
-                (high, f"to_tf32({b} - {other})"),
-                (high, other),
-            ]
-        for x, y in pairs:
-            self.line(f'{onto} = tl.dot({x}, {y}, {onto}, input_precision="{precision}")')
-        self._dots.append(Dot(sides, tuple(axis for axis in self._open if axis not in sides)))
-
-    def store(
-        self, tile: str, position: Position, shape: Shape, summed: Axis | None = None
-    ) -> None:
-        """Add an output. With `summed`, it is the sum of all steps along that axis of the grid."""
-        address = f"y{len(self._outputs)} + {ravel(position, shape)}"
-        if summed:
-            address += f" + {summed.name}_step * {math.prod(shape)}"
-        # An axis of one element drops out of the address, but the tile still lies along it.
-        address += "".join(f" + 0 * {x}" for x, n in zip(position, shape, strict=True) if n == 1)
-        mask = _all(guard for index in position for guard in index.guards)
-        self.line(f"tl.store({address}, {tile}{mask and ', ' + mask})")
-        self._outputs.append(Output(shape, summed))
+    def __init__(self, kernel: Kernel, tiling: Tiling, grid: Iterable[Axis]) -> None:
+        super().__init__(tiling, grid, kernel.precise)
+        self._kernel = kernel
 
     def read(self, value: Value, position: Sequence[Index]) -> str:
-        """The elements of `value` at `position`."""
-        return self._read(value, formulas.broadcast(position, value), (), 0).text
+        """The elements of a real `value` at `position`."""
+        (tile,) = self.read_parts(value, position)
+        return tile
 
-    def read_weights(self, value: Value, position: Position, summed: Index) -> str:
-        """The right operand of a dot. With its summed axis last and already rounded, it goes from
-        memory to the tensor cores without passing through registers."""
+    def read_parts(self, value: Value, position: Sequence[Index]) -> Parts:
+        """As `read`, for a value that may be complex. An imaginary part of zero is left out."""
+        return self._read(value, formulas.broadcast(position, value), (), 0).parts
+
+    def read_fixed(
+        self, value: Value, position: Position, rows: Index, columns: Index, summed: Index
+    ) -> Factor:
+        """An operand of a dot that has no axis of directions, such as weights. With its summed axis
+        last and already rounded, it goes to the tensor cores without passing through registers."""
         order = sorted(range(len(position)), key=lambda a: bool(position[a].spans & summed.spans))
-        return self._load(Operand(value, tuple(order), not self.precise), position, ()).text
+        precise: Sequence[Part] = ("high", "low") if self.tiling.split else ("whole",)
+        addressed, tiles = ravel(position, value.shape).spans, []
+        with self.hoisted(_spans(position)):
+            for part in precise if self.precise else ("high",):
+                (tile,) = self._load(Operand(value, tuple(order), part), position, ()).parts
+                # The load masks a ragged end, unless an axis is too short to be addressed.
+                whole = addressed >= rows.spans | columns.spans
+                tiles.append(tile if whole else self.filled(tile, rows, columns))
+        return tuple(tiles)
 
     def _read(
         self, value: Value, position: Position, needed: tuple[Expression, ...], depth: int
@@ -193,7 +102,8 @@ class Writer:
         """The result is only used where all conditions in `needed` hold."""
         key = value, position, needed
         if key not in self._known:
-            self._known[key] = self._compute(value, position, needed, depth + 1)
+            with self.hoisted(_spans((*position, *needed))):
+                self._known[key] = self._compute(value, position, needed, depth + 1)
         return self._known[key]
 
     def _compute(
@@ -201,15 +111,17 @@ class Writer:
     ) -> Expression:
         node = value.node
         if is_concrete(value) and math.prod(value.shape) == 1:
-            return Expression(self._scalar(np.asarray(value.constant, value.dtype).item(), value))
+            number = np.asarray(value.constant, value.dtype).item()
+            parts = (number.real, number.imag) if formulas.is_complex(value) else (number,)
+            return Expression(tuple(self._scalar(part, value) for part in parts))
         if not node or depth > _DEEPEST or not self._absorbs(value, node, position):
             return self._load(Operand(value, _coalesced(position)), position, needed)
-        self.absorbed.add(node)
+        self._kernel.absorbed.add(node)
         if node.name in formulas.MOVES:
             return self._read(node.inputs[0], formulas.moved_from(value, position), needed, depth)
         if node.name == "iota":
             index = position[node.params["dimension"]]
-            return Expression(self.let(f"{self._scalar(0, value)} + {index}"), index.spans)
+            return self._assigned([f"{self._scalar(0, value)} + {index}"], [index])
         if node.name == "concatenate":
             return self._joined(node, position, needed, depth)
         operands: list[Expression] = []
@@ -217,12 +129,18 @@ class Writer:
             chosen = (operands[0],) if node.name == "select_n" and i == 2 else ()
             at = formulas.broadcast(position, operand)
             operands.append(self._read(operand, at, needed + chosen, depth))
-        text = str(formulas.formula(node)).format(*(x.text for x in operands))
-        return Expression(self.let(text), frozenset().union(*(x.spans for x in operands)))
+        if text := formulas.formula(node):
+            return self._assigned([text.format(*(x.parts[0] for x in operands))], operands)
+        texts = formulas.combined(node.name, *(x.parts for x in operands))
+        texts = texts[: 1 + formulas.is_complex(value)] or [self._scalar(0, value)]
+        return self._assigned(texts, operands)
+
+    def _assigned(self, texts: Parts, read: Iterable[Index | Expression]) -> Expression:
+        return Expression(tuple(map(self.let, texts)), _spans(read))
 
     def _absorbs(self, value: Value, node: Node, position: Position) -> bool:
         """What has no axis of directions is small, and cheaper to store than to recompute."""
-        if self._is_stored(value) or not formulas.is_elemental(node):
+        if self._kernel.is_stored(value) or not formulas.is_elemental(node):
             return False
         return node.name in formulas.MOVES or _is_streamed(position)
 
@@ -238,11 +156,12 @@ class Writer:
         for piece, size, end in zip(node.inputs, sizes, accumulate(sizes), strict=True):
             index, inside = position[axis].within(end - size, size)
             at = formulas.broadcast((*position[:axis], index, *position[axis + 1 :]), piece)
-            part = self._read(piece, at, needed, depth)
+            found = self._read(piece, at, needed, depth)
             if result:
-                text = self.let(f"tl.where({inside}, {part.text}, {result.text})")
-                part = Expression(text, part.spans | result.spans | index.spans)
-            result = part
+                pairs = zip_longest(found.parts, result.parts, fillvalue="0.0")
+                texts = [f"tl.where({inside}, {new}, {old})" for new, old in pairs]
+                found = self._assigned(texts, (found, result, index))
+            result = found
         assert result
         return result
 
@@ -250,29 +169,35 @@ class Writer:
         self, operand: Operand, position: Position, needed: tuple[Expression, ...]
     ) -> Expression:
         value, order, _ = operand
-        number = self.operands.setdefault(operand, len(self.operands))
+        number = self._kernel.operands.setdefault(operand, len(self._kernel.operands))
         flat = ravel([position[a] for a in order], [value.shape[a] for a in order])
         lanes = {span.dimension for span in flat.spans}
         # A condition saves reading what it rules out, unless it would make the tile larger.
         useful = [x for x in needed if {s.dimension for s in x.spans} - {None} <= lanes]
         useful = useful if lanes - {None} else []
-        mask = _all([*flat.guards, *(as_mask(*x) for x in useful)])
-        text = f"tl.load(x{number} + {flat}{mask and f', {mask}, 0'})"
-        own = {span.axis for span in flat.spans}
-        elements = min(math.prod(axis.size for axis in own), math.prod(value.shape))
-        own |= {span.axis for x in useful for span in x.spans}
+        mask = conjunction([*flat.guards, *(as_mask(x.parts[0], x.spans) for x in useful)])
+        elements = math.prod(axis.size for axis in {span.axis for span in flat.spans})
+        own = {span.axis for span in _spans((flat, *useful))}
         repeats = tuple(axis for axis in self._open if axis not in own)
+        count, texts = 1 + formulas.is_complex(value), []
+        for part in range(count):
+            text = f"tl.load(x{number} + {flat.stretched(count, part)}{mask and f', {mask}, 0'})"
+            texts.append(f"{text} != 0" if value.dtype == bool else text)
+        elements = min(count * elements, formulas.numbers(value))
         self._loads.append(Load(number, elements, repeats, _is_streamed(position)))
-        spans = flat.spans.union(*(x.spans for x in useful))
-        return Expression(self.let(f"{text} != 0" if value.dtype == bool else text), spans)
+        return self._assigned(texts, (flat, *useful))
 
 
 def is_concrete(value: Value) -> bool:
     return value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
 
 
+def _spans(items: Iterable[Index | Expression]) -> frozenset[Span]:
+    return frozenset().union(*(item.spans for item in items))
+
+
 def _is_streamed(position: Position) -> bool:
-    return any(span.axis.name == DIRECTIONS for index in position for span in index.spans)
+    return any(span.axis.name == DIRECTIONS for span in _spans(position))
 
 
 def _coalesced(position: Position) -> tuple[int, ...]:
@@ -288,7 +213,3 @@ def _coalesced(position: Position) -> tuple[int, ...]:
     if not varying or lanes(varying[-1]):
         return tuple(axes)
     return tuple(sorted(axes, key=lambda axis: max(lanes(axis), default=-1)))
-
-
-def _all(conditions: Iterator[str] | Sequence[str]) -> str:
-    return " & ".join(sorted(set(conditions)))

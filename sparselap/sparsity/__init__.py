@@ -13,7 +13,7 @@ from sparselap.sparsity.concatenation import concatenate, storage
 from sparselap.sparsity.contraction import contract, for_product, sum_over, sums_narrowly
 from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
 from sparselap.sparsity.einsum import Contraction, unrolled_sum
-from sparselap.sparsity.forms import densify, under
+from sparselap.sparsity.forms import densify, partition, under
 from sparselap.sparsity.hints import (
     apart,
     copied,
@@ -33,6 +33,7 @@ from sparselap.sparsity.measures import (
     is_dense,
     is_indexed_at_run_time,
     is_local,
+    reached,
     stored_bytes,
     width,
 )
@@ -88,7 +89,9 @@ __all__ = [
     "is_threshold",
     "keep",
     "listed_axis",
+    "partition",
     "portable",
+    "reached",
     "real_part",
     "reshape",
     "scale",

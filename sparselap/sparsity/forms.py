@@ -29,6 +29,12 @@ def pack(jacobian: Jacobian, mask: Mask | None) -> Array:
     return expand(sum(rest, first), shape)
 
 
+def partition(jacobian: Jacobian) -> tuple[Jacobian, Jacobian]:
+    """The dense terms and the indexed terms of a Jacobian that has no annex."""
+    dense = [term for term in jacobian._terms if term.mask is None]
+    return jacobian._with(dense), jacobian._with(t for t in jacobian._terms if t not in dense)
+
+
 @Operation
 def as_terms(jacobian: Jacobian) -> Jacobian:
     """Without an annex, and so as wide as its widest row."""

@@ -44,6 +44,13 @@ def dependencies(jacobian: Jacobian) -> np.ndarray:
     return found[:count].reshape(count, *jacobian.shape)
 
 
+def reached(jacobian: Jacobian, across: int) -> np.ndarray:
+    """For a Jacobian of indexed terms alone, whether each direction reaches any position along the
+    axis `across`. The result has the directions in front, and size 1 wherever it is constant."""
+    index = cover(jacobian._masks, [across]).index.squeeze(across + 1)
+    return np.equal.outer(np.arange(jacobian.directions.count), index).any(1)
+
+
 @Operation
 def is_local(jacobian: Jacobian, axis: int, across: int) -> bool:
     """Whether no direction reaches two positions along `axis`, at any positions along `across`.

@@ -149,3 +149,21 @@ def plans(fn, *args):
     """The plan of each region in the program."""
     jaxpr = jax.make_jaxpr(fn)(*args)
     return [e.params["plan"] for e in equations(jaxpr) if e.primitive.name == regions.NAME]
+
+
+def sources(fn, *args, **options):
+    return list(dict.fromkeys(plan.source for plan in plans(fused(fn, **options), *args)))
+
+
+def waves(x, n, axis=0):
+    """Complex orbitals of a real network, with an envelope and a phase that each follow one row of
+    `x`. They lie along this axis of the matrices."""
+    real, imaginary = (mixed(x, n, 2 * n, seed).reshape(n, 2, n) / (2 * n**0.5) for seed in (0, 1))
+    own = (1 + 0.2 * local(x, n)) * jnp.exp(0.3j * local(x, n, seed=1))
+    a = ((real + 1j * imaginary).transpose(1, 0, 2) + jnp.eye(n)) * own
+    return a.mT if axis else a
+
+
+def log_det(a):
+    sign, size = jnp.linalg.slogdet(a)
+    return size + jnp.log(sign)

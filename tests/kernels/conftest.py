@@ -7,8 +7,9 @@ import pytest
 
 pytest.importorskip("triton")
 
-from sparselap.kernels import trial
-from sparselap.kernels.build import build, is_interpreted
+from sparselap.kernels import choice
+from sparselap.kernels.chips import Chip
+from sparselap.kernels.interpret import is_interpreted
 from sparselap.kernels.launch import Launch
 
 
@@ -27,23 +28,32 @@ def _float32():
 
 
 @pytest.fixture
-def forced(monkeypatch):
-    """Every region runs its kernel, although a GPU's trial would find such small ones slower."""
+def tf32(monkeypatch):
+    """Every region runs its kernel, although a GPU's trial would find such small ones slower. The
+    interpreter rounds as tensor cores do."""
     state = Forced()
 
-    def choose(candidate, platform, walkers):
-        source, mapped = candidate.source, candidate.mapped
-        state.names.append(source.name.removeprefix("sparselap_"))
-        first = state.tiling % len(source.tilings)
-        tilings = source.tilings[first:] + source.tilings[:first]
-        if is_interpreted():
-            return Launch(source, tilings[0], mapped, None)
-        capability = trial.capability_of(trial.gpu())
-        launches = (
-            Launch(source, t, mapped, build(source, t, mapped, capability)) for t in tilings
-        )
-        return next(launch for launch in launches if launch.built.fits)
+    def launches(candidate):
+        source = candidate.source
+        for i in range(len(source.tilings)):
+            number = (state.tiling + i) % len(source.tilings)
+            if is_interpreted():
+                yield Launch(source, source.tilings[number], candidate.mapped, None)
+            chip = Chip.of(choice.gpu())
+            launch = candidate.launch(number, chip)
+            if not chip.objection(launch, spilling=True):
+                yield launch
 
-    monkeypatch.setattr(trial, "choose", choose)
-    with jax.default_matmul_precision("highest"):  # So that a GPU meets the same tolerances.
-        yield state
+    def choose(candidate, *_):
+        state.names.append(candidate.source.kind)
+        return next(launches(candidate))
+
+    monkeypatch.setattr(choice, "choose", choose)
+    return state
+
+
+@pytest.fixture
+def forced(tf32):
+    """The same at the highest precision, at which a GPU meets the tolerances of a CPU."""
+    with jax.default_matmul_precision("highest"):
+        yield tf32

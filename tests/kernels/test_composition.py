@@ -133,7 +133,21 @@ def test_grad_goes_through_the_bodies(forced):
         loss = lambda w, xs: jax.vmap(one, (None, 0))(w, xs).sum()  # noqa: E731
         return jax.jit(jax.grad(loss, (0, 1)))(point(5), point(2, 5))
 
+    with pytest.warns(UserWarning, match=r"test_composition.py:\d+: .*kernels are replaced"):
+        assert_near(gradient(True), gradient(False))
+    assert not forced.names
+
+
+def test_a_training_step_that_stops_the_gradient_first_keeps_its_kernels(forced):
+    def gradient(kernels):
+        def loss(w, x):
+            energy = sparselap.laplacian(scaled, argnums=1, kernels=kernels)
+            return energy(jax.lax.stop_gradient(w), x) * scaled(w, x)
+
+        return jax.jit(jax.grad(loss))(point(5), point(5))
+
     assert_near(gradient(True), gradient(False))
+    assert set(forced.names) == ALL
 
 
 @pytest.mark.slow
@@ -142,7 +156,8 @@ def test_a_laplacian_of_a_laplacian(forced):
         once = sparselap.laplacian(block, kernels=kernels)
         return jax.jit(sparselap.laplacian(once, kernels=kernels))(point(3))
 
-    assert_near(twice(True), twice(False))
+    with pytest.warns(UserWarning, match="kernels are replaced"):
+        assert_near(twice(True), twice(False))
 
 
 OPERATORS = {

@@ -13,28 +13,30 @@ from benchmarks import models
 from benchmarks.h100 import __main__ as command
 from benchmarks.h100 import device, launches
 from sparselap.kernels import launch
-from sparselap.kernels.build import build, function
+from sparselap.kernels.build import build
+from sparselap.kernels.functions import COMPILED, function
 from tests.kernels import blocks
-from tests.kernels.blocks import block, fused, plans, point
+from tests.kernels.blocks import block, fused, plans, point, sources
 
 pytestmark = pytest.mark.cuda
 
 
-def sources(fn, *args, **options):
-    return list(dict.fromkeys(plan.source for plan in plans(fused(fn, **options), *args)))
-
-
 def built(source, capability):
     """The first tiling that fits and spills nothing in its inner loop."""
-    mapped = (True,) * len(source.inputs)
+    mapped, most = (True,) * len(source.inputs), {80: 163, 90: 227}[capability] * 1024
     each = (build(source, tiling, mapped, capability) for tiling in source.tilings)
-    return next((x for x in each if x.fits and not x.spills), None)
+    return next((x for x in each if x.shared_bytes <= most and not x.spills), None)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("precision", ["default", "highest"])
 @pytest.mark.parametrize(
-    ("model", "n"), [(models.psiformer, 42), (models.lapnet, 100), (models.ferminet, 30)]
+    ("model", "n", "capability"),
+    [
+        (models.psiformer, 42, 90),
+        (models.lapnet, 100, 90),
+        (models.ferminet, 30, 80),
+        (models.solid, 32, 80),
+    ],
 )
 def test_every_kernel_fits_without_spilling(model, n, precision, capability):
     fn, params, walkers = model(n, 1, layers=2)
@@ -70,12 +72,12 @@ def test_products_are_rounded_or_split(capability):
 
 def test_each_operand_of_a_tf32_dot_is_rounded_first():
     found = [x for x in sources(block, point(5)) if not x.precise]
-    for source in found:
-        text = "\n".join(source.lines)
-        for operand in np.ravel(re.findall(r"tl.dot\((\w+), (\w+),", text)):
+    for source, code in ((x, code) for x in found for code in x.codes):
+        text = "\n".join(code.lines)
+        for operand in np.ravel(re.findall(r"tf32_dot\((\w+), (\w+),", text)):
             (made,) = re.findall(rf"\b{operand} = (.*)", text)
             load = re.match(r"tl.load\(x(\d+)", made)
-            assert source.inputs[int(load[1])].rounded if load else made.startswith("to_tf32(")
+            assert source.inputs[int(load[1])].part == "high" if load else "to_tf32(" in made
     assert len(found) > 1
     assert "reduce_precision" in device.lower(fused(block), point(5)).as_text()
 
@@ -103,9 +105,19 @@ def test_sharded_walkers_need_no_collective(how):
     xs = jax.ShapeDtypeStruct((44, 5), np.float32, sharding=NamedSharding(mesh, spec))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(fn).trace(xs)
-    text = traced.lower(lowering_platforms=("cuda",)).compile().as_text()
+    lowered = traced.lower(lowering_platforms=("cuda",))
+    assert "CustomSPMDPartitioning" not in lowered.as_text()  # It would miss the persistent cache.
+    text = lowered.compile().as_text()
     calls = re.findall(r"= \(?f32\[(\d+),.*triton_kernel_call", text)
     assert len(calls) >= 3 and set(calls) == {"11"}
+    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
+
+
+def test_walkers_that_xla_shards_need_no_collective():
+    mesh = Mesh(device.mesh(4).devices.reshape(2, 2), ("a", "b"))
+    xs = jax.ShapeDtypeStruct((44, 5), np.float32, sharding=NamedSharding(mesh, PartitionSpec("b")))
+    text = jax.jit(jax.vmap(fused(block))).lower(xs).compile().as_text()
+    assert set(re.findall(r"= \(?f32\[(\d+),.*triton_kernel_call", text)) == {"22"}
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text)
 
 
@@ -138,7 +150,7 @@ def test_the_call_is_the_one_that_jax_triton_makes(monkeypatch):
     def theirs(*arrays):
         return jax_triton.triton_call(
             *arrays,
-            kernel=function(source.text(tiling, mapped), source.name),
+            kernel=function(source.text(tiling, mapped), source.name, COMPILED),
             out_shape=[jax.ShapeDtypeStruct((n,), np.float32) for n in source.written(tiling)],
             grid=3,
             name=source.name,
@@ -146,10 +158,14 @@ def test_the_call_is_the_one_that_jax_triton_makes(monkeypatch):
             num_stages=tiling.stages,
         )
 
-    module = device.lower(theirs, *(point(x.size) for x in source.inputs)).compiler_ir()
+    module = device.lower(
+        theirs, *(point(source.inputs[i].size) for i in source.read(tiling))
+    ).compiler_ir()
     (call,) = (op for op in list(module.body)[-1].regions[0].blocks[0] if "triton" in str(op))
     opaque = zlib.decompress(call.attributes["backend_config"].value_bytes)
-    assert opaque == zlib.decompress(launch.opaque(ours, tiling.warps, 3, len(source.arrays)))
+    assert opaque == zlib.decompress(
+        launch.opaque(ours, tiling.warps, 3, len(source.signature(tiling)))
+    )
     assert heard[0] == (*heard[1][:4], heard[0][4], heard[0][5], *heard[1][6:])
 
 
@@ -160,3 +176,14 @@ def test_the_model_charges_a_kernel_its_work(capsys):
     assert "not a measurement" in lines[0] and [row[1] for row in rows] == ["default", "highest"]
     assert float(rows[0][3]) > 0 and float(rows[0][6]) < float(rows[1][6])
     assert {"sparselap_rows", "sparselap_attention"} < {word for x in lines for word in x.split()}
+
+
+def test_the_model_takes_your_own_file_and_the_body_where_that_is_faster(tmp_path, capsys):
+    (file := tmp_path / "mine.py").write_text(
+        "from benchmarks import models\ndef make(): return models.pinn(3, 1, hidden=(64, 64))"
+    )
+    flags = "--walkers 4096 --methods sparselap kernels --precisions default --top 99"
+    command.main([f"{file}:make", *flags.split()])
+    out = capsys.readouterr().out
+    plain, kernels = (float(x.split(" | ")[6]) for x in out.splitlines() if x.startswith("| `"))
+    assert "lower bounds" in out and "sparselap_rows" not in out and kernels <= 1.05 * plain

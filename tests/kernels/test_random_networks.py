@@ -53,7 +53,7 @@ steps = st.tuples(st.sampled_from(list(STEPS)), st.integers(1, 2), st.integers(1
     st.sampled_from([(2, 2, 2), (4, 1, 4), (2, 3, 6), (3, 3, 18), (6, 3, 4)]),
     st.sampled_from([0, "auto"]),
     st.sampled_from([100, 100, 3]),
-    st.integers(0, 4),
+    st.integers(0, 7),
 )
 def test_random_networks(forced, program, sizes, threshold, chunk_size, tiling):
     rows, inputs, features = sizes

@@ -1,5 +1,6 @@
 """What is fused, what a kernel moves, and what `explain` says of the rest."""
 
+import re
 import sys
 
 import jax
@@ -12,6 +13,7 @@ from benchmarks import models
 from sparselap.interpreter import compat
 from tests.kernels import blocks
 from tests.kernels.blocks import block, dense, fused, matrix, mixed, plans, point
+from tests.oracle import equations
 
 D, N, F = 40, 16, 64
 
@@ -68,6 +70,26 @@ def test_row_local_queries_and_keys_are_read_as_they_are_stored():
 def test_a_determinant_reads_its_orbitals_once():
     (plan,) = plans(fused(lambda x: jnp.linalg.slogdet(blocks.matrices(x, 4, N))[1]), point(D))
     assert repr(plan) == "sparselap_determinant" and passes(plan, D * 4 * N * N) < 1.3
+
+
+def test_a_complex_determinant_reads_its_real_orbitals_once():
+    """Neither their complex form nor their product with the envelope and the phase is stored."""
+    (plan,) = plans(fused(lambda x: blocks.log_det(blocks.waves(x, N))), point(N, 3))
+    assert repr(plan) == "sparselap_determinant" and passes(plan, 3 * N * 2 * N * N) < 2.7
+
+
+def test_dots_that_read_one_jacobian_are_joined():
+    def fn(h):
+        q, k, v = (dense(h, F, seed) for seed in range(3))
+        return blocks.ATTENTION["plain"](q, k, v, 2)
+
+    def run(jacobian):
+        return fused(fn)(sparselap.Triple(jacobian[0], jacobian, jacobian[1]))
+
+    made = [e.outvars[0].aval.shape for e in equations(jax.make_jaxpr(run)(point(D, N, F)))]
+    (plan,) = plans(run, point(D, N, F))
+    assert (D, N, 3 * F) in made
+    assert [x.size for x in plan.source.inputs if x.size >= D * N * F] == [3 * D * N * F]
 
 
 def test_equal_layers_share_their_kernels():
@@ -128,7 +150,8 @@ def verdicts(fn, x):
     assert all(
         (row.kernel or row.reason) in " ".join(str(report).split()) for row in report.fusions
     )
-    return {row.source: row.kernel or row.reason for row in report.fusions}
+    own = (row for row in report.fusions if row.file == __file__)
+    return {row.source: row.kernel or row.reason for row in own}
 
 
 def test_explain_names_the_fused_lines():
@@ -142,15 +165,31 @@ def test_explain_names_the_fused_lines():
     assert sparselap.explain(model, point(5)).fusions is None
 
 
+def test_explain_gives_costs_and_kernels_the_same_lines_and_one_total():
+    fn, params, walkers = models.psiformer(12, 1, width=32, layers=2, dets=2)
+    with jax.default_matmul_precision("highest"):
+        report = sparselap.explain(fn, params, walkers[0], argnums=1, kernels=True)
+    assert {x[:2] for x in report.fusions} <= {x[:2] for x in report.rows}
+    assert all(0 <= x.fused_flops <= x.flops and x.unfused for x in report.rows)
+    share = sum(x.fused_flops for x in report.rows) / sum(x.flops for x in report.rows)
+    assert 0.8 < share < 0.99 and f"Kernels take {share:.0%} of the FLOPs" in str(report)
+    shares = re.findall(r"([\d.]+)%  (?:fused|plain JAX)", str(report))
+    assert sum(map(float, shares)) == pytest.approx(100, abs=0.5)
+    assert "plain JAX: its Jacobian is sparse" in str(report)
+
+
 def test_other_types_run_as_plain_jax():
     def spun(x):
         return model(x * (1 + 0.1j))
 
-    assert set(verdicts(spun, point(5)).values()) == {"kernels take float32, not complex64"}
+    assert set(verdicts(spun, point(5)).values()) == {
+        "its kernel takes float32, not complex64",
+        "determinant",
+    }
     blocks.assert_near(jax.jit(fused(spun))(point(5)), blocks.exact(spun, point(5)), 1e-3)
     with compat.x64(True):
         x = np.float64(point(5))
-        assert set(verdicts(model, x).values()) == {"kernels take float32, not float64"}
+        assert set(verdicts(model, x).values()) == {"its kernel takes float32, not float64"}
         blocks.assert_near(jax.jit(fused(model))(x), blocks.exact(model, x), 1e-9)
 
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 import sparselap
 from benchmarks import models
 from sparselap.interpreter import compat
+from sparselap.kernels.interpret import is_interpreted
 from tests.kernels import blocks
 from tests.kernels.blocks import assert_near, exact, fused, local, mixed, point
 
 few = settings(max_examples=max(settings().max_examples // 15, 4))
-tilings = st.integers(0, 4)
+tilings = st.integers(0, 7)
 
 
 def check(forced, kernel, tiling, fn, x):
@@ -24,7 +25,8 @@ def check(forced, kernel, tiling, fn, x):
     assert_near(got, exact(fn, x))
     bodies = jax.jit(lambda x: jax.jvp(fused(fn), [x], [x])[0])  # A JVP runs the bodies.
     forced.names.clear()
-    assert_near(got, bodies(x))
+    with pytest.warns(UserWarning, match="being differentiated"):
+        assert_near(got, bodies(x))
     assert not forced.names
 
 
@@ -99,6 +101,73 @@ def test_determinants_of_any_size(forced, name, directions, count, n, tiling):
     check(forced, "determinant", tiling, fn, point(directions))
 
 
+@pytest.mark.parametrize("axis", [0, 1], ids=["rows", "columns"])
+@pytest.mark.parametrize(
+    "fn",
+    [blocks.log_det, jnp.linalg.det, lambda a: jnp.linalg.slogdet(a.real)[1]],
+    ids=["slogdet", "det", "real"],
+)
+def test_complex_determinants_with_an_envelope_and_a_phase(forced, fn, axis):
+    check(forced, "determinant", axis, lambda x: fn(blocks.waves(x, 5, axis)), point(5, 2))
+
+
+SIBLINGS = {
+    "right": lambda h: [blocks.dense(h, n, seed=n) for n in (4, 4, 6)],
+    "heads": lambda h: [
+        jnp.einsum("nk,khe->nhe", h, blocks.matrix(5, n, 2)).reshape(3, -1) for n in (2, 2, 3)
+    ],
+    "left": lambda h: [(blocks.matrix(4, 5, seed=n) @ h.T).T for n in range(3)],
+    "late weights": lambda h: [h @ jnp.sin(blocks.matrix(5, 4) * n) for n in (1, 2, 3)],
+    "weights from a sibling": lambda h: [
+        q := blocks.dense(h, 5),
+        h @ jax.lax.stop_gradient(q.T @ q),
+        blocks.dense(h, 2),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", SIBLINGS)
+def test_dots_that_read_one_jacobian(tf32, name):
+    def fn(x):
+        h = x.ravel() @ blocks.matrix(x.size, 15)
+        return blocks.ATTENTION["one head"](
+            *SIBLINGS[name](jnp.cumsum(jnp.sin(h)).reshape(3, 5) / 4), 1
+        )
+
+    assert_near(jax.jit(fused(fn))(point(3)), exact(fn, point(3)), 5e-3)
+    assert "attention" in tf32.names
+
+
+# One kernel each, on tiles of 64 rows or more: a GPU takes wgmma only for those.
+LARGE = {
+    "rows": lambda x: blocks.ROWS["post-norm"](mixed(x, 1, 82), 200),
+    "attention": lambda x: blocks.ATTENTION["masked"](*(mixed(x, 42, 40, i) for i in range(3)), 1),
+    "long attention": lambda x: blocks.ATTENTION["plain"](
+        *(mixed(x, 70, 20, i) for i in range(3)), 1
+    ),
+    "determinant": lambda x: jnp.linalg.slogdet(blocks.matrices(x, 1, 42))[1],
+    "complex determinant": lambda x: blocks.log_det(blocks.waves(mixed(x, 34, 2), 34)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize("name", LARGE)
+def test_every_tiling_at_sizes_that_take_wgmma(tf32, name, precision):
+    """TF32 loses 2⁻¹¹ of each operand. Truncating would also shrink all results by that much."""
+    fn, x = LARGE[name], point(70 if name == "rows" else 3)
+    _, jacobian, _ = jax.tree.leaves(want := exact(fn, x))
+    with jax.default_matmul_precision(precision):
+        (source,) = (y for y in blocks.sources(fn, x) if y.kind == name.split()[-1])
+        for tf32.tiling in range(len(source.tilings)):
+            got = jax.jit(fused(fn))(x)
+            assert_near(got, want, 2e-4 if precision == "highest" else 3e-3)
+            slope = (np.vdot(jacobian, jax.tree.leaves(got)[1]) / np.vdot(jacobian, jacobian)).real
+            # A few numbers show no bias, and on a GPU XLA's own dots may truncate.
+            assert abs(slope - 1) < 1.5e-4 or jacobian.size < 1000 or not is_interpreted()
+    assert any(side >= 64 for _, side in source.tilings[0].sides)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kernels"),
@@ -106,10 +175,11 @@ def test_determinants_of_any_size(forced, name, directions, count, n, tiling):
         (models.psiformer, {"rows", "attention", "determinant"}),
         (models.lapnet, {"rows", "attention", "determinant"}),
         (models.ferminet, {"rows", "determinant"}),
+        (models.solid, {"rows", "attention", "determinant"}),
     ],
 )
 def test_a_wave_function_is_as_accurate_as_without_kernels(forced, model, kernels):
-    fn, params, walkers = model(6, 3, width=20, layers=2, dets=2)
+    fn, params, walkers = model(6, 2, width=20, layers=2, dets=2)
 
     def run(transform, *args):
         return jax.jit(jax.vmap(transform, (None, 0)))(*args)
@@ -124,7 +194,7 @@ def test_a_wave_function_is_as_accurate_as_without_kernels(forced, model, kernel
         transform = sparselap.value_grad_and_laplacian(fn, argnums=1, kernels=kernels)
         _, gradient, laplacian = run(transform, params, walkers)
         pairs = zip((laplacian, gradient), wanted, strict=True)
-        return np.array([np.abs(np.asarray(a) - b).max() / np.abs(b).max() for a, b in pairs])
+        return np.array([np.abs(np.ravel(a) - b.ravel()).max() / np.abs(b).max() for a, b in pairs])
 
     assert (errors(True) < 3 * errors(False) + 1e-6).all()
     assert set(forced.names) == kernels

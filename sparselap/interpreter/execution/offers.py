@@ -30,12 +30,15 @@ class Offer:
     def replacement(self, *_: Any) -> None:
         """An offer that nobody has taken up runs its body."""
 
+    def differentiated(self) -> None:
+        """It has no kernel to lose."""
 
-def obstacle(site: Site, jacobians: Sequence[Jacobian]) -> str | None:
-    """Why no kernel can take these Jacobians."""
+
+def obstacle(site: Site, jacobians: Sequence[Jacobian], *types: str) -> str | None:
+    """Why a kernel for `types` cannot take these Jacobians."""
     directions = site.interpreter.directions
-    if other := {str(j.dtype) for j in jacobians} - {"float32"}:
-        return f"kernels take float32, not {min(other)}"
+    if other := {str(j.dtype) for j in jacobians} - set(types):
+        return f"its kernel takes {' or '.join(types)}, not {min(other)}"
     sizes = [n for j in jacobians for n in (directions.slots, *j.shape)]
     if not all(isinstance(n, int) and n for n in sizes):
         return "a size is symbolic or zero"

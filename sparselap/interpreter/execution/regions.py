@@ -6,7 +6,7 @@ what runs wherever the region's `plan` offers nothing better.
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, Result
@@ -25,11 +26,21 @@ NAME = "sparselap_region"
 Mapped = tuple[tuple[bool, ...], ...]
 
 
+class Target(NamedTuple):
+    """What a region is being lowered for."""
+
+    platform: str
+    devices: Sequence[Any]  # Empty if JAX does not say.
+    walkers: tuple[int, ...]  # The size of each `vmap` around it.
+    sharding: NamedSharding | None  # Of those axes over several devices, if that is known.
+
+
 class Plan(Protocol):
-    def replacement(
-        self, platform: str, mapped: Mapped, walkers: tuple[int, ...]
-    ) -> Callable[..., Sequence[Array]] | None:
+    def replacement(self, target: Target, mapped: Mapped) -> Callable[..., Sequence[Array]] | None:
         """A function of the operands that is faster than the body, if there is one."""
+
+    def differentiated(self) -> None:
+        """Hear that the region has been replaced by the derivative of its body."""
 
 
 def bind(body: Any, plan: Plan, operands: Sequence[Array], mapped: Mapped = ()) -> list[Array]:
@@ -53,12 +64,11 @@ def _lower(
     mesh = jax.sharding.get_abstract_mesh()
     # JAX cannot partition a call inside a `shard_map` over only some of the devices' axes.
     partitionable = len(mesh.manual_axes) in (0, len(mesh.axis_names))
-    if not (
-        known
-        and partitionable
-        and all(walkers)
-        and (fn := plan.replacement(platform, mapped, walkers))
-    ):
+    fn = None
+    if known and partitionable and all(walkers):
+        sharding = _sharding(ctx.avals_out[0], walkers)
+        fn = plan.replacement(Target(platform, compat.devices(ctx), walkers, sharding), mapped)
+    if not fn:
         return mlir.lower_fun(jaxpr_as_fun(body))(ctx, *args)
     # A kernel's outputs have types that say nothing of meshes, so its operands' must not either.
     bare = [
@@ -67,6 +77,21 @@ def _lower(
     ]
     with compat.without_explicit_axes():
         return mlir.lower_fun(fn)(ctx.replace(avals_in=bare[0], avals_out=bare[1]), *args)
+
+
+def _sharding(result: Any, walkers: tuple[int, ...]) -> NamedSharding | None:
+    """An explicit mesh says how the walkers are sharded. On an automatic one they are taken to be
+    sharded in the only way that they can be, if there is just one."""
+    mesh, spec = result.sharding.mesh, result.sharding.spec[: len(walkers)]
+    several = [name for name, size in mesh.shape.items() if size > 1]
+    if mesh.manual_axes or not several:
+        return None
+    if not set(several) <= set(mesh.explicit_axes):
+        if len(several) > 1 or len(walkers) != 1 or walkers[0] % mesh.size:
+            return None
+        spec = several
+    automatic = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    return NamedSharding(automatic, PartitionSpec(*spec))
 
 
 def _run(*args: Array, **params: Any) -> list[Array]:
@@ -82,7 +107,13 @@ def _batch(args: Any, axes: Any, *, body: Any, plan: Plan, mapped: Mapped, **_: 
     return outputs, [0] * len(outputs)
 
 
+def _jvp(primals: Any, tangents: Any, *, body: Any, plan: Plan, **_: Any) -> Any:
+    plan.differentiated()
+    return jvp_of(jaxpr_as_fun(body), primals, tangents)
+
+
 def _walk_body(site: Site, *operands: Jet) -> list[Result]:
+    site.params["plan"].differentiated()
     return site.call(site.params["body"], list(map(plain, operands)), site.node.inputs)
 
 
@@ -94,7 +125,7 @@ _region.def_effectful_abstract_eval(lambda *_, body, **__: (body.out_avals, body
 mlir.register_lowering(_region, partial(_lower, ""))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_region, partial(_lower, _platform), platform=_platform)
-ad.primitive_jvps[_region] = lambda xs, ts, body, **_: jvp_of(jaxpr_as_fun(body), xs, ts)
+ad.primitive_jvps[_region] = _jvp
 batching.primitive_batchers[_region] = _batch
 
 RULES: dict[str, Rule] = {NAME: _walk_body}

@@ -1,0 +1,51 @@
+"""What the trial of a kernel found, and the record of all such verdicts in this process."""
+
+from typing import Literal, NamedTuple
+
+Outcome = Literal["agrees", "differs", "fails", "skipped"]
+
+
+class Attempt(NamedTuple):
+    """How one tiling of a kernel fared.
+
+    Attributes:
+        tiling: The sides of its tiles, and its options for Triton.
+        outcome: `"agrees"` or `"differs"` if it was compared with plain JAX, `"fails"` if it could
+            not be built or run, and otherwise `"skipped"`.
+        detail: Why it failed or was skipped.
+        error: Its largest difference from plain JAX, over the largest element.
+        seconds: Its time for the trial's walkers, with the operations that prepare its inputs.
+    """
+
+    tiling: str
+    outcome: Outcome
+    detail: str = ""
+    error: float | None = None
+    seconds: float | None = None
+
+
+class Verdict(NamedTuple):
+    """Whether a kernel runs in place of plain JAX, and in which tiling.
+
+    Attributes:
+        kernel: `"rows"`, `"attention"` or `"determinant"`.
+        location: The line of your source at which its work starts.
+        walkers: How many walkers the trial ran on.
+        plain_seconds: The time of plain JAX for the same work; None if nothing was timed.
+        attempts: An `Attempt` for each tiling.
+        chosen: The position in `attempts` of the tiling that runs; None if plain JAX does.
+    """
+
+    kernel: str
+    location: str
+    walkers: int
+    plain_seconds: float | None
+    attempts: tuple[Attempt, ...]
+    chosen: int | None
+
+    @property
+    def faults(self) -> list[Attempt]:
+        return [x for x in self.attempts if x.outcome in ("differs", "fails")]
+
+
+REACHED: dict[Verdict, None] = {}  # In order, and each once.
