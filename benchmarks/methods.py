@@ -17,7 +17,7 @@ FOLX_THRESHOLDS = (0, 4, 6, 8)
 
 
 def with_sparselap(f: Function, x: Array, kernels: bool, windows: bool) -> Derivatives:
-    chunk_size = None if windows else x.size
+    chunk_size = None if windows else sum(leaf.size for leaf in jax.tree.leaves(x))
     return sparselap.value_grad_and_laplacian(f, chunk_size=chunk_size, kernels=kernels)(x)
 
 

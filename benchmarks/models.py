@@ -170,7 +170,7 @@ def solid(n: int, batch: int, width: int = 256, layers: int = 2, dets: int = 16)
     def fn(p: dict, r: jax.Array) -> jax.Array:
         h = jnp.concatenate([jnp.sin(r), jnp.cos(r)], -1) @ p["embed"]
         for w in p["layers"]:
-            h = h + dense(w["o"], attend(*(dense(w[name], h) for name in "qkv")))
+            h = h + dense(w["o"], attend(dense(w["q"], h), dense(w["k"], h), dense(w["v"], h)))
             h = h + jnp.tanh(dense(w["m"], h))
         real, imaginary = (h @ w for w in p["orbitals"])
         orbitals = (real + 1j * imaginary) * jnp.exp(1j * r @ p["k"])

@@ -6,15 +6,18 @@ import logging
 import os
 import tempfile
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import jax
 
 from benchmarks.h100 import device
 from benchmarks.h100.launches import Launch, launches
+from benchmarks.h100.trial import cpu_seconds, modelled_trials
 from benchmarks.methods import Setting
 from benchmarks.plans import GPU
-from benchmarks.workloads import CASES
+from benchmarks.regression.worker import load
+from benchmarks.workloads import ALL_CASES
 
 SETTINGS = {
     "folx": Setting("folx", "vmap", GPU.thresholds[0]),
@@ -32,12 +35,14 @@ class Modelled(NamedTuple):
 
 def model(setting: Setting, name: str, walkers: int, small: bool) -> Modelled:
     """Building starts from cold caches, and counts the CPU time of all threads and compilers."""
-    fn, params, xs = CASES[name].small() if small else CASES[name].full()
-    batch = jax.ShapeDtypeStruct((walkers, *xs.shape[1:]), xs.dtype)
+    fn, params, xs = load(name, small)
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((walkers, *x.shape[1:]), x.dtype), xs)
     jax.clear_caches()
-    start = sum(os.times()[:4])
-    program = device.lower(setting.batched(fn), params, batch).compile()
-    seconds = sum(os.times()[:4]) - start
+    start = cpu_seconds()
+    trials: Any = modelled_trials() if setting.variant else nullcontext([])
+    with trials as comparing:
+        program = device.lower(setting.batched(fn), params, batch).compile()
+    seconds = cpu_seconds() - start - sum(comparing)
     temporary = program.memory_analysis().temp_size_in_bytes
     return Modelled(launches(program.as_text()), temporary, seconds)
 
@@ -59,15 +64,26 @@ def cells(modelled: Modelled) -> list[str]:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.h100", description=__doc__)
     add, precisions = parser.add_argument, [x for x in GPU.precisions if x]
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {', '.join(GPU.goals)}")
+    add(
+        "workloads",
+        nargs="*",
+        default=list(GPU.first),
+        metavar="WORKLOAD",
+        help="a workload's name, or FILE.py:FUNCTION for a function that returns (fn, params, "
+        f"walkers) (default: {', '.join(GPU.first)})",
+    )
     add("--methods", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     add("--precisions", nargs="+", choices=precisions, default=precisions)
     add("--walkers", type=int, default=GPU.walkers, metavar="N")
     add("--top", type=int, default=0, metavar="N", help="list the N costliest launches")
     add("--small", action="store_true", help="tiny sizes, to check the set-up")
     options = parser.parse_args(argv)
-    if unknown := set(options.workloads) - CASES.keys():
-        parser.error(f"no workload is called {min(unknown)}; choose from {', '.join(CASES)}")
+    for name in set(options.workloads) - ALL_CASES.keys():
+        if not os.path.isfile(name.rpartition(":")[0]):
+            parser.error(
+                f"{name} is neither a workload nor FILE.py:FUNCTION with a file that exists; "
+                f"the workloads are {', '.join(ALL_CASES)}"
+            )
     if options.walkers < 1:
         parser.error("--walkers must be at least 1")
     packages = {"folx": "folx", "kernels": "triton", "sparselap": "jax"}
@@ -82,11 +98,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(argv)
     print(
-        f"A model of an H100, not a measurement: {options.walkers} walkers, jax {jax.__version__}\n"
+        f"A model of an H100, not a measurement; its times are lower bounds. "
+        f"{options.walkers} walkers, jax {jax.__version__}\n"
     )
     print(f"| {_COLUMNS.replace('|', ' | ')} |\n|---|---|---|{'--:|' * 6}", flush=True)
     for precision in options.precisions:
-        for name in options.workloads or GPU.goals:
+        for name in options.workloads:
             for method in options.methods:
                 with jax.default_matmul_precision(precision):
                     found = model(SETTINGS[method], name, options.walkers, options.small)

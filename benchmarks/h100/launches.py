@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from benchmarks.h100.device import CACHE_RATE, FLOP_RATES, LAUNCH_SECONDS, MEMORY_RATE
@@ -10,6 +11,7 @@ from benchmarks.h100.device import CACHE_RATE, FLOP_RATES, LAUNCH_SECONDS, MEMOR
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 _FREE |= {"opt-barrier"}
 _PARTIAL = {"slice", "dynamic-slice", "gather"}
+_POINTWISE = {"bitcast", "convert", "complex", "add", "subtract", "multiply"}
 _COPIES = {"transpose", "copy", "concatenate", "slice", "pad", "reshape", "broadcast"}
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\[([\d,]*)\]")
 _LINE = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*)?$")
@@ -20,7 +22,7 @@ class Op(NamedTuple):
     name: str
     shape: str
     code: str
-    operands: list[str]
+    operands: tuple[str, ...]
     rest: str
 
 
@@ -49,7 +51,7 @@ def launches(text: str) -> list[Launch]:
         if head := re.match(r"(ENTRY )?%(\S+) \(.*\{$", line):
             ops = computations["ENTRY" if head[1] else head[2]] = {}
         elif m := _LINE.match(line):
-            ops[m[1]] = Op(m[1], m[2], m[3], re.findall(r"%([\w.-]+)", m[4]), m[5] or "")
+            ops[m[1]] = Op(m[1], m[2], m[3], tuple(re.findall(r"%([\w.-]+)", m[4])), m[5] or "")
     return list(_launches(computations, "ENTRY", 1))
 
 
@@ -126,13 +128,14 @@ def _fusion_bytes(op: Op, body: dict[str, Op]) -> float:
     """An operand that is only sliced counts by its slices, and an update in place by its update."""
 
     def read_by(user: Op, value: Op) -> float:
-        if user.code == "bitcast":
-            return read(user)
+        if user.code in _POINTWISE:  # A fusion computes only the elements that it uses.
+            return read(user) * _size(value.shape) / _size(user.shape)
         if user.operands[0] == value.name and user.code in _PARTIAL:
-            return _size(user.shape)
+            return read(user)
         in_place = user.operands[0] == value.name and user.code == "dynamic-update-slice"
         return 0 if in_place else math.inf
 
+    @cache
     def read(value: Op) -> float:
         parts = [read_by(user, value) for user in body.values() if value.name in user.operands]
         return min(_size(value.shape), sum(parts) if parts else math.inf)

@@ -33,7 +33,7 @@ _HLO_KIND = re.compile(r'\bkind=k(\w+)|custom_call_target="([^"]+)"')
 
 def answers(name: str, small: bool, memory_limit: float) -> Iterator[dict[str, Any]]:
     yield environment()
-    fn, params, walkers = _load(name, small)
+    fn, params, walkers = load(name, small)
     params, walkers = jax.block_until_ready(jax.device_put((params, walkers)))
     laplacian = jax.jit(jax.vmap(sparselap.value_grad_and_laplacian(fn, argnums=1), (None, 0)))
     jax.clear_caches()
@@ -74,7 +74,8 @@ def environment() -> dict[str, dict[str, str]]:
     }
 
 
-def _load(name: str, small: bool) -> tuple[Callable[..., Any], Any, Any]:
+def load(name: str, small: bool) -> tuple[Callable[..., Any], Any, Any]:
+    """Return `(fn, params, walkers)` of a named workload, or of the user's `file.py:function`."""
     if name in ALL_CASES:
         return ALL_CASES[name].small() if small else ALL_CASES[name].full()
     file, _, function = name.rpartition(":")
