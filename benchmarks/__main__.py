@@ -7,20 +7,22 @@ import logging
 import os
 import sys
 import time
-from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import jax
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from benchmarks import tables
-from benchmarks.measure import Result, measure, out_of_memory
-from benchmarks.methods import Derivatives, Setting
+import sparselap
+from benchmarks import gpu, tables
+from benchmarks.measure import Result, measure
 from benchmarks.plans import CPU, GPU, PLANS, Job, Plan
 from benchmarks.regression import commands
 from benchmarks.workloads import ALL_CASES, CASES, DEEPQMC_CASES
+from sparselap.diagnostics.kernel_trials import KernelTrials
 
 _INSTALL = 'run `pip install ".[bench,kernels]"` in the checkout'
 _FOR_OUTPUT = ("cpuinfo", "msgspec", "scipy")
@@ -42,7 +44,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--against",
         nargs="+",
         choices=("folx", "loop"),
-        help="default: both, and folx alone in the GPU plan",
+        help="default: both; in the GPU plan, folx if it is installed",
     )
     parser.add_argument(
         "--runs", type=int, default=5, help="timed runs of each setting (default: 5)"
@@ -74,7 +76,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--deadline",
         type=float,
         metavar="MINUTES",
-        help=f"start no workload after it (default: inf, and {GPU.deadline} in the GPU plan)",
+        help="start no workload after it; the GPU plan also stops the running one (default: inf, "
+        f"and {GPU.deadline} in the GPU plan)",
     )
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="save the results for `report` and `compare`"
@@ -108,8 +111,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def _plan(options: argparse.Namespace) -> Plan:
     plan = PLANS[options.plan or ("gpu" if jax.default_backend() == "gpu" else "cpu")]
+    peers = [x for x in plan.peers if not plan.gpu or importlib.util.find_spec(x)]
     return plan._replace(
-        peers=sorted(set(options.against or plan.peers)),
+        peers=sorted(set(options.against or peers)),
         thresholds=sorted(set(options.folx_thresholds or plan.thresholds)),
         walkers=options.walkers or (None if options.small else plan.walkers),
         deadline=options.deadline or plan.deadline,
@@ -124,54 +128,54 @@ def main(argv: list[str] | None = None) -> int:
     jobs = options.plan.jobs(options.workloads)
     results = _run(jobs, options)
     _print(results, jobs[len(results) :], options)
-    return int(any(result.disagrees for result in results))
+    return int(any(result.failed for result in results))
 
 
 def _run(jobs: list[Job], options: argparse.Namespace) -> list[Result]:
-    """The results of the jobs that start before the deadline."""
+    """Return the results of the jobs that start before the deadline, and save each as it comes."""
     plan: Plan = options.plan
     end, methods = time.monotonic() + 60 * plan.deadline, ["sparselap", *plan.peers]
-    limit = plan.memory_limit() if options.memory_limit is None else options.memory_limit * 1e9
-    exact: dict[str, dict[Setting, Derivatives]] = defaultdict(dict)
     if options.output:
         from benchmarks.recording import Recording  # Only it needs the packages of `_FOR_OUTPUT`.
 
-        recording = Recording(options.output, options.small)
-    results, log = [], Console(stderr=True, highlight=False)
+        recording = Recording(options.output)
+    results, log = [], Console(stderr=True, highlight=False, markup=False)
     with Progress(
         "{task.description}", TimeElapsedColumn(), console=log, transient=True
     ) as progress:
         task = progress.add_task("")
-        for number, job in enumerate(jobs, 1):
-            if time.monotonic() > end:
-                break
-            label = f"{number}/{len(jobs)} {job}"
 
-            def report(step: str, label: str = label) -> None:
-                progress.update(task, description=f"{label}: {step}")
+        def label(job: Job) -> str:
+            return f"{jobs.index(job) + 1}/{len(jobs)} {job}"
 
-            make, result = partial(plan.workload, job.name, options.small), Result(job, [], [])
-            try:
-                result = measure(
-                    job, make, methods, options.runs, limit, report, plan, exact[job.name]
-                )
-                if options.output:
-                    report("saving")
-                    recording.add(result, methods, make())
-            except Exception as error:
-                if not out_of_memory(error):
-                    raise
-                lost = "saved" if result.measurements else "timed"
-                result.notes.append(f"the device ran out of memory; not {lost}")
+        def report(job: Job, step: str) -> None:
+            progress.update(task, description=f"{label(job)}: {step}")
+
+        for result in (gpu.results if plan.gpu else _here)(jobs, options, end, report):
             results.append(result)
+            if options.output:
+                recording.add(result)
             best = {
-                m.setting.label: m.best
-                for row in result.rows()
-                for m in map(row.best, methods)
-                if m
+                m.setting.label: m.best for x in result.rows() for m in map(x.best, methods) if m
             }
-            log.print(f"{label}: " + ", ".join(f"{x} {s * 1e3:.1f} ms" for x, s in best.items()))
+            times = ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in best.items())
+            log.print(f"{label(result.job)}: {times or 'not timed'}")
     return results
+
+
+def _here(
+    jobs: Sequence[Job], options: argparse.Namespace, end: float, report: Callable[[Job, str], None]
+) -> Iterator[Result]:
+    plan: Plan = options.plan
+    methods, limit = ["sparselap", *plan.peers], plan.memory_limit(options.memory_limit)
+    for job in takewhile(lambda _: time.monotonic() <= end, jobs):
+        make = partial(plan.workload, job.name, options.small)
+        result = measure(job, make, methods, options.runs, limit, partial(report, job), plan)
+        if options.output:
+            from benchmarks.recording import entries
+
+            result.entries = entries(result, methods, make(), options.small)
+        yield result
 
 
 def _print(results: list[Result], skipped: list[Job], options: argparse.Namespace) -> None:
@@ -179,7 +183,10 @@ def _print(results: list[Result], skipped: list[Job], options: argparse.Namespac
     peers, rows = plan.peers, [row for result in results for row in result.rows()]
     width = None if sys.stdout.isatty() else 160 if plan.gpu else 120
     out = Console(highlight=False, markup=False, width=width)
-    versions = [f"{p} {importlib.metadata.version(p)}" for p in ("jax", *peers) if p != "loop"]
+    packages = ("jax", *["triton"] * plan.gpu, *(peer for peer in peers if peer != "loop"))
+    versions = [f"sparselap {sparselap.__version__}"]
+    versions += [f"{package} {importlib.metadata.version(package)}" for package in packages]
+    versions += [" ".join(jax.devices()[0].client.platform_version.split())] * plan.gpu
     walkers = f"{plan.walkers} walkers; " if plan.walkers else ""
     out.print(
         f"{', '.join(versions)}; {jax.devices()[0].device_kind}, {os.cpu_count()} cores; "
@@ -192,8 +199,12 @@ def _print(results: list[Result], skipped: list[Job], options: argparse.Namespac
     if skipped:
         names = ", ".join(map(str, skipped))
         lines.append(f"Skipped after the --deadline of {plan.deadline:g} minutes: {names}")
+    if not peers:
+        lines.append(f"folx is not installed, so it was not timed: {_INSTALL}")
     for line in lines:
-        out.print(line)
+        out.print(f"- {line}", soft_wrap=True)
+    for result in (result for result in results if result.trials):
+        out.print(f"\nTrials of {result.job}\n```", KernelTrials(tuple(result.trials)), "```")
 
 
 if __name__ == "__main__":

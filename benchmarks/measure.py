@@ -11,9 +11,10 @@ import jax
 import numpy as np
 
 from benchmarks.floor import floor_seconds
-from benchmarks.methods import Derivatives, Setting
+from benchmarks.methods import Setting
 from benchmarks.models import Workload
 from benchmarks.plans import CPU, Job, Plan
+from sparselap.kernels.verdicts import Verdict
 
 # After two trial runs, a method keeps its best `vmap` setting, and its fastest few unless they are
 # hopelessly behind the first.
@@ -47,7 +48,9 @@ class Result:
     measurements: list[Measurement]
     notes: list[str]
     floor_seconds: float = math.inf
-    disagrees: bool = False
+    failed: bool = False  # A method disagrees, or the job has crashed.
+    trials: Sequence[Verdict] = ()
+    entries: dict[str, Any] = field(default_factory=dict)  # For the results file.
 
     def best(self, method: str, batching: str | None = None) -> Measurement | None:
         found = [
@@ -79,6 +82,44 @@ class _TooLarge(Exception):
     excess: float  # How many times too large.
 
 
+class Stages:
+    """One setting on its way from tracing to a compiled program. If it fails on the way, the
+    error waits until the program is asked for."""
+
+    def __init__(self, setting: Setting, workload: Workload) -> None:
+        self.setting = setting
+        self._stage: Any = jax.jit(setting.batched(workload.fn))
+        self.tracing_seconds = self._advance("trace", workload.params, workload.walkers)
+
+    def lower(self) -> "Stages":
+        # Kernels are built and tried while the program is lowered.
+        self._building = self._advance("lower") * bool(self.setting.variant)
+        return self
+
+    def compiled(self) -> Measurement:
+        seconds, program = self._building + self._advance("compile"), self._stage
+        if isinstance(program, Exception):
+            raise program
+        size = program.memory_analysis().temp_size_in_bytes
+        return Measurement(self.setting, program, size, self.tracing_seconds, seconds)
+
+    def _advance(self, step: str, *args: Any) -> float:
+        start = time.perf_counter()
+        if not isinstance(self._stage, Exception):
+            try:
+                self._stage = getattr(self._stage, step)(*args)
+            except Exception as error:
+                self._stage = error
+        return time.perf_counter() - start
+
+
+def build(setting: Setting, workload: Workload) -> Measurement:
+    return Stages(setting, workload).lower().compiled()
+
+
+Build = Callable[[Setting, Workload], Measurement]
+
+
 def measure(
     job: Job,
     make: Callable[[], Workload],
@@ -87,35 +128,44 @@ def measure(
     memory_limit: float,
     report: Callable[[str], None],
     plan: Plan = CPU,
-    exact: dict[Setting, Derivatives] | None = None,
 ) -> Result:
-    """`exact` keeps the float64 results for later jobs on the same workload."""
+    """Time a job in this process, and compare the methods in float64."""
     workload, result = make(), Result(job, [], [])
-    with matmul_precision(job.matmul):
-        for method in methods:
-            for variant in job.variants if method == "sparselap" else (None,):
-                candidates = plan.settings(method, variant)
-                result.measurements += contenders(
-                    candidates, workload, memory_limit, result.notes, report, plan.gpu
-                )
-    for round_ in range(runs):
-        report(f"round {round_ + 1} of {runs}")
-        for measurement in result.measurements:
-            measurement.seconds.append(measurement.run(workload))
+    race(result, workload, methods, runs, memory_limit, report, plan)
     winners = list(filter(None, map(result.best, methods)))
-    if not plan.gpu:  # There all tracing was cold, and the floor's product would not fill it.
-        result.floor_seconds = floor_seconds(workload)
-        for timed in {*winners, *filter(None, (result.best(m, "vmap") for m in methods))}:
-            report(f"tracing {timed.setting.method} from cold caches")
-            timed.tracing_seconds = time_tracing(timed.setting, workload)
+    result.floor_seconds = floor_seconds(workload)
+    for timed in {*winners, *filter(None, (result.best(m, "vmap") for m in methods))}:
+        report(f"tracing {timed.setting.method} from cold caches")
+        timed.tracing_seconds = time_tracing(timed.setting, workload)
     report("comparing in float64")
-    # No kernel takes float64.
-    settings = [winner.setting._replace(variant=None, chunk=None) for winner in winners]
-    for method, error in _disagreements(make, settings, {} if exact is None else exact):
+    for method, error in _disagreements(make, [winner.setting for winner in winners]):
         result.notes.append(f"{method} differs from sparselap by {error:.1e} in float64; not timed")
         result.measurements = [m for m in result.measurements if m.setting.method != method]
-        result.disagrees = True
+        result.failed = True
     return result
+
+
+def race(
+    result: Result,
+    workload: Workload,
+    methods: Sequence[str],
+    runs: int,
+    memory_limit: float,
+    report: Callable[[str], None],
+    plan: Plan,
+    build: Build = build,
+) -> None:
+    """Give `result` each method's contenders, timed in turns."""
+    found: list[Measurement] = []
+    for candidates in plan.candidates(result.job, methods):
+        found += contenders(
+            candidates, workload, memory_limit, result.notes, report, plan.gpu, build
+        )
+    for round_ in range(runs):
+        report(f"round {round_ + 1} of {runs}")
+        for measurement in found:
+            measurement.seconds.append(measurement.run(workload))
+    result.measurements = found
 
 
 def out_of_memory(error: Exception) -> bool:
@@ -128,9 +178,7 @@ def matmul_precision(name: str | None) -> AbstractContextManager[Any]:
 
 def time_tracing(setting: Setting, workload: Workload) -> float:
     jax.clear_caches()
-    start = time.perf_counter()
-    jax.jit(setting.batched(workload.fn)).trace(workload.params, workload.walkers)
-    return time.perf_counter() - start
+    return Stages(setting, workload).tracing_seconds
 
 
 def contenders(
@@ -140,17 +188,16 @@ def contenders(
     notes: list[str],
     report: Callable[[str], None],
     gpu: bool = False,
+    build: Build = build,
 ) -> list[Measurement]:
-    """With `gpu`, each is traced from cold caches, and takes chunks of walkers if it must."""
+    """With `gpu`, each takes chunks of walkers if it must."""
     label, trials, queue = candidates[0].label, [], list(candidates)
     skipped: dict[str, list[Setting]] = {}
     while queue:
         setting = queue.pop(0)
         report(f"compiling {label} ({setting})")
-        if gpu:
-            jax.clear_caches()
         try:
-            trials.append(_trial(setting, workload, memory_limit))
+            trials.append(_trial(setting, workload, memory_limit, build))
         except _TooLarge as error:
             skipped.setdefault(error.reason, []).append(setting)
             if gpu and (walkers := setting.chunk or len(workload.walkers)) > 1:
@@ -171,18 +218,11 @@ def contenders(
     return finalists + [m for m in vmapped if m not in finalists]
 
 
-def _trial(setting: Setting, workload: Workload, memory_limit: float) -> Measurement:
+def _trial(setting: Setting, workload: Workload, memory_limit: float, build: Build) -> Measurement:
     try:
-        start = time.perf_counter()
-        traced = jax.jit(setting.batched(workload.fn)).trace(workload.params, workload.walkers)
-        tracing, lowered = time.perf_counter() - start, traced.lower()
-        # Kernels are built and tried while the program is lowered.
-        start = start + tracing if setting.variant else time.perf_counter()
-        program: Any = lowered.compile()
-        size = program.memory_analysis().temp_size_in_bytes
-        if size > memory_limit:
+        trial = build(setting, workload)
+        if (size := trial.temporary_bytes) > memory_limit:
             raise _TooLarge(f"needs {size / 1e9:.1f} GB", size / max(memory_limit, 1))
-        trial = Measurement(setting, program, size, tracing, time.perf_counter() - start)
         trial.trial = min(trial.run(workload) for _ in range(2))
     except Exception as error:
         if out_of_memory(error):  # By how much is unknown, and each further guess compiles again.
@@ -192,18 +232,13 @@ def _trial(setting: Setting, workload: Workload, memory_limit: float) -> Measure
 
 
 def _disagreements(
-    make: Callable[[], Workload], winners: Sequence[Setting], exact: dict[Setting, Derivatives]
+    make: Callable[[], Workload], winners: Sequence[Setting]
 ) -> Iterator[tuple[str, float]]:
     """Compare one walker with the first setting's. In float32, a nearly singular determinant
     makes any two methods differ by percents."""
-    # These programs run once, so a GPU need not search for their fastest kernels.
-    options = {"xla_gpu_autotune_level": 0} if jax.default_backend() == "gpu" else None
     with float64():
         fn, params, walkers = make()
-        for setting in winners:
-            if setting not in exact:
-                program = jax.jit(setting.batched(fn), compiler_options=options)
-                exact[setting] = jax.device_get(program(params, walkers[:1]))
+        exact = {x: jax.device_get(jax.jit(x.batched(fn))(params, walkers[:1])) for x in winners}
     for setting in winners[1:]:
         pairs = zip(exact[winners[0]], exact[setting], strict=True)
         error = np.max([np.abs(a - b).max() / max(np.abs(b).max(), 1) for a, b in pairs])

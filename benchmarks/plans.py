@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from benchmarks.methods import BATCHINGS, FOLX_THRESHOLDS, Setting, Variant
 from benchmarks.models import Workload
@@ -34,27 +34,39 @@ class Plan(NamedTuple):
     precisions: Mapping[str | None, Sequence[Variant]]  # By matmul precision.
     walkers: int | None = None  # None keeps each workload's own batch.
     deadline: float = math.inf  # Minutes.
+    first: Sequence[str] = ()  # These go ahead of the others, at every precision.
 
     def jobs(self, names: Sequence[str]) -> list[Job]:
-        """Workloads with a goal go first, at every precision, so a deadline cuts the others."""
-        names = names or list(dict.fromkeys(n for n in (*self.goals, *CASES) if n in CASES))
+        """Put the most important first, so that a deadline cuts the others."""
+        names = names or list(dict.fromkeys((*self.first, *CASES)))
         jobs = [Job(name, *precision) for precision in self.precisions.items() for name in names]
-        return sorted(jobs, key=lambda job: job.name not in self.goals)
+        return sorted(
+            jobs, key=lambda job: (job.name not in self.first[:1], job.name not in self.first)
+        )
 
-    def settings(self, method: str, variant: Variant = None) -> list[Setting]:
+    def candidates(self, job: Job, methods: Sequence[str]) -> list[list[Setting]]:
+        """Return the settings among which each method and variant finds its best."""
         return [
-            Setting(method, batching, threshold, variant)
-            for threshold in (self.thresholds if method == "folx" else (None,))
-            for batching in (("vmap",) if self.gpu else BATCHINGS)
+            [
+                Setting(method, batching, threshold, variant)
+                for threshold in (self.thresholds if method == "folx" else (None,))
+                for batching in (("vmap",) if self.gpu else BATCHINGS)
+            ]
+            for method in methods
+            for variant in (job.variants if method == "sparselap" else (None,))
         ]
 
     def workload(self, name: str, small: bool) -> Workload:
         fn, params, walkers = ALL_CASES[name].small() if small else ALL_CASES[name].full()
-        if self.walkers:  # Copies cost as much as new walkers, and suit any model.
-            walkers = walkers[jnp.arange(self.walkers) % len(walkers)]
+        if self.walkers:  # Copies suit any model. They are shaken, so that no two results agree.
+            copy, original = np.divmod(np.arange(self.walkers), len(walkers))
+            noise = np.random.default_rng(0).normal(size=(self.walkers, *walkers.shape[1:]))
+            walkers = walkers[original] + (0.01 * (noise.T * (copy > 0)).T).astype(walkers.dtype)
         return Workload(fn, params, walkers)
 
-    def memory_limit(self) -> float:
+    def memory_limit(self, gigabytes: float | None = None) -> float:
+        if gigabytes:
+            return gigabytes * 1e9
         stats = (jax.devices()[0].memory_stats() if self.gpu else None) or {}
         return _DEVICE_SHARE * stats["bytes_limit"] if "bytes_limit" in stats else _HOST_BYTES
 
@@ -73,6 +85,7 @@ GPU = Plan(
     thresholds=(8,),  # Each costs half a minute a job, and 8 keeps the most sparsity.
     precisions={"default": (None, "kernels"), "highest": (None, "kernels")},
     walkers=256,
-    deadline=8,  # The job that is under way then may take two minutes more.
+    deadline=8.5,
+    first=("psiformer-42", "lapnet-42", "ferminet-42", "solid-32"),
 )
 PLANS = {"cpu": CPU, "gpu": GPU}

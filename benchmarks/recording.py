@@ -1,5 +1,7 @@
 """Saving what `python -m benchmarks` measures, for `report` and `compare`."""
 
+import os
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ import jax
 import msgspec
 
 from benchmarks.floor import fastest
-from benchmarks.measure import Result, matmul_precision
+from benchmarks.measure import Result
 from benchmarks.methods import Setting
 from benchmarks.models import Workload
 from benchmarks.regression import results, rounds, versions, worker
@@ -16,33 +18,51 @@ from benchmarks.regression.results import Key, Measurement, Program, Release, Re
 
 
 class Recording:
-    """One release with one round, since it is all one process. Each method and precision is a
+    """One release with one round. Each method and precision is a
     workload of its own, so `compare` pairs only like with like."""
 
-    def __init__(self, path: Path, small: bool) -> None:
+    def __init__(self, path: Path) -> None:
         found = worker.environment()
         hardware = versions.hardware() | found["hardware"]
-        self.path, self.small = path, small
+        self.path = path
         self.release = Release(found["versions"], hardware, found["flags"])
         started = datetime.now(UTC).isoformat()
         self.results = Results(results.FORMAT, started, {jax.__version__: self.release})
 
-    def add(self, result: Result, methods: list[str], workload: Workload) -> None:
-        fn, params, walkers = workload
-        with matmul_precision(result.job.matmul):
-            matmul = jax.config.values["jax_default_matmul_precision"] or "default"
-            plain = jax.jit(jax.vmap(fn, (None, 0)))
-            seconds = fastest(plain, params, walkers) if result.measurements else 0
-        name = f"{result.job.name}{' (small)' * self.small}"
-        for row in result.rows():
-            (variant,) = row.job.variants
-            for method in ["sparselap"] if variant else methods:
-                label = Setting(method, "vmap", variant=variant).label
-                key = str(Key(name, str(len(walkers)), matmul, label))
-                self.release.workloads[key] = _measurement(row, method, workload, seconds)
-                if best := row.best(method):
-                    self.release.flags[key] = str(best.setting)
+    def add(self, result: Result) -> None:
+        for key, (measurement, setting) in result.entries.items():
+            self.release.workloads[key] = measurement
+            self.release.flags |= {key: setting} if setting else {}
+        self.release.notes[str(result.job)] = result.notes
+        self.release.trials[str(result.job)] = [
+            verdict._asdict()
+            | {
+                "location": os.path.basename(verdict.location),
+                "attempts": [attempt._asdict() for attempt in verdict.attempts],
+            }
+            for verdict in result.trials
+        ]
         results.save(self.results, self.path)
+
+
+def entries(
+    result: Result, methods: Sequence[str], workload: Workload, small: bool
+) -> dict[str, tuple[Measurement, str | None]]:
+    """Return each method's measurement and its best setting, by their key in the file. It needs the
+    compiled programs, and so runs in the process that has them."""
+    fn, params, walkers = workload
+    matmul = jax.config.values["jax_default_matmul_precision"] or "default"
+    plain = jax.jit(jax.vmap(fn, (None, 0)))
+    seconds = fastest(plain, params, walkers) if result.measurements else 0
+    name, found = f"{result.job.name}{' (small)' * small}", {}
+    for row in result.rows():
+        (variant,) = row.job.variants
+        for method in ["sparselap"] if variant else methods:
+            label, best = Setting(method, "vmap", variant=variant).label, row.best(method)
+            key = str(Key(name, str(len(walkers)), matmul, label))
+            setting = str(best.setting) if best else None
+            found[key] = _measurement(row, method, workload, seconds), setting
+    return found
 
 
 def _measurement(result: Result, method: str, workload: Workload, plain: float) -> Measurement:

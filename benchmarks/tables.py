@@ -12,7 +12,7 @@ from benchmarks.plans import Plan
 
 def run_times(results: Sequence[Result], peers: Sequence[str], gpu: bool) -> Table:
     """Milliseconds at each method's best setting, and the speed-ups over the first peer."""
-    columns = ["sparselap ms", *(f"{peer} ms" for peer in peers), f"vs {peers[0]}"]
+    columns = ["sparselap ms", *(f"{peer} ms" for peer in peers), *(f"vs {x}" for x in peers[:1])]
     columns += [] if gpu else ["both vmap", "floor ms"]
     table = _table(*columns)
     for result in results:
@@ -20,7 +20,7 @@ def run_times(results: Sequence[Result], peers: Sequence[str], gpu: bool) -> Tab
             _cell(result.best(method), lambda m: f"{short(m.best * 1e3)} ({m.setting})")
             for method in ("sparselap", *peers)
         ]
-        ratios = [_speed_up(result, peers[0], batching) for batching in (None, "vmap")]
+        ratios = [_speed_up(result, x, batching) for x in peers[:1] for batching in (None, "vmap")]
         speed_ups = ("-" if r is None else f"{r:.2f}x" for r in ratios)
         cells = [*times, *speed_ups, short(result.floor_seconds * 1e3)]
         table.add_row(_title(result), *cells[: len(columns)])
@@ -37,7 +37,7 @@ _COSTS: dict[str, tuple[Callable[[Measurement], float], float | None]] = {
 
 def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
     """Cold tracing time, compile time and temporary memory, all under `vmap`."""
-    methods = ("sparselap", peers[0])
+    methods = ("sparselap", *peers[:1])
     table = _table(*(f"{method} {name}" for name in _COSTS for method in methods))
     for result in results:
         found = ((result.best(m, "vmap"), cost) for cost, _ in _COSTS.values() for m in methods)

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -76,6 +76,9 @@ class Release(Struct):
     hardware: dict[str, str] = {}
     flags: dict[str, str] = {}
     workloads: dict[str, Measurement] = {}
+    # By workload and precision: what the run remarked, and `sparselap.kernel_trials().verdicts`.
+    notes: dict[str, list[str]] = {}
+    trials: dict[str, list[dict[str, Any]]] = {}
 
 
 class Results(Struct):

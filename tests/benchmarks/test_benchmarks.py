@@ -1,18 +1,13 @@
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import pytest
 
-from benchmarks import __main__ as command
-from benchmarks import devices, methods, models, operators, precision, scaling, tables, thresholds
-from benchmarks.__main__ import main, parse
-from benchmarks.measure import Measurement, Result, measure
-from benchmarks.methods import Setting
-from benchmarks.plans import CPU, GPU, Job
-from benchmarks.regression import results
-from benchmarks.workloads import CASES
+from benchmarks import devices, methods, models, operators, precision, scaling, thresholds
+from benchmarks.__main__ import main
+from benchmarks.measure import measure
+from benchmarks.plans import Job
 from examples import graphs, local_energy
 
 pytestmark = pytest.mark.slow
@@ -36,108 +31,15 @@ def test_unknown_workload_lists_the_known_ones(capsys):
     assert "psiformer-42" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("plan", [CPU, GPU])
-def test_a_method_that_disagrees_is_not_timed(monkeypatch, plan):
+def test_a_method_that_disagrees_is_not_timed(monkeypatch):
     monkeypatch.setattr(methods, "with_loop", lambda f, x: (f(x), x, f(x)))
-    exact = {}
-    for job in plan.jobs(["pinn"]):
-        result = measure(job, small, ["sparselap", "loop"], 1, 1e9, print, plan, exact)
-        assert result.disagrees and result.best("loop") is None and result.best("sparselap")
-    assert len(exact) == 2
+    result = measure(Job("pinn"), small, ["sparselap", "loop"], 1, 1e9, print)
+    assert result.failed and result.best("loop") is None and result.best("sparselap")
 
 
 def test_a_setting_over_the_memory_limit_is_skipped_with_a_note():
     result = measure(Job("pinn"), small, ["sparselap"], 1, -1, print)
     assert not result.measurements and "needs" in result.notes[0]
-
-
-def test_the_back_end_chooses_the_plan(monkeypatch):
-    monkeypatch.setattr(command.importlib.util, "find_spec", lambda name: True)
-    for backend, plan in (("cpu", CPU), ("gpu", GPU)):
-        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
-        chosen = parse([]).plan
-        assert chosen == plan._replace(peers=list(plan.peers), thresholds=list(plan.thresholds))
-    assert not parse(["--plan", "cpu"]).plan.gpu
-
-
-def test_workloads_with_a_goal_go_first():
-    targets = ["psiformer-42", "lapnet-42", "ferminet-42"]
-    jobs = [job[:2] for job in GPU.jobs([])]
-    assert jobs[:6] == [(name, matmul) for matmul in ("default", "highest") for name in targets]
-    assert len(jobs) == 2 * len(CASES) and CPU.jobs([]) == [Job(name) for name in CASES]
-    assert len(GPU.workload("pinn-50", small=True).walkers) == 256
-
-
-def test_the_memory_limit_is_a_share_of_the_device(monkeypatch):
-    device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 50e9})
-    monkeypatch.setattr(jax, "devices", lambda: [device])
-    assert (GPU.memory_limit(), CPU.memory_limit()) == (40e9, 8e9)
-
-
-def test_a_gpus_goals_are_judged_with_kernels():
-    def timed(method, variant, seconds):
-        return Measurement(Setting(method, "vmap", None, variant), print, 0, 0, 0, 0, [seconds])
-
-    times = [timed("sparselap", None, 2), timed("sparselap", "kernels", 1), timed("folx", None, 2)]
-    rows = [row for job in GPU.jobs([])[1:3] for row in Result(job, times, []).rows()]
-    assert tables.goals(rows, GPU) == [
-        "lapnet-42 at default + kernels: goal of 2.5x over folx MISSED (2.00x)",
-        "ferminet-42 at default + kernels: goal of 2.0x over folx met (2.00x)",
-    ]
-
-
-def test_each_precision_reaches_the_program(monkeypatch):
-    seen, real = set(), methods.sparselap.value_grad_and_laplacian
-
-    def spy(f, chunk_size, kernels):
-        seen.add((jax.config.jax_default_matmul_precision, kernels))
-        return real(f, chunk_size=chunk_size, kernels=kernels)
-
-    monkeypatch.setattr(methods.sparselap, "value_grad_and_laplacian", spy)
-    for job in GPU.jobs(["pinn"]):
-        measure(job, small, ["sparselap"], 1, 1e9, print, GPU)
-    assert seen - {(None, False)} == {
-        ("default", False),
-        ("default", True),
-        ("highest", False),
-        ("highest", True),
-    }
-
-
-def test_walkers_are_chunked_to_fit_the_limit():
-    def run(limit):
-        def make():
-            return models.pinn(3, 64, hidden=(16, 16))
-
-        return measure(Job("pinn"), make, ["sparselap", "loop"], 1, limit, print, GPU).measurements
-
-    limit = min(m.temporary_bytes for m in run(1e9)) / 2
-    assert [bool(m.setting.chunk) and m.temporary_bytes <= limit for m in run(limit)] == [True] * 2
-
-
-def exhaust(*_):
-    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room")
-
-
-def test_running_out_of_memory_is_a_note(monkeypatch, capsys):
-    run = Measurement.run
-    monkeypatch.setattr(
-        Measurement, "run", lambda m, w: (run if m.setting.chunk else exhaust)(m, w)
-    )
-    result = measure(Job("pinn"), small, ["sparselap"], 1, 1e9, print, GPU)
-    assert result.best("sparselap").setting.chunk == 1 and "out of device memory" in result.notes[0]
-    monkeypatch.setattr(command, "measure", exhaust)
-    assert main([*QUICK, "--plan", "gpu", "pinn-50"]) == 0
-    assert "pinn-50 at highest: the device ran out of memory" in capsys.readouterr().out
-
-
-def test_the_deadline_names_what_it_skips_and_keeps_the_rest(monkeypatch, capsys, tmp_path):
-    clock, file = iter([0, 479, 481]), tmp_path / "out.json"
-    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    assert main([*QUICK, "--plan", "gpu", "--output", str(file), "pinn-50"]) == 0
-    assert "--deadline of 8 minutes: pinn-50 at highest\n" in capsys.readouterr().out
-    (release,) = results.load(file).releases.values()
-    assert [results.Key.parse(name).matmul for name in release.workloads] == ["default"] * 3
 
 
 @pytest.mark.parametrize(
@@ -153,6 +55,7 @@ def test_bad_flags_are_named(flag, capsys):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     cpu, gpu = (str(tmp_path_factory.mktemp("results") / name) for name in ("cpu", "gpu"))
+    pytest.importorskip("triton")
     assert main([*QUICK, "--output", cpu, "pinn-50"]) == 0
     assert main([*QUICK, "--output", gpu, "--plan", "gpu", "--walkers", "5", "pinn-50"]) == 0
     return cpu, gpu

@@ -19,8 +19,9 @@ def test_agrees_with_the_trace_of_the_hessian(name):
     fn, params, walkers = CASES[name].small()
 
     def plain(x):
-        hessian = jax.hessian(fn, 1)(params, x).reshape(x.size, x.size)
-        return *jax.value_and_grad(fn, 1)(params, x), jnp.trace(hessian)
+        gradient = jax.jacfwd(fn, 1)  # The solid is complex.
+        hessian = jax.jacfwd(gradient, 1)(params, x).reshape(x.size, x.size)
+        return fn(params, x), gradient(params, x), jnp.trace(hessian)
 
     expected = jax.jit(jax.vmap(plain))(walkers)
     for threshold in sparsest([0, 6, 0.3, "auto"]):
