@@ -12,6 +12,7 @@ import sparselap
 from benchmarks import models
 from sparselap import forward_laplacian, laplacian
 from sparselap.custom_hessian import matrix_graph
+from sparselap.interpreter.rules import elementwise
 from sparselap.interpreter.walk import Interpreter
 from tests.oracle import (
     assert_agrees,
@@ -76,6 +77,16 @@ def test_nested_loops_do_not_multiply_the_unrolling():
     assert_agrees(nest(6), normal(4, 2), thresholds=["auto"])
     small, large = (primitives(nest(n), normal(12, 3)) for n in (3, 12))
     assert not small["scan"] and large["sort"] <= 32
+
+
+def test_many_leaves_are_not_searched_once_for_each(monkeypatch):
+    def f(xs):
+        return jnp.sin(sum(jnp.sin(x) for x in xs))
+
+    assert_agrees(f, list(normal(20)), thresholds=["auto"])
+    visits = counted(monkeypatch, elementwise, "_can_join")
+    traced(f, [0.5] * 150)
+    assert 0 < len(visits) <= 40 * 150
 
 
 def pair_sum(r):

@@ -171,6 +171,10 @@ def _power(node: Node, x: Array, y: Any) -> Array:
     return jnp.where(affine & (y == 1), x, power)
 
 
+# A search starts at each node, so unbounded ones would take quadratic time for a long sum.
+_WIDEST_CHAIN, _LONGEST_CHAIN = 16, 128
+
+
 def chain(last: Node) -> Match | None:
     """Treat elementwise steps from one operand (x · sigmoid(x), gelu) as one function, so that
     they cost one sum over directions and not one for each step. Where the steps broadcast the
@@ -181,7 +185,7 @@ def chain(last: Node) -> Match | None:
     frontier = {last.outputs[0]}
     curved: list[tuple[int, ...]] = []  # The shape of each step that has a second derivative.
     best: tuple[int, Value, list[Node]] | None = None
-    while True:
+    while len(frontier) <= _WIDEST_CHAIN and len(members) < _LONGEST_CHAIN:
         value = max(frontier, key=lambda v: v.node.position if v.node else -1)
         node = value.node
         if not (node and _can_join(node, last)) or (
