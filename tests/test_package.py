@@ -1,4 +1,5 @@
 import ast
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -79,3 +80,9 @@ def test_a_transform_changes_no_setting(precision):
         before = dict(jax.config.values)
         jax.eval_shape(sparselap.laplacian(lambda x: jax.numpy.linalg.svdvals(x)), jax.numpy.eye(3))
         assert jax.config.values == before
+
+
+def test_only_linux_needs_triton():
+    """Hatchling drops a marker on `sparselap[kernels]`, so it must be on Triton itself."""
+    needs = [x for x in importlib.metadata.requires("sparselap") if x.startswith("triton")]
+    assert needs and all("sys_platform == 'linux'" in x for x in needs)

@@ -50,7 +50,7 @@ class Options:
         if self.kernels and not find_spec("triton"):
             raise arguments.error(
                 ImportError,
-                "kernels=True needs Triton, which is not installed. Run "
+                "kernels=True needs Triton, which is not installed. On Linux, run "
                 '`pip install "sparselap[kernels]"`, or drop the option.',
             )
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import sparselap
 from sparselap.interpreter import compat
@@ -167,3 +168,8 @@ def waves(x, n, axis=0):
 def log_det(a):
     sign, size = jnp.linalg.slogdet(a)
     return size + jnp.log(sign)
+
+
+def cases(names, *quick):
+    """Parameters of which only these few are in the quick run."""
+    return [pytest.param(x, marks=[pytest.mark.slow] * (x not in quick)) for x in names]

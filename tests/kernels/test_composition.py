@@ -40,7 +40,11 @@ BATCHINGS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.core] * (x == "shard_map")) for x in BATCHINGS]
+    "name",
+    [
+        pytest.param(x, marks=pytest.mark.core if x == "shard_map" else pytest.mark.slow)
+        for x in BATCHINGS
+    ],
 )
 def test_walkers_join_the_grid(forced, name):
     xs = point(4, 5)
@@ -49,6 +53,7 @@ def test_walkers_join_the_grid(forced, name):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="vmap lacks rules for an Explicit axis")
+@pytest.mark.slow
 def test_walkers_on_an_explicit_axis(forced):
     xs = point(4, 5)
     with jax.set_mesh(Mesh(mesh().devices, "x", axis_types=(AxisType.Explicit,))):
@@ -57,6 +62,7 @@ def test_walkers_on_an_explicit_axis(forced):
     assert set(forced.names) == ALL
 
 
+@pytest.mark.slow
 def test_pmap(forced):
     xs = point(min(jax.device_count(), 2), 5)
     assert_near(jax.pmap(fused(block))(xs), jax.jit(jax.vmap(plain(block)))(xs))
@@ -97,6 +103,7 @@ def test_windows(forced):
     assert set(forced.names) == ALL
 
 
+@pytest.mark.slow
 def test_devices_that_split_the_directions(forced):
     spec = PartitionSpec()
     split = jax.shard_map(fused(block, axis_name="x"), mesh=mesh(), in_specs=spec, out_specs=spec)
@@ -114,7 +121,7 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", blocks.cases(LOOPS, "scan"))
 def test_layers_inside_control_flow(forced, name):
     def layer(h):
         return jnp.tanh(blocks.dense(jax.nn.softmax(h @ h.T) @ h, 6))
@@ -138,6 +145,7 @@ def test_grad_goes_through_the_bodies(forced):
     assert not forced.names
 
 
+@pytest.mark.slow
 def test_a_training_step_that_stops_the_gradient_first_keeps_its_kernels(forced):
     def gradient(kernels):
         def loss(w, x):
@@ -175,7 +183,7 @@ OPERATORS = {
 }
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", blocks.cases(OPERATORS, "kinetic_energy"))
 def test_every_operator_takes_the_option(forced, name):
     operator, kernels = OPERATORS[name]
     assert_near(*(jax.jit(operator(block, kernels=on))(point(5)) for on in (True, False)))

@@ -184,6 +184,7 @@ def test_a_global_check_drops_no_kernel(gpu, monkeypatch, name, value):
     assert [x.chosen for x in gpu.verdicts] == [0]
 
 
+@pytest.mark.slow
 def test_every_kernel_agrees_with_its_body_on_random_operands(gpu, monkeypatch):
     def fn(x):
         q = blocks.local(x.at[0].set(1.0), 4)  # Some of its slots are unused.
@@ -270,6 +271,7 @@ def test_an_older_jax_is_refused_on_a_gpu(monkeypatch):
         traced.lower(lowering_platforms=("cuda",))
 
 
+@pytest.mark.slow
 def test_tune_tries_kernels_on_a_gpu(forced, monkeypatch):
     assert candidates.kernels() == [True] * (jax.default_backend() == "gpu")
     monkeypatch.setattr(candidates, "kernels", lambda: [True])

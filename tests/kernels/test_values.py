@@ -12,7 +12,7 @@ from benchmarks import models
 from sparselap.interpreter import compat
 from sparselap.kernels.interpret import is_interpreted
 from tests.kernels import blocks
-from tests.kernels.blocks import assert_near, exact, fused, local, mixed, point
+from tests.kernels.blocks import assert_near, cases, exact, fused, local, mixed, point
 
 few = settings(max_examples=max(settings().max_examples // 15, 4))
 tilings = st.integers(0, 7)
@@ -30,7 +30,7 @@ def check(forced, kernel, tiling, fn, x):
     assert not forced.names
 
 
-@pytest.mark.parametrize("name", blocks.ROWS)
+@pytest.mark.parametrize("name", cases(blocks.ROWS, "tanh", "gate", "post-norm", "joined"))
 def test_each_spelling_of_a_row_region(forced, name):
     check(forced, "rows", 0, lambda x: blocks.ROWS[name](mixed(x, 3, 10), 18), point(11))
 
@@ -52,7 +52,7 @@ def test_rows_of_any_size(forced, name, directions, rows, inner, features, tilin
     check(forced, "rows", tiling, fn, point(directions))
 
 
-@pytest.mark.parametrize("name", blocks.ATTENTION)
+@pytest.mark.parametrize("name", cases(blocks.ATTENTION, "masked", "moving bias"))
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "row-local"])
 def test_each_spelling_of_attention(forced, name, sparse):
     def fn(x):
@@ -104,7 +104,11 @@ def test_determinants_of_any_size(forced, name, directions, count, n, tiling):
 @pytest.mark.parametrize("axis", [0, 1], ids=["rows", "columns"])
 @pytest.mark.parametrize(
     "fn",
-    [blocks.log_det, jnp.linalg.det, lambda a: jnp.linalg.slogdet(a.real)[1]],
+    [
+        blocks.log_det,
+        pytest.param(jnp.linalg.det, marks=pytest.mark.slow),
+        pytest.param(lambda a: jnp.linalg.slogdet(a.real)[1], marks=pytest.mark.slow),
+    ],
     ids=["slogdet", "det", "real"],
 )
 def test_complex_determinants_with_an_envelope_and_a_phase(forced, fn, axis):
@@ -126,7 +130,7 @@ SIBLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SIBLINGS)
+@pytest.mark.parametrize("name", cases(SIBLINGS, "right"))
 def test_dots_that_read_one_jacobian(tf32, name):
     def fn(x):
         h = x.ravel() @ blocks.matrix(x.size, 15)
@@ -236,7 +240,7 @@ def test_a_matrix_of_one_element(forced):
     assert_near(jax.jit(fused(fn))(point(3)), exact(fn, point(3)))
 
 
-@pytest.mark.parametrize("name", blocks.DETERMINANTS)
+@pytest.mark.parametrize("name", cases(blocks.DETERMINANTS, "slogdet"))
 def test_each_spelling_of_a_determinant(forced, name):
     def fn(x):
         return blocks.DETERMINANTS[name](blocks.matrices(x, 2, 5))
