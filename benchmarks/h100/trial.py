@@ -42,7 +42,7 @@ def modelled_trials() -> Iterator[list[float]]:
         key, start = (source, candidate.mapped, candidate.identity, walkers), cpu_seconds()
         if key not in known:
             with ThreadPoolExecutor(1) as thread:  # A new thread is inside no trace.
-                both = candidate.body, candidate.through(launch, walkers)
+                both = candidate.alone(None, walkers), candidate.alone(launch, walkers)
                 known[key] = list(thread.map(compiled, both))
         plain, fused = known[key]
         spent.append(cpu_seconds() - start)

@@ -56,9 +56,15 @@ class Candidate(NamedTuple):
         built = build(source, tiling, self.mapped, chip.capability)
         return Launch(source, tiling, self.mapped, built)
 
-    def through(self, launch: Launch, walkers: int) -> Callable[..., Sequence[Array]]:
-        """Return the function that does the body's work with `launch`."""
-        return partial(self.run, launch, (walkers,) * any(own for _, own in self.operands))
+    def alone(self, launch: Launch | None, walkers: int) -> Callable[..., Sequence[Array]]:
+        """Return the region as a program of its own, with `launch` or else as its body.
+
+        XLA fuses a program's arguments into a dot, but not its intermediates. The barrier makes the
+        operands intermediates, as they are in the user's program.
+        """
+        axes = (walkers,) * any(own for _, own in self.operands)
+        fn = partial(self.run, launch, axes) if launch else self.body
+        return lambda *operands: fn(*lax.optimization_barrier(operands))
 
 
 class DeviceLost(RuntimeError):
@@ -107,7 +113,7 @@ def try_out(
         if number in fatal:
             return "crashed this GPU in an earlier trial"
         launch = candidate.launch(number, chip)
-        return chip.objection(launch, timed) or compiled(candidate.through(launch, walkers))
+        return chip.objection(launch, timed) or compiled(candidate.alone(launch, walkers))
 
     def attempt(number: int) -> Attempt:
         if isinstance(kernel := programs[number].result(), str):
@@ -145,7 +151,7 @@ def try_out(
     fresh = jax.jit(partial(random_operands, types))
     # A new thread is inside no trace and no mesh. Nothing compiles while the clock runs.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        body = pool.submit(compiled, candidate.body)
+        body = pool.submit(compiled, candidate.alone(None, walkers))
         programs = [pool.submit(prepared, number) for number in range(len(names))]
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(judged).result()

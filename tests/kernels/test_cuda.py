@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from benchmarks import models
 from benchmarks.h100 import __main__ as command
 from benchmarks.h100 import device, launches
+from benchmarks.h100.trial import modelled_trials
 from sparselap.kernels import launch
 from sparselap.kernels.build import build
 from sparselap.kernels.functions import COMPILED, function
@@ -187,3 +188,14 @@ def test_the_model_takes_your_own_file_and_the_body_where_that_is_faster(tmp_pat
     out = capsys.readouterr().out
     plain, kernels = (float(x.split(" | ")[6]) for x in out.splitlines() if x.startswith("| `"))
     assert "lower bounds" in out and "sparselap_rows" not in out and kernels <= 1.05 * plain
+
+
+def test_a_body_is_judged_as_it_runs_inside_a_program():
+    """Alone, XLA would fuse this sum into the dot, and so beat the kernel."""
+
+    def fn(x):
+        a, b = (blocks.mixed(x, 8, 256, seed).cumsum(0) for seed in range(2))
+        return (a + blocks.dense(b, 256)).cumsum(0)
+
+    with modelled_trials():
+        assert "triton_kernel_call" in device.lower(jax.vmap(fused(fn)), point(1024, 96)).as_text()
