@@ -17,10 +17,13 @@ class Agreement(NamedTuple):
     median: float
     worst: float
     wrong: int  # The walkers whose error rounding does not explain.
+    compared: int  # Those near which the reference is finite.
+    walkers: int
 
     def __str__(self) -> str:
-        verdict = f"DIFFERS on {self.wrong} walkers" if self.wrong else "agrees on every walker"
-        return f"{verdict} (relative error: median {self.median:.1e}, worst {self.worst:.1e})"
+        verdict = f"DIFFERS on {self.wrong}" if self.wrong else f"agrees on {self.compared}"
+        errors = f"median {self.median:.1e}, worst {self.worst:.1e}"
+        return f"{verdict} of {self.walkers} walkers (relative error: {errors})"
 
 
 def comparer(
@@ -53,13 +56,14 @@ def comparer(
 
     want = run(reference)
     # A sum that cancels is only as accurate as its terms, which are as large as in other walkers.
-    size = norms(want) + np.median(norms(want), 1, keepdims=True) + np.finfo(float).tiny
+    size = norms(want) + np.nanmedian(norms(want), 1, keepdims=True) + np.finfo(float).tiny
     tolerance = eps**0.5 * size + _MARGIN * np.max([roughness() for _ in range(_NUDGES)], 0)
 
     def compare(program: Callable[..., Any]) -> Agreement:
         errors = norms(a - b for a, b in zip(run(program), want, strict=True))
-        wrong = ~(errors <= tolerance) & np.isfinite(tolerance)
-        relative = (errors / size).max(0)
-        return Agreement(np.nanmedian(relative), np.nanmax(relative), wrong.any(0).sum())
+        finite = np.isfinite(tolerance)
+        wrong, relative = ~(errors <= tolerance) & finite, (errors / size).max(0)
+        counts = wrong.any(0).sum(), finite.all(0).sum(), len(walkers)
+        return Agreement(np.nanmedian(relative), np.nanmax(relative), *counts)
 
     return compare

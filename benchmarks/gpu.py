@@ -126,13 +126,14 @@ def _compare(result: Result, workload: Workload) -> None:
     """Hold each timed program against sparselap without kernels, and drop those that differ."""
     programs = {x.setting.label: x for x in sorted(result.measurements, key=lambda x: -x.best)}
     if not (plain := programs.pop("sparselap", None)):
+        result.notes.append("nothing was checked, since sparselap did not run without kernels")
         return
     tf32 = result.job.matmul == "default" and jax.default_backend() != "cpu"
     compare = comparer(plain.program, workload, 2.0 ** -(10 if tf32 else 23))
     for label, measurement in sorted(programs.items(), reverse=True):
         agreement = compare(measurement.program)
         result.notes.append(f"{label} against sparselap: {agreement}")
-        if agreement.wrong:
+        if agreement.wrong or not agreement.compared:
             result.measurements = [x for x in result.measurements if x.setting.label != label]
             result.failed = True
     if any(x.setting.variant for x in result.measurements):

@@ -18,9 +18,9 @@ from jax import Array, lax
 from sparselap import sparsity
 from sparselap.custom_hessian.attention_graph import Attention, Labels, find
 from sparselap.interpreter.execution.offers import is_precise, obstacle, offered
-from sparselap.interpreter.graph import Node, Value, is_inexact, replay
+from sparselap.interpreter.graph import Node, Value, replay
 from sparselap.interpreter.jet import Jet, total
-from sparselap.interpreter.static import static_value
+from sparselap.interpreter.static import approximate_value
 from sparselap.interpreter.walk import Match, Site, plain
 from sparselap.sparsity import Jacobian
 
@@ -67,8 +67,9 @@ def _output(found: Attention, env: Mapping[Value, Any], inputs: Any, *arrays: Ar
 
 def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
     directions = site.interpreter.directions
-    # The body's masks follow from static conditions, so these are not operands that may change.
-    fixed = {x: static_value(x) for x in jets if x.static and not is_inexact(x.aval)}
+    # The body's masks follow from static conditions, and a masked softmax is one only with its own
+    # fills. So these are not operands, which a trial would replace by random numbers.
+    fixed = {x: approximate_value(x) for x in jets if x.static}
     inputs = [x for x in jets if x not in fixed]
     moving = [x for x in inputs if jets[x].tracked]
     axes = _Axes(found, directions.slots)

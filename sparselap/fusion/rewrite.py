@@ -124,14 +124,14 @@ def _regions(interpreter: Interpreter, graph: Graph) -> Iterable[_Region]:
         return value in stored or (shared and reads[value] > _CHEAP * formulas.numbers(value))
 
     bare = [region for region in found if _is_bare(region, is_stored)]
-    dots = {node: side for region in bare for node, side in region.dots.items()}
-    for node in dots:
-        interpreter.note(node, False, "nothing follows this dot, so XLA's own is as fast")
-    if siblings.join(graph, dots):
+    for region in bare:  # XLA's own precise dot does not use the tensor cores.
+        reason = "nothing follows this dot, so XLA's own is as fast"
+        interpreter.note(region.nodes[0], region.precise, "rows" if region.precise else reason)
+    if siblings.join(graph, {dot: side for x in bare for dot, side in x.dots.items()}):
         _drop_repeats(graph)
         yield from _regions(interpreter, graph)
         return
-    for region in (x for x in found if x not in bare):
+    for region in (x for x in found if x.precise or x not in bare):
         first = region.nodes[0]
         kernel = Kernel("sparselap_rows", region.precise, is_stored)
         parts = region.roles, region.nodes, region.dots, region.sums, region.outputs
@@ -170,9 +170,9 @@ def _regions(interpreter: Interpreter, graph: Graph) -> Iterable[_Region]:
 
 
 def _is_bare(region: rows.Rows, is_stored: Callable[[Value], bool]) -> bool:
-    """Whether it is one TF32 dot, with nothing to compute before or after."""
+    """Whether it is one dot, with nothing to compute before or after."""
     dot, *others = (node for node in region.nodes if node.name not in formulas.MOVES)
-    if others or region.precise:
+    if others:
         return False
     value = dot.inputs[1 - region.dots[dot]]
     while value.node and formulas.is_elemental(value.node) and not is_stored(value):
@@ -228,14 +228,18 @@ def _region(
         _in_order([x.node for x in wanted], {}, inside) for wanted in (outputs, [*loaded, *kept])
     )
     read = [*(x for step in (*body, *before) for x in step.inputs), *loaded, *kept]
-    # Masks and indices stay inside, where a trial on random operands leaves them alone.
-    fixed = {x for x in read if is_concrete(x) and not (x.shape and is_inexact(x.aval))}
+    # Masks and indices stay inside, where a trial on random operands leaves them alone. So do the
+    # constants of an offer's `prepare`, of which its body has copies.
+    own = {x for step in nodes if node.name == regions.NAME for x in step.inputs} - {*node.inputs}
+    fixed = {
+        x for x in read if is_concrete(x) and (x in own or not (x.shape and is_inexact(x.aval)))
+    }
     inputs = list(dict.fromkeys(x for x in read if x.node not in inside and x not in fixed))
 
     def prepare(*arrays: Array) -> list[Array]:
         values = _run(before, inputs, [*loaded, *kept], *arrays)
         pairs = zip(values, kernel.operands, strict=False)
-        return [*(jax.numpy.transpose(x, own.order) for x, own in pairs), *values[len(loaded) :]]
+        return [*(jax.numpy.transpose(x, how.order) for x, how in pairs), *values[len(loaded) :]]
 
     plain, prepared = (
         jax.make_jaxpr(fn)(*(x.aval for x in inputs))

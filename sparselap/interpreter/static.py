@@ -23,10 +23,16 @@ from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstrea
 
 def static_value(value: Value) -> np.ndarray | None:
     """The value, if it depends on neither the input, a tracer nor a rounding."""
+    known = approximate_value(value)
+    return None if value.rounded else known
+
+
+def approximate_value(value: Value) -> np.ndarray | None:
+    """As `static_value`, for a caller to whom a rounding makes no difference."""
     if not value.static:
         return None
     _compute(value)
-    return None if value.rounded else value.known
+    return value.known
 
 
 def cheap_value(value: Value) -> np.ndarray | None:

@@ -76,7 +76,8 @@ def _remembered(candidate: Candidate, chip: Chip, device: Any, walkers: int) -> 
     source, walkers = candidate.source, trial.walkers_to_try(candidate, chip, device, walkers)
     # Processes must all compile one program, so they cannot each go by their own clock.
     timed = jax.process_count() == 1
-    versions = _VERSION, version("jax"), version("triton"), chip
+    tools = *map(version, ("jax", "jaxlib", "triton")), device.client.platform_version
+    versions = _VERSION, tools, chip
     facts = versions, source, candidate.mapped, candidate.identity, walkers, timed
     cache = get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
     if path := cache.get_file(_FILE):

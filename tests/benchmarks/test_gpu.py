@@ -75,6 +75,7 @@ def test_a_kernel_that_is_wrong_on_one_walker_is_not_timed(monkeypatch):
     def spoilt(setting, fn):
         def wrong(params, walkers):
             value, gradient, laplacian = batched(setting, fn)(params, walkers)
+            laplacian = laplacian.at[0].set(np.nan)  # It must not excuse the others.
             return value, gradient, laplacian.at[-1].multiply(1.05 if setting.variant else 1)
 
         return wrong
@@ -82,8 +83,8 @@ def test_a_kernel_that_is_wrong_on_one_walker_is_not_timed(monkeypatch):
     monkeypatch.setattr(Setting, "batched", spoilt)
     result = run("--walkers", "9")
     assert result.failed and [x.setting.label for x in result.measurements] == ["sparselap", "loop"]
-    assert "kernels against sparselap: DIFFERS on 1 walkers" in result.notes[0]
-    assert "loop against sparselap: agrees on every walker" in result.notes[1]
+    assert "kernels against sparselap: DIFFERS on 1 of 9" in result.notes[0]
+    assert "loop against sparselap: agrees on 8 of 9" in result.notes[1]
 
 
 def test_a_peer_that_raises_is_a_note(monkeypatch):

@@ -101,6 +101,8 @@ ATTENTION = {
     "moving bias": lambda q, k, v, n: _attend(q, k, v, n, lambda s: 0.7 * (_pairs(q, k) - s)),
     "gain by head": lambda q, k, v, n: _attend(q, k, v, n, lambda s: s * matrix(n, 1, 1)),
     "where": lambda q, k, v, _: jax.nn.softmax(q @ k.T, where=_open(q, k)[0] | (k[:, 0] > 0)) @ v,
+    "static where": lambda q, k, v, _: jax.nn.softmax(q @ k.T, where=_open(q, k)) @ v,
+    "constant values": lambda q, k, v, n: _attend(q, k, matrix(*v.shape), n),
     "grouped": lambda q, k, v, n: jax.nn.dot_product_attention(
         _split(jnp.tile(q, 2), 2 * n), _split(k, n), _split(k * v[:, :1], n), is_causal=True
     ),

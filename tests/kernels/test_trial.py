@@ -198,6 +198,16 @@ def test_every_kernel_agrees_with_its_body_on_random_operands(gpu, monkeypatch):
     assert {(x.chosen, x.plain_seconds) for x in gpu.verdicts} == {(0, None)}
 
 
+@pytest.mark.parametrize("name", blocks.cases(blocks.ATTENTION, "static where", "gain by head"))
+def test_each_spelling_of_attention_passes_its_trial(gpu, monkeypatch, name):
+    def fn(x):
+        return blocks.ATTENTION[name](*(blocks.mixed(x, 5, 4, seed) for seed in range(3)), 2)
+
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    jax.jit(fused(fn)).lower(point(2))
+    assert {x.chosen for x in gpu.verdicts if x.kernel == "attention"} == {0}
+
+
 @pytest.mark.slow
 def test_a_small_launch_is_repeated_within_one_call(gpu, monkeypatch):
     monkeypatch.setattr(trial, "_MOST_REPEATS", 3)

@@ -131,15 +131,15 @@ SIBLINGS = {
 
 
 @pytest.mark.parametrize("name", cases(SIBLINGS, "right"))
-def test_dots_that_read_one_jacobian(tf32, name):
+def test_dots_that_read_one_jacobian(forced, name):
     def fn(x):
         h = x.ravel() @ blocks.matrix(x.size, 15)
         return blocks.ATTENTION["one head"](
             *SIBLINGS[name](jnp.cumsum(jnp.sin(h)).reshape(3, 5) / 4), 1
         )
 
-    assert_near(jax.jit(fused(fn))(point(3)), exact(fn, point(3)), 5e-3)
-    assert "attention" in tf32.names
+    assert_near(jax.jit(fused(fn))(point(3)), exact(fn, point(3)))
+    assert "attention" in forced.names
 
 
 # One kernel each, on tiles of 64 rows or more: a GPU takes wgmma only for those.
