@@ -31,6 +31,7 @@ def test_exports():
         "custom_laplacian",
         "divergence",
         "explain",
+        "kernel_trials",
         "make_laplacian_input",
         "jacobian_sparsity",
         "tune",

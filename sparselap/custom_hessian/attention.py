@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.custom_hessian.attention_graph import Attention, Labels, find
+from sparselap.interpreter import compat
 from sparselap.interpreter.execution.offers import is_precise, obstacle, offered
 from sparselap.interpreter.graph import Node, Value, replay
 from sparselap.interpreter.jet import Jet, total
@@ -61,8 +62,13 @@ def _attention(site: Site, *jets: Jet, found: Attention, inputs: Sequence[Value]
 
 
 def _output(found: Attention, env: Mapping[Value, Any], inputs: Any, *arrays: Array) -> Array:
-    env = {**env, **dict(zip(inputs, arrays, strict=True))}
-    return replay(found.nodes, env, found.nodes[-1].outputs)[0]
+    return replay(found.nodes, _extended(env, inputs, arrays), found.nodes[-1].outputs)[0]
+
+
+def _extended(env: Mapping[Value, Any], inputs: Any, arrays: Sequence[Array]) -> dict[Value, Any]:
+    """Inside `shard_map`, a value that was computed at trace time regains its type."""
+    known = {x: compat.vary_like(array, x.aval) for x, array in env.items()}
+    return known | dict(zip(inputs, arrays, strict=True))
 
 
 def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
@@ -86,7 +92,7 @@ def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
         return [jacobian, axes.grouped(y.full_laplacian(), out, *result)]
 
     def prepare(jacobians: list[Jacobian], arrays: list[Array]) -> Any:
-        env = fixed | dict(zip(inputs, arrays, strict=True))
+        env = _extended(fixed, inputs, arrays)
         dense = {x: sparsity.densify(j) for x, j in zip(moving, jacobians, strict=True)}
         return _arrays(found, axes, env, dense)
 

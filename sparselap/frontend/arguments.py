@@ -65,7 +65,7 @@ def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> 
 def refuse_foreign(tree: Any, name: str) -> None:
     """Another library's tensor would at best be copied through the host, without a word."""
     for path, leaf in jax.tree.leaves_with_path(tree):
-        ours = isinstance(leaf, np.ndarray | Array) or hasattr(leaf, "__jax_array__")
+        ours = isinstance(leaf, np.ndarray | np.generic | Array) or hasattr(leaf, "__jax_array__")
         if hasattr(type(leaf), "__dlpack__") and not ours:
             kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
             raise error(
