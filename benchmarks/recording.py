@@ -25,7 +25,10 @@ class Recording:
         found = worker.environment()
         hardware = versions.hardware() | found["hardware"]
         self.path = path
-        self.release = Release(found["versions"], hardware, found["flags"])
+        self.notes: dict[str, list[str]] = {}
+        self.trials: dict[str, list[dict[str, Any]]] = {}
+        facts = found["versions"], hardware, found["flags"]
+        self.release = Release(*facts, notes=self.notes, trials=self.trials)
         started = datetime.now(UTC).isoformat()
         self.results = Results(results.FORMAT, started, {jax.__version__: self.release})
 
@@ -33,8 +36,8 @@ class Recording:
         for key, (measurement, setting) in result.entries.items():
             self.release.workloads[key] = measurement
             self.release.flags |= {key: setting} if setting else {}
-        self.release.notes[str(result.job)] = result.notes
-        self.release.trials[str(result.job)] = [
+        self.notes[str(result.job)] = result.notes
+        self.trials[str(result.job)] = [
             verdict._asdict()
             | {
                 "location": os.path.basename(verdict.location),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 FORMAT = 1
 FINGERPRINTS = ("inputs", "value", "gradient", "Laplacian")
@@ -77,8 +77,8 @@ class Release(Struct):
     flags: dict[str, str] = {}
     workloads: dict[str, Measurement] = {}
     # By workload and precision: what the run remarked, and `sparselap.kernel_trials().verdicts`.
-    notes: dict[str, list[str]] = {}
-    trials: dict[str, list[dict[str, Any]]] = {}
+    notes: dict[str, list[str]] | UnsetType = UNSET
+    trials: dict[str, list[dict[str, Any]]] | UnsetType = UNSET
 
 
 class Results(Struct):
