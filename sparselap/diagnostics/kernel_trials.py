@@ -34,6 +34,11 @@ class KernelTrials(display.Printable):
 def kernel_trials() -> KernelTrials:
     """Return the verdict on each kernel that this process has compiled for a GPU.
 
+    >>> trials = kernel_trials()
+    >>> unfused = [x.location for x in trials.verdicts if x.chosen is None]
+
+    Print the result to see each tiling's error and time.
+
     Call it after the first call of a function with `kernels=True`. A verdict that an earlier
     process stored is shown with the figures that it measured.
     """
