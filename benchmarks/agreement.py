@@ -34,11 +34,8 @@ def comparer(
     Near a singular determinant, two correct programs differ by percents. So each walker's tolerance
     includes the reference's own rounding error: its second difference over a small nudge.
     """
-    params, walkers, random = (
-        workload.params,
-        np.asarray(workload.walkers),
-        np.random.default_rng(0),
-    )
+    params, walkers = workload.params, np.asarray(workload.walkers)
+    random = np.random.default_rng(0)
 
     def run(program: Callable[..., Any], xs: np.ndarray = walkers) -> list[np.ndarray]:
         outputs = jax.device_get(program(params, xs))

@@ -47,7 +47,7 @@ def choose(
         if device:
             verdict = _remembered(candidate, chip, device, walkers)
         else:
-            verdict = untried(candidate, chip, walkers)
+            verdict = _untried(candidate, chip, walkers)
         REACHED[verdict] = None
         return None if verdict.chosen is None else candidate.launch(verdict.chosen, chip)
 
@@ -58,14 +58,14 @@ def gpu(preferred: Sequence[Any] = ()) -> Any:
     return next(iter([x for x in local if x in preferred] or local), None)
 
 
-def untried(candidate: Candidate, chip: Chip, walkers: int) -> Verdict:
+def _untried(candidate: Candidate, chip: Chip, walkers: int) -> Verdict:
     """Choose the first tiling that the chip can run and that does not spill."""
     attempts, chosen = [], None
     for number, tiling in enumerate(candidate.source.tilings):
-        if not (objection := chip.objection(candidate.launch(number, chip), spilling=False)):
-            chosen = number
+        objection = chip.objection(candidate.launch(number, chip), spilling=False)
         attempts.append(Attempt(str(tiling), "skipped", objection or "no GPU to try it on"))
         if not objection:
+            chosen = number
             break
     return Verdict(
         candidate.source.kind, candidate.location, walkers, None, tuple(attempts), chosen

@@ -29,11 +29,11 @@ class Launch(NamedTuple):
 
     def __call__(self, walkers: Shape, arrays: Sequence[Array]) -> list[Array]:
         """Return the outputs, with the walkers' axes in front and their parts added up."""
-        flat = []
-        for i in self.source.read(self.tiling):
+        flat, read = [], self.source.read(self.tiling)
+        for i in read:
             part = self.source.inputs[i].part if self.rounds else "whole"
             flat.append(_part(arrays[i], part).reshape(*(walkers if self.mapped[i] else ()), -1))
-        own = [self.mapped[i] for i in self.source.read(self.tiling)]
+        own = [self.mapped[i] for i in read]
         if not any(own):  # Only the plain body reads what differs between walkers.
             written = [lax.broadcast(y, walkers) for y in self._on_one_device(*flat)]
         elif not self.built:  # A partitioned call cannot hold a callback.
