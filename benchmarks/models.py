@@ -366,6 +366,28 @@ def graph_attention(
     return Workload(fn, params, init.normal(batch, n, 3))
 
 
+def hub_net(
+    n: int, batch: int, width: int = 32, degrees: tuple[int, ...] = (96, 48, 24)
+) -> Workload:
+    """Two rounds of messages on a fixed ring, plus a few hubs: nodes that are linked to `degrees`
+    random others. Links run both ways, so the second round sends each hub's wide row back out."""
+    init = Init()
+    hubs = np.repeat(np.arange(len(degrees)) * (n // len(degrees)), degrees)
+    spokes = np.concatenate([init.rng.choice(n, degree, replace=False) for degree in degrees])
+    links = np.concatenate([[np.arange(n), np.roll(np.arange(n), 1)], [hubs, spokes]], 1)
+    senders, receivers = np.concatenate([links, links[::-1]], 1)
+    counts = np.bincount(receivers).astype(np.float32)[:, None]
+
+    def fn(p: list, h: jax.Array) -> jax.Array:
+        for send, receive, update in p:
+            messages = jax.nn.silu(dense(send, h)[senders] + dense(receive, h)[receivers])
+            h = jnp.tanh(dense(update, jax.ops.segment_sum(messages, receivers, n) / counts))
+        return h.sum()
+
+    params = [[init.dense(rows, width) for rows in (first, first, width)] for first in (3, width)]
+    return Workload(fn, params, init.normal(batch, n, 3))
+
+
 def pair_list(n: int, batch: int, width: int = 256, dets: int = 4) -> Workload:
     """Finite-range embeddings on a chain. The pairs within a cutoff are one padded list, which is
     found at run time."""

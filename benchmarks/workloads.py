@@ -52,6 +52,9 @@ CASES: dict[str, Case] = {
     "pair-list-128": Case(
         partial(models.pair_list, 128, 2), partial(models.pair_list, 16, 2, width=5, dets=2)
     ),
+    "hub-net-512": Case(
+        partial(models.hub_net, 512, 2), partial(models.hub_net, 24, 2, width=4, degrees=(20,))
+    ),
 }
 
 # For the sweep over thresholds: awkward sizes, and models with widths between narrow and dense.
