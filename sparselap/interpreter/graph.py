@@ -1,37 +1,56 @@
-"""A jaxpr as one flat graph, in which a rule can look at what produced its operands."""
+"""A jaxpr as one flat graph, and the tools that search, evaluate, edit and split such a graph.
+
+A jaxpr only lists equations. In a graph each value also knows the node that made it and the nodes
+that read it, and every `jit` is inlined, so a rule can look at what produced its operands.
+
+>>> graph = flatten(jax.make_jaxpr(lambda x, y: jnp.sin(x) * jnp.exp(y))(0.0, 0.0))
+>>> [node.name for node in graph.nodes]
+['sin', 'exp', 'mul']
+>>> on_y = downstream(graph.nodes, graph.inputs[1:])
+>>> first, second = split(graph, lambda node: node in on_y)
+>>> [node.name for node in first.nodes], [node.name for node in second.nodes]
+(['sin'], ['exp', 'mul'])
+>>> float(second.evaluate(0.0, 0.0, *first.evaluate(0.0, 0.0))[0])
+0.0
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
+from jax.typing import ArrayLike
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.location import line_of, our_fault
+from sparselap.interpreter.primitives import TRAITS, Trait, named
 
-CONTROL_FLOW = ("cond", "remat2", "scan", "while")
-_PIECEWISE_CONSTANT = frozenset({"stop_gradient", "floor", "ceil", "round"})
-# Their results can differ between trace time and run time, although their operands do not.
-_NEVER_STATIC = frozenset({"axis_index", "platform_index", "pure_callback", "rng_uniform", "psum"})
-_WIDE = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
+CONTROL_FLOW = tuple(sorted(named(Trait.CONTROL_FLOW)))
+AnyJaxpr = core.ClosedJaxpr | core.Jaxpr
+Params = dict[str, Any]  # An equation's parameters, whose types depend on its primitive.
+_64_BIT_TYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 
 
 @dataclass(eq=False, repr=False)
 class Value:
-    aval: Any
-    node: "Node | None" = None
+    """A value is a variable of a graph: an input, a constant, or an output of a node."""
+
+    aval: Any  # Or the type of a token or of a mutable array.
+    node: "Node | None" = None  # The node that makes it.
     constant: Any = None  # A literal or a closed-over array, which may be a tracer.
-    outer: "Value | None" = None  # The same value in the enclosing graph.
+    outer: "Value | None" = None  # For an input, the same value in the enclosing graph.
     tracked: bool = False  # It may have derivatives.
     static: bool = False  # It can be computed at trace time.
-    known: np.ndarray | None = None  # Its static value, once a rule has asked.
-    rounded: bool = False  # The compiled program might compute another than `known`.
+    known: np.ndarray | None = None  # Its array, once `static.py` has computed it.
+    rounded: bool = False  # The compiled program might round it otherwise than `known` is.
     users: list["Node | None"] = field(default_factory=list)  # None stands for a graph output.
 
     @property
@@ -43,35 +62,42 @@ class Value:
         return getattr(self.aval, "dtype", jax.dtypes.float0)
 
     def as_input(self, tracked: bool | None = None) -> "Value":
-        """This value as an input of a nested graph."""
+        """Return a new value that stands for this one as an input of a nested graph."""
         tracked = self.tracked if tracked is None else tracked
         return Value(self.aval, outer=self, tracked=tracked, static=self.static)
 
     def made_by(self, *names: str) -> "Node | None":
+        """Return the node that makes this value, if its primitive has one of these names."""
         return self.node if self.node and self.node.name in names else None
 
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """A node is one equation of a graph, linked to the values that it reads and makes."""
+
     eqn: core.JaxprEqn
     inputs: list[Value]
-    position: int
+    position: int  # It grows in program order.
     callers: tuple[core.JaxprEqn, ...]  # The equations around this one, innermost first.
     outputs: list[Value] = field(default_factory=list)
-    derivatives: dict[Any, Any] = field(default_factory=dict)  # Its rule's jaxprs, once traced.
 
     @cached_property
     def name(self) -> str:
+        """The primitive's name, prefixed with `other:` unless the primitive is JAX's or ours."""
         return compat.name(self.eqn)
 
     @property
     def label(self) -> str:
-        """The name, for messages."""
+        """The primitive's name without that prefix, for messages."""
         return self.name.removeprefix("other:")
 
     @cached_property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Params:
         return compat.params(self.eqn)
+
+    def has(self, traits: Trait) -> bool:
+        """Return whether the node's primitive has any of `traits`."""
+        return self.name in TRAITS and bool(TRAITS[self.name] & traits)
 
     @property
     def location(self) -> str:
@@ -80,82 +106,163 @@ class Node:
 
     @property
     def has_reference(self) -> bool:
-        """Whether it makes, reads or writes a mutable array."""
+        """Whether the node makes, reads or writes a mutable array."""
         return any(hasattr(value.aval, "inner_aval") for value in (*self.inputs, *self.outputs))
 
     @property
     def has_side_effect(self) -> bool:
-        """Unlike JAX, this does not count naming a mesh axis as one."""
+        """Whether the node has an effect other than naming a mesh axis, which JAX counts as one."""
         return any(type(effect).__name__ != "NamedAxisEffect" for effect in self.eqn.effects)
 
-    def bind(self, *args: Any) -> list[Any]:
+    @property
+    def must_run(self) -> bool:
+        """Whether the node has to run even if nothing reads its outputs."""
+        return bool(self.eqn.effects) or self.has_reference
+
+    def bind(self, *args: ArrayLike) -> list[Any]:
+        """Apply the node's primitive, with its parameters, to `args`."""
         with self.eqn.ctx.manager, holding((*self.inputs, *self.outputs)):
             return compat.bind(self.eqn, args)
 
     def blamed(self) -> AbstractContextManager[None]:
+        """Return a context that reports an unexplained error as our bug, at this node's line."""
         return our_fault(lambda: self.location, f"on `{self.label}`")
 
     @contextmanager
-    def source(self) -> Iterator[None]:
-        """Inside, new equations carry this one's line and name, for profiles and for errors, and
-        may have its types."""
+    def source(self, with_line: bool = True) -> Iterator[None]:
+        """Give the equations that are traced inside this node's line and name scope, for profiles
+        and errors. They may also use its 64-bit types."""
         info = self.eqn.source_info
         stack = source_info_util.current_name_stack() + info.name_stack
         with (
-            source_info_util.user_context(info.traceback, name_stack=stack),
+            source_info_util.user_context(info.traceback if with_line else None, name_stack=stack),
             holding((*self.inputs, *self.outputs)),
         ):
             yield
 
 
-def holding(arrays: Iterable[Any]) -> AbstractContextManager[Any]:
-    """Inside, JAX does not narrow the types of `arrays`: a function may turn on 64 bits for a few
-    of its steps."""
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+def holding(arrays: Iterable[_Typed]) -> AbstractContextManager[object]:
+    """Return a context that turns on 64-bit types if any of `arrays` has one.
+
+    A function may turn them on for a few of its steps, and JAX would otherwise narrow those arrays.
+    """
     narrows = not jax.config.read("jax_enable_x64")
-    return compat.x64(True) if narrows and any(x.dtype in _WIDE for x in arrays) else nullcontext()
+    needed = narrows and any(x.dtype in _64_BIT_TYPES for x in arrays)
+    return compat.x64(True) if needed else nullcontext()
 
 
 @dataclass
 class Graph:
+    """A graph is a function from `inputs` to `outputs`, whose `nodes` are in program order.
+
+    Any nodes of a larger graph make one too, given the values that they read from outside.
+    """
+
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
 
-    def traced_constants(self) -> list[Value]:
-        """What it reads of an enclosing trace."""
+    def evaluate(
+        self, *args: ArrayLike, bind: Callable[..., Sequence[Array]] = Node.bind
+    ) -> list[Array]:
+        """Compute the outputs from an array for each input, without derivatives.
+
+        `bind(node, *operands)` applies each node, so a caller can change what some nodes do.
+        """
+        env: dict[Value, Any] = dict(zip(self.inputs, args, strict=True))
+        for node in self.nodes:
+            with node.source():
+                results = bind(node, *(env.get(x, x.constant) for x in node.inputs))
+            env.update(zip(node.outputs, results, strict=True))
+        return [env.get(x, x.constant) for x in self.outputs]
+
+    def substitute(self, new: Mapping[Value, Value]) -> None:
+        """Edit the graph so that it reads `new[value]` wherever it read `value`.
+
+        A new value may be a constant, another value of this graph, or an output of nodes that
+        `attached` has made. Those nodes take the place of the first one that they replace, and
+        whatever they read moves ahead of them. Nodes that are no longer needed are dropped.
+        """
+        placed: dict[Node, None] = {}
+        made = ((node, [new.get(x, x).node for x in node.outputs]) for node in self.nodes)
+        pending = [n for node, makers in made for n in makers or [node] if n][::-1]
+        while pending:
+            node = pending[-1]
+            node.inputs = [new.get(x, x) for x in node.inputs]
+            if missing := [x.node for x in node.inputs if x.node and x.node not in placed]:
+                pending += reversed(missing)
+            else:
+                placed[pending.pop()] = None
+        for position, node in enumerate(placed):
+            node.position = position
+        self.outputs = [new.get(x, x) for x in self.outputs]
+        self.nodes = ancestors(self.outputs, (node for node in placed if node.must_run))
+        self._list_users()
+
+    def _list_users(self) -> None:
+        for value in (*self.inputs, *(x for n in self.nodes for x in (*n.inputs, *n.outputs))):
+            value.users = []
+        for user, values in (*((node, node.inputs) for node in self.nodes), (None, self.outputs)):
+            for value in dict.fromkeys(values):
+                value.users.append(user)
+
+    def read(self) -> list[Value]:
+        """Return each value that a node reads or that is an output, once."""
         read = (*(value for node in self.nodes for value in node.inputs), *self.outputs)
-        return list(dict.fromkeys(v for v in read if v.constant is not None and not v.static))
+        return list(dict.fromkeys(read))
+
+    def traced_constants(self) -> list[Value]:
+        """Return the constants that are tracers of an enclosing trace."""
+        return [value for value in self.read() if value.constant is not None and not value.static]
 
     def largest(self) -> int:
-        """The size of the largest array that the nodes with derivatives make, inside loops too."""
+        """Return the size of the largest array that a node with derivatives makes, in loops too."""
         tracked = (node.eqn for node in self.nodes if any(v.tracked for v in node.outputs))
         made = (var.aval for outer in tracked for e in compat.equations(outer) for var in e.outvars)
         sizes = (math.prod(getattr(aval, "shape", ())) for aval in made)
         return max((size for size in sizes if isinstance(size, int)), default=1)
 
 
-def is_inexact(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+def is_inexact(aval: object) -> bool:
+    """Return whether `aval` is the type of a floating or complex array."""
+    return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def new_inputs(jaxpr: AnyJaxpr, tracked: bool = False) -> list[Value]:
+    """Return a new value for each input of `jaxpr`, linked to no other graph."""
+    avals: list[Any] = [var.aval for var in compat.opened(jaxpr)[0].invars]
+    return [Value(aval, tracked=tracked) for aval in avals]
 
 
 def flatten(
-    jaxpr: Any, inputs: Sequence[Value], caller: Node | None = None, effects: bool = True
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[Value] | None = None,
+    caller: Node | None = None,
+    effects: bool = True,
 ) -> Graph:
-    """Inline every `jit`, and drop dead code. Without `effects`, prints count as dead too."""
+    """Return the graph of `jaxpr`, with every `jit` inlined and dead code dropped.
+
+    `inputs` default to `new_inputs(jaxpr)`. `caller` is the node that holds the jaxpr, if any.
+    Without `effects`, prints and other effects count as dead code too.
+    """
+    inputs = new_inputs(jaxpr) if inputs is None else list(inputs)
     nodes: list[Node] = []
     outputs = _inline(jaxpr, inputs, nodes, (caller.eqn, *caller.callers) if caller else ())
-    live = ancestors(outputs, [n for n in nodes if n.has_reference or (effects and n.eqn.effects)])
-    for node in live:
-        for value in node.inputs:
-            value.users.append(node)
-    for value in outputs:
-        value.users.append(None)
-    return Graph(list(inputs), live, outputs)
+    kept = (node for node in nodes if (node.must_run if effects else node.has_reference))
+    graph = Graph(inputs, ancestors(outputs, kept), outputs)
+    graph._list_users()
+    return graph
 
 
-def attached(jaxpr: Any, inputs: Sequence[Value], caller: Node) -> Graph:
-    """Return the graph of a function of `inputs`, from which one can look upstream of them."""
-    graph = flatten(jaxpr, [Value(x.aval) for x in inputs], caller)
+def attached(jaxpr: AnyJaxpr, inputs: Sequence[Value], caller: Node) -> Graph:
+    """Return the graph of `jaxpr` with values of another graph as its `inputs`, so that a search
+    can go on upstream of them. The other graph is not changed."""
+    graph = flatten(jaxpr, caller=caller)
     outer = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         node.inputs = [outer.get(x, x) for x in node.inputs]
@@ -165,8 +272,10 @@ def attached(jaxpr: Any, inputs: Sequence[Value], caller: Node) -> Graph:
 def ancestors(
     values: Iterable[Value], nodes: Iterable[Node] = (), through: Callable[[Node], bool] = bool
 ) -> list[Node]:
-    """`nodes`, and all that they and `values` are computed from, in program order. The search
-    stops short of a node that fails `through`."""
+    """Return `nodes` and all the nodes that they and `values` are computed from, in program order.
+
+    The search leaves out a node that fails `through`, and goes no further there.
+    """
     pending = [*nodes, *(value.node for value in values)]
     found: set[Node] = set()
     while pending:
@@ -176,26 +285,8 @@ def ancestors(
     return sorted(found, key=lambda node: node.position)
 
 
-def replay(
-    nodes: Iterable[Node],
-    env: Mapping[Value, Any],
-    outputs: Iterable[Value],
-    bind: Callable[..., list[Any]] = Node.bind,
-) -> list[Any]:
-    """The plain values of `outputs`, from those in `env`. `bind(node, *args)` applies a node."""
-    env = dict(env)
-
-    def read(value: Value) -> Any:
-        return env.get(value, value.constant)
-
-    for node in nodes:
-        with node.source():
-            env.update(zip(node.outputs, bind(node, *map(read, node.inputs)), strict=True))
-    return list(map(read, outputs))
-
-
 def downstream(nodes: Iterable[Node], values: Iterable[Value]) -> set[Node]:
-    """Those of `nodes`, given in program order, that depend on any of `values`."""
+    """Return those of `nodes`, given in program order, that depend on any of `values`."""
     reached, found = set(values), set()
     for node in nodes:
         if not reached.isdisjoint(node.inputs):
@@ -204,15 +295,39 @@ def downstream(nodes: Iterable[Node], values: Iterable[Value]) -> set[Node]:
     return found
 
 
+def split(graph: Graph, late: Callable[[Node], bool]) -> tuple[Graph, Graph]:
+    """Cut `graph` into two that run one after the other, with the `late` nodes in the second.
+
+    The first takes the graph's inputs, and returns what the second needs from the other nodes. The
+    second takes the graph's inputs and then those values, and returns the graph's outputs. A late
+    node that the first part needs runs there as well.
+    """
+    nodes = set(graph.nodes)
+    later = set(filter(late, nodes))
+    earlier, kept = nodes - later, {node for node in nodes if node.must_run}
+    second = Graph([], ancestors(graph.outputs, kept, later.__contains__), graph.outputs)
+    crossing = [value for value in second.read() if value.node in earlier]
+    second.inputs = graph.inputs + crossing
+    first = ancestors(crossing, kept - later, nodes.__contains__)
+    return Graph(graph.inputs, first, crossing), second
+
+
+def replay(
+    nodes: Iterable[Node], env: Mapping[Value, Any], outputs: Iterable[Value]
+) -> list[Array]:
+    return Graph(list(env), list(nodes), list(outputs)).evaluate(*env.values())
+
+
 def _inline(
-    closed: Any, inputs: Sequence[Value], nodes: list[Node], callers: tuple[core.JaxprEqn, ...]
+    closed: AnyJaxpr, inputs: Sequence[Value], nodes: list[Node], callers: tuple[core.JaxprEqn, ...]
 ) -> list[Value]:
+    """Append a node to `nodes` for each equation, inside calls too, and return the outputs."""
     jaxpr, constants = compat.opened(closed)
-    env = {var: _constant(var, c) for var, c in zip(jaxpr.constvars, constants, strict=True)}
+    env = {var: _constant(var.aval, c) for var, c in zip(jaxpr.constvars, constants, strict=True)}
     env.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> Value:
-        return _constant(atom, atom.val) if isinstance(atom, core.Literal) else env[atom]
+    def read(atom: core.Var | core.Literal) -> Value:
+        return _constant(atom.aval, atom.val) if isinstance(atom, core.Literal) else env[atom]
 
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
@@ -220,33 +335,37 @@ def _inline(
             outputs = _inline(body, operands, nodes, (eqn, *callers))
         else:
             nodes.append(node := Node(eqn, operands, len(nodes), callers))
-            tracked = any(value.tracked for value in operands) and not _is_flat(node)
-            static = all(v.static for v in operands) and not (
-                eqn.effects or node.label in _NEVER_STATIC
-            )
+            tracked = any(value.tracked for value in operands) and not _has_zero_derivative(node)
+            static = all(value.static for value in operands) and not _needs_run_time(node)
+            avals: list[Any] = [var.aval for var in eqn.outvars]
             node.outputs = outputs = [
-                Value(var.aval, node, tracked=tracked and is_inexact(var.aval), static=static)
-                for var in eqn.outvars
+                Value(aval, node, tracked=tracked and is_inexact(aval), static=static)
+                for aval in avals
             ]
         env.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _constant(atom: Any, constant: Any) -> Value:
-    static = isinstance(atom.aval, jax.core.ShapedArray) and not isinstance(
-        constant, jax.core.Tracer
-    )
-    return Value(atom.aval, constant=constant, static=static)
+def _constant(aval: Any, constant: ArrayLike) -> Value:
+    """Return the value for a literal or a closed-over array. It is static unless it is a tracer."""
+    static = isinstance(aval, ShapedArray) and not isinstance(constant, jax.core.Tracer)
+    return Value(aval, constant=constant, static=static)
 
 
-def _is_flat(node: Node) -> bool:
+def _has_zero_derivative(node: Node) -> bool:
     if node.name == "sign":
         return not jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
-    return node.name in _PIECEWISE_CONSTANT
+    return node.has(Trait.FLAT)
+
+
+def _needs_run_time(node: Node) -> bool:
+    """Return whether the node cannot run at trace time, even if its operands are known then."""
+    # By its label, since JAX does not export all of these primitives.
+    return bool(node.eqn.effects) or Trait.RUN_TIME in TRAITS.get(node.label, Trait(0))
 
 
 def named_axes(eqn: core.JaxprEqn) -> set[Hashable]:
-    """The axes that a collective, such as `psum`, works along."""
+    """Return the axes that a collective, such as `psum`, works along. Other equations have none."""
     names = eqn.params.get("axis_name", eqn.params.get("axes", ()))
     if eqn.primitive.name == "pvary" or not isinstance(names, tuple | str):
         return set()

@@ -1,6 +1,7 @@
 """Ways to get f′(x) t out of JAX. `fn` maps arrays to a list of arrays."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact, replay
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
 
 Arrays = tuple[Array, ...]
 Function = Callable[..., list[Array]]
@@ -85,10 +86,7 @@ def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
 
         return replaced(results, floating, call(args, [results[k] for k in floating]))
 
-    def again(*xs: Array) -> list[Array]:
-        return replay(graph.nodes, dict(zip(graph.inputs, xs, strict=True)), graph.outputs, bind)
-
-    return forward(again, xs, ts)
+    return forward(partial(graph.evaluate, bind=bind), xs, ts)
 
 
 def restricted(
@@ -112,12 +110,11 @@ def derivative_graph(
         return pushforward(restricted(node, moving, args), tuple(args[i] for i in moving), tangents)
 
     avals = [value.aval for value in node.inputs]
-    if (key := (pushforward, *moving)) not in node.derivatives:
-        node.derivatives[key] = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
+    jaxpr = jax.make_jaxpr(rule)(avals, tuple(avals[i] for i in moving))
     inputs = [value.as_input(i in moving) for i, value in enumerate(node.inputs)]
     inputs += [Value(avals[i], tracked=True) for i in moving]
     # The node's own value has the effects.
-    return flatten(node.derivatives[key], inputs, node, effects=False)
+    return flatten(jaxpr, inputs, node, effects=False)
 
 
 def pullback_graph(node: Node, moving: Sequence[int]) -> Graph:

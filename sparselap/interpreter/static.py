@@ -135,15 +135,21 @@ def evaluate(node: Node, operands: Sequence[Any]) -> list[Any]:
             with np.errstate(all="ignore"):
                 return [ufunc(*operands)]
     operands = list(map(_as_numpy, operands, node.inputs))
+
+    def run() -> list[Any]:
+        # A constant may be NaN on purpose, as one inside `jnp.median` is.
+        with jax.debug_nans(False), jax.debug_infs(False):
+            return node.bind(*operands)
+
     if not jax.sharding.get_abstract_mesh().manual_axes:
         with jax.core.eval_context():
-            return node.bind(*operands)
+            return run()
     # Inside `shard_map`, nothing can run at once under `jax.set_mesh`. A new thread has no mesh.
     wide = jax.config.read("jax_enable_x64")
 
     def apart() -> list[Any]:
         with compat.x64(wide):
-            return node.bind(*operands)
+            return run()
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(apart).result()

@@ -103,7 +103,8 @@ def in_windows(
 
 def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> list[Result]:
     """Control flow on jets repeats in each window, so values and prints come from the plain one."""
-    quiet = replace(site.interpreter, rules=rules, effects=False)
+    restored = replace(site.interpreter.rules, by_name=rules.by_name)
+    quiet = replace(site.interpreter, rules=restored, effects=False)
     results = rule(replace(site, interpreter=quiet), *operands)
     assert not isinstance(results, Jet)
     return [

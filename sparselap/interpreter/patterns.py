@@ -1,0 +1,82 @@
+"""Expressions to look for in a graph, written as data.
+
+A pattern is a tree of primitives. A pattern that occurs twice in the tree has to match the same
+value both times, and a match says which value each part of the tree stands for.
+
+>>> import jax
+>>> from sparselap.interpreter.graph import flatten
+>>> x = Pattern()
+>>> silu = Pattern("mul", x, Pattern("logistic", x))
+>>> graph = flatten(jax.make_jaxpr(lambda a: jax.lax.logistic(a) * a)(1.0))
+>>> next(silu.matches(graph.outputs[0]))[x] is graph.inputs[0]
+True
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from sparselap.interpreter.graph import Value
+
+Bindings = dict["Pattern", Value]
+
+
+class Pattern:
+    """A pattern matches a value that the primitive `name` makes from matching `operands`.
+
+    Without a name it matches any value. The operands of `mul` match in either order.
+    """
+
+    def __init__(self, name: str | None = None, *operands: "Pattern") -> None:
+        self.name, self.operands = name, operands
+
+    def matches(self, value: Value, given: Bindings | None = None) -> Iterator[Bindings]:
+        """Yield each way in which `value` matches, given the values that some parts stand for."""
+        given = given or {}
+        if self not in given:
+            yield from self._match_parts(value, given | {self: value})
+        elif given[self] is value:
+            yield given
+
+    def _match_parts(self, value: Value, given: Bindings) -> Iterator[Bindings]:
+        """Yield each way in which this pattern's operands match those behind `value`."""
+        if self.name is None:
+            yield given
+        elif (node := value.made_by(self.name)) and len(node.inputs) == len(self.operands):
+            yield from _match_all(self.operands, node.inputs, given)
+            if self.name == "mul":
+                yield from _match_all(self.operands, node.inputs[::-1], given)
+
+
+class Either(Pattern):
+    """This pattern matches whatever any of its alternatives does."""
+
+    def __init__(self, *alternatives: Pattern) -> None:
+        super().__init__(None, *alternatives)
+
+    def _match_parts(self, value: Value, given: Bindings) -> Iterator[Bindings]:
+        for alternative in self.operands:
+            yield from alternative.matches(value, given)
+
+
+class Behind(Pattern):
+    """This pattern matches a value if `inner` matches `skip(value)`, which lies further upstream.
+
+    It looks through steps whose number is not fixed, such as broadcasts.
+    """
+
+    def __init__(self, skip: Callable[[Value], Value], inner: Pattern) -> None:
+        super().__init__(None, inner)
+        self.skip = skip
+
+    def _match_parts(self, value: Value, given: Bindings) -> Iterator[Bindings]:
+        return self.operands[0].matches(self.skip(value), given)
+
+
+def _match_all(
+    patterns: Sequence[Pattern], values: Sequence[Value], given: Bindings
+) -> Iterator[Bindings]:
+    """Yield each way in which all `values` match their `patterns` together."""
+    if not patterns:
+        yield given
+        return
+    for found in patterns[0].matches(values[0], given):
+        yield from _match_all(patterns[1:], values[1:], found)

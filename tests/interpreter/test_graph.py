@@ -1,0 +1,73 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sparselap.interpreter.graph import attached, downstream, flatten, split
+from sparselap.interpreter.patterns import Behind, Either, Pattern
+
+pytestmark = pytest.mark.core
+
+
+def graph_of(fn, *args):
+    return flatten(jax.make_jaxpr(fn)(*args))
+
+
+def names(graph):
+    return [node.name for node in graph.nodes]
+
+
+def test_a_substitute_takes_the_place_of_what_it_replaces():
+    def fn(x, y):
+        return jnp.tanh(jnp.sin(x)), jnp.exp(y)
+
+    graph = graph_of(fn, 1.0, 2.0)
+    sin, tanh, exp = graph.nodes
+    new = attached(jax.make_jaxpr(jnp.cos)(1.0), exp.outputs, sin)
+    graph.substitute({sin.outputs[0]: new.outputs[0]})
+    assert names(graph) == ["exp", "cos", "tanh"]
+    assert [node.position for node in graph.nodes] == [0, 1, 2]
+    assert exp.outputs[0].users == [new.nodes[0], None] and not graph.inputs[0].users
+    assert tanh.inputs == new.outputs
+    np.testing.assert_allclose(graph.evaluate(1.0, 2.0)[0], np.tanh(np.cos(np.exp(2))), 1e-5)
+
+
+def test_a_late_node_runs_in_both_parts_if_the_first_needs_it():
+    graph = graph_of(lambda x: (y := jnp.sin(x)) * jnp.exp(y), 1.0)
+    first, second = split(graph, lambda node: node.name != "exp")
+    assert (names(first), names(second)) == (["sin", "exp"], ["sin", "mul"])
+    assert second.evaluate(1.0, *first.evaluate(1.0)) == graph.evaluate(1.0)
+
+
+def test_each_effect_stays_in_one_part():
+    def fn(x, y):
+        jax.debug.callback(print, x)
+        jax.debug.callback(print, y)
+        return x + y
+
+    graph = graph_of(fn, 1.0, 2.0)
+    parts = split(graph, downstream(graph.nodes, graph.inputs[1:]).__contains__)
+    assert [[n.inputs for n in part.nodes if n.must_run] for part in parts] == [
+        [[x]] for x in graph.inputs
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fn", "found"),
+    [
+        (lambda a, b: a * jnp.sin(a), True),
+        (lambda a, b: jnp.sin(a) * a, True),
+        (lambda a, b: a * -jnp.cos(a), True),
+        (lambda a, b: a * -jnp.sin(a), False),
+        (lambda a, b: a * jnp.sin(b), False),
+        (lambda a, b: a + jnp.sin(a), False),
+    ],
+)
+def test_a_pattern_matches_its_expression_alone(fn, found):
+    def unsigned(value):
+        return node.inputs[0] if (node := value.made_by("neg")) else value
+
+    x = Pattern()
+    pattern = Pattern("mul", x, Either(Pattern("sin", x), Behind(unsigned, Pattern("cos", x))))
+    graph = graph_of(fn, 1.0, 2.0)
+    assert [m[x] for m in pattern.matches(graph.outputs[0])] == graph.inputs[:1] * found
