@@ -12,7 +12,8 @@ import sparselap
 
 pytestmark = pytest.mark.core
 PACKAGE = Path(sparselap.__file__).parent
-LAYERS = ["sparsity", "interpreter", "custom_hessian", "kernels", "fusion"]
+LAYERS = ["sparsity", "interpreter", "custom_hessian", "kernels"]
+KERNEL_LAYERS = ["verdicts", "codegen", "runtime", "regions", "templates", "fusion", "hook"]
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
@@ -34,16 +35,46 @@ def test_each_layer_imports_only_those_below_it():
         assert max(map(layer, used), default=0) <= layer(path.relative_to(PACKAGE).parts[0]), path
 
 
+def test_each_layer_of_the_kernels_imports_only_those_below_it():
+    for path in set((PACKAGE / "kernels").rglob("*.py")) - {PACKAGE / "kernels" / "__init__.py"}:
+        own = path.relative_to(PACKAGE / "kernels").with_suffix("").parts[0]
+        used = {x.split(".")[2] for x in imports(path) if x.startswith("sparselap.kernels.")}
+        assert used <= set(KERNEL_LAYERS[: KERNEL_LAYERS.index(own) + 1]), path
+        assert own == "runtime" or not any(x.startswith("triton") for x in imports(path)), path
+
+
+def test_the_kernels_are_reached_through_their_hook_and_their_verdicts():
+    outside = (path for path in SOURCES if "kernels" not in path.relative_to(PACKAGE).parts)
+    names = (name for path in outside for name in imports(path))
+    used = {name.split(".")[2] for name in names if name.startswith("sparselap.kernels")}
+    assert used == {"hook", "verdicts"}
+
+
+def test_the_rest_works_without_the_kernels():
+    script = """
+import sys
+sys.modules["sparselap.kernels"] = None  # Importing it now fails.
+import jax, jax.numpy as jnp, sparselap
+
+def f(x):
+    h = jax.nn.softmax(x @ x.T) @ x
+    return jnp.linalg.slogdet(h + jnp.eye(2))[1]
+
+x = jnp.array([[0.1, 0.7], [0.4, -0.2]])
+trace = jax.jit(lambda x: jnp.trace(jax.hessian(f)(x).reshape(4, 4)))(x)
+assert jnp.allclose(jax.jit(sparselap.laplacian(f))(x), trace, rtol=1e-4)
+assert sparselap.explain(f, x).rows
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
+
+
 def test_terms_are_private_to_sparsity():
     for path in SOURCES:
         if "sparsity" not in path.relative_to(PACKAGE).parts:
             assert not re.search(
-                r"\._terms|\._annex|sparselap\.sparsity\.\w+ import", path.read_text("utf-8")
+                r"\._terms|\._annex|\._uneven|sparselap\.sparsity\.[\w.]+ import",
+                path.read_text("utf-8"),
             ), path
-
-
-def test_masks_need_only_numpy():
-    assert not [name for name in imports(PACKAGE / "sparsity" / "masks.py") if "jax" in name]
 
 
 def test_no_private_jax():

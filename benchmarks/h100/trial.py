@@ -20,8 +20,8 @@ def cpu_seconds() -> float:
 @contextmanager
 def modelled_trials() -> Iterator[list[float]]:
     """Yield a list that gets the CPU seconds which each comparison with a body takes."""
-    from sparselap.kernels import choice
-    from sparselap.kernels.chips import H100
+    from sparselap.kernels.runtime import choice
+    from sparselap.kernels.runtime.chips import H100
 
     spent, known = [], {}
 

@@ -1,6 +1,6 @@
 """`slogdet` and `det`, each from one factorisation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax import Array, lax
 from sparselap import sparsity
 from sparselap.custom_hessian.factors import Factors, moved, rank_revealing
 from sparselap.custom_hessian.matrix_graph import matrix_axes
-from sparselap.custom_hessian.traces import local_axis, trace_of_product, traces
+from sparselap.custom_hessian.traces import Traces, local_axis, trace_of_product
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, Result, times, total
 from sparselap.interpreter.walk import Match, Site
@@ -22,23 +22,26 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 _LARGEST_WRITTEN_OUT = 3  # Up to this size, JAX's own arithmetic is cheaper than a factorisation.
 
 
-def match_slogdet(node: Node) -> Match | None:
+def match_slogdet(node: Node, traces: Callable[..., Traces] = Traces.of) -> Match | None:
+    """Match `jnp.linalg.slogdet`. With `kernels=True`, a kernel stands in for `traces`."""
     if node.name != "custom_jvp_call" or len(node.outputs) != 2:
         return None
     real = jnp.issubdtype(node.inputs[0].dtype, jnp.floating)
     for method in (None, "qr") if real else (None,):
         if (order := matrix_axes(node, partial(jnp.linalg.slogdet, method=method))) is not None:
-            return Match(partial(_slogdet, order=order), node.inputs)
+            return Match(partial(_slogdet, order=order, traces=traces), node.inputs)
     return None
 
 
-def _slogdet(site: Site, a: Jet, *, order: tuple[int, ...]) -> Sequence[Result]:
+def _slogdet(
+    site: Site, a: Jet, *, order: tuple[int, ...], traces: Callable[..., Traces]
+) -> Sequence[Result]:
     """For g = log det A:  Jg = tr M,  Lg = tr(L A⁻¹) - Σ tr(M M),  where M = J A⁻¹.
 
     The sign s of a complex A is exp(i Im g):  J = i s Im Jg,  L = s (i Im Lg - Σ (Im Jg)²).
     """
     sign, logarithm, inverse = _with_inverse(a.value.transpose(order))
-    jacobian, square = _traces(site, sparsity.transpose(a.jacobian, order), inverse)
+    jacobian, square = _traces(site, sparsity.transpose(a.jacobian, order), inverse, traces)
     laplacian = times(-1, square)
     if a.laplacian is not None:
         laplacian = total(laplacian, trace_of_product(a.laplacian.transpose(order), inverse))
@@ -55,7 +58,9 @@ def _slogdet(site: Site, a: Jet, *, order: tuple[int, ...]) -> Sequence[Result]:
     ]
 
 
-def _traces(site: Site, jacobian: Jacobian, inverse: Array) -> tuple[Jacobian, Array | None]:
+def _traces(
+    site: Site, jacobian: Jacobian, inverse: Array, traces: Callable[..., Traces]
+) -> tuple[Jacobian, Array | None]:
     """tr M and Σ tr(M M)."""
     batch = inverse.ndim - 2
     spec = partial(Contraction.of, batch=batch)
@@ -100,14 +105,15 @@ def _with_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[An
     )
 
 
-def match_det(node: Node) -> Match | None:
+def match_det(node: Node, traces: Callable[..., Traces] = Traces.of) -> Match | None:
+    """Match `jnp.linalg.det`. With `kernels=True`, a kernel stands in for `traces`."""
     order = matrix_axes(node, jnp.linalg.det) if len(node.outputs) == 1 else None
     if order is None or node.inputs[0].shape[order[-1]] <= _LARGEST_WRITTEN_OUT:
         return None
-    return Match(partial(_det, order=order), node.inputs)
+    return Match(partial(_det, order=order, traces=traces), node.inputs)
 
 
-def _det(site: Site, a: Jet, *, order: tuple[int, ...]) -> Jet:
+def _det(site: Site, a: Jet, *, order: tuple[int, ...], traces: Callable[..., Traces]) -> Jet:
     """With adj = c (u G + v wᵀ), g = tr(J G) and h = wᵀ J v:
 
     J = tr(J adj),  L = tr(L adj) + c Σ [u (g² - tr(J G J G)) + 2 (g h - wᵀ J G J v)].

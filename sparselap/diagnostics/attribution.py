@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +15,6 @@ from jax.extend import core, source_info_util
 from sparselap.custom_hessian.marker import marker_p
 from sparselap.frontend.call import SCOPE
 from sparselap.interpreter import compat
-from sparselap.interpreter.execution import regions
-from sparselap.interpreter.execution.offers import Offer
 from sparselap.interpreter.graph import Node, Value, flatten, is_inexact
 from sparselap.interpreter.location import folders, user_line
 
@@ -87,15 +85,17 @@ def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:
     return takewhile(lambda place: not place.file.startswith(_ENTRANCES), places)
 
 
-def costs(jaxpr: Any, scopes: str = "", times: int = 1) -> Iterator[tuple[str, int]]:
+def costs(
+    jaxpr: Any, skip: Callable[[Node], bool] = lambda _: False, scopes: str = "", times: int = 1
+) -> Iterator[tuple[str, int]]:
     """The name stack and the FLOPs of each equation that the outputs need.
 
-    A scan's body counts once for each step. A `while`'s body and each branch count once. What a
-    kernel computes is left out.
+    A scan's body counts once for each step. A `while`'s body and each branch count once. The nodes
+    to `skip` are left out.
     """
     inputs = [Value(var.aval) for var in compat.opened(jaxpr)[0].invars]
     for node in flatten(jaxpr, inputs).nodes:
-        if node.name == regions.NAME and not isinstance(node.params["plan"], Offer):
+        if skip(node):
             continue
         stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
         here = "/".join((scopes, *stacks))
@@ -105,7 +105,7 @@ def costs(jaxpr: Any, scopes: str = "", times: int = 1) -> Iterator[tuple[str, i
         elif node.name.startswith(("scatter", "reduce", "select_and")):
             bodies = []  # These hold a function of two scalars.
         for body in bodies:
-            yield from costs(body, here, times * node.params.get("length", 1))
+            yield from costs(body, skip, here, times * node.params.get("length", 1))
         yield here, 0 if bodies else times * _flops(node)
 
 

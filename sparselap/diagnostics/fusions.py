@@ -4,6 +4,7 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -44,6 +45,8 @@ def fusions(
 
     The pass that fuses sees only our equations, so a scope ties each to its rule's place.
     """
+    from sparselap.kernels.hook import has_kernel, walk_with_kernels  # It imports Triton.
+
     places: list[Place] = []
     found: set[Fusion] = set()
 
@@ -52,16 +55,17 @@ def fusions(
         with jax.named_scope(f"sparselap.step{len(places) - 1}"):
             return apply(site, operands)
 
-    def note(node: Node, fused: bool, text: str) -> None:
+    def report(node: Node, fused: bool, text: str) -> None:
         stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
         steps = SCOPE.findall("/".join(stacks))
         place = places[int(steps[-1])] if steps else book(origin(node))
         source = linecache.getline(place.file, place.line).strip()
         found.add(Fusion(*place, source, *((text, None) if fused else (None, text))))
 
-    jaxpr = subject.trace(lambda x: replace(x, observe=observe, note=note), kernels=True)
+    hook = partial(walk_with_kernels, report=report)
+    jaxpr = subject.trace(lambda x: replace(x, observe=observe, hook=hook))
     unfused = Counter[tuple[str, int]]()
-    for scopes, count in costs(jaxpr):
+    for scopes, count in costs(jaxpr, skip=has_kernel):
         if steps := SCOPE.findall(scopes):
             unfused[places[int(steps[-1])][:2]] += count
     ordered = sorted(found, key=lambda row: (*row[:2], row.kernel or "", row.reason or ""))

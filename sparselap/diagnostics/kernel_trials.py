@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from sparselap.diagnostics import display
 from sparselap.diagnostics.display import amount
-from sparselap.kernels.verdicts import REACHED, Verdict
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+    from sparselap.kernels.verdicts import Verdict
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +22,7 @@ class KernelTrials(display.Printable):
         verdicts: A `Verdict` for each kernel, line and batch size, in the order of compiling.
     """
 
-    verdicts: tuple[Verdict, ...]
+    verdicts: tuple["Verdict", ...]
 
     def __rich__(self) -> "RenderableType":
         from rich.console import Group
@@ -42,10 +43,12 @@ def kernel_trials() -> KernelTrials:
     Call it after the first call of a function with `kernels=True`. A verdict that an earlier
     process stored is shown with the figures that it measured.
     """
+    from sparselap.kernels.verdicts import REACHED
+
     return KernelTrials(tuple(REACHED))
 
 
-def _shown(verdict: Verdict) -> Iterator["RenderableType"]:
+def _shown(verdict: "Verdict") -> Iterator["RenderableType"]:
     from rich.text import Text
 
     def time(seconds: float | None) -> str:

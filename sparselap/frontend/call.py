@@ -11,14 +11,13 @@ import numpy as np
 from jax import Array
 
 from sparselap import custom_hessian
-from sparselap.custom_hessian import attention
 from sparselap.frontend import arguments, folx
 from sparselap.frontend.marked import is_marked
 from sparselap.frontend.options import Options
 from sparselap.frontend.seeds import Seed
 from sparselap.interpreter import closures, compat, rules
-from sparselap.interpreter.execution import deferred, regions, schedule
-from sparselap.interpreter.jet import Jet, value_of
+from sparselap.interpreter.execution import deferred, schedule
+from sparselap.interpreter.jet import Jet, Result, value_of
 from sparselap.interpreter.location import our_fault, user_line
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet, default_settings
@@ -27,10 +26,9 @@ from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
     (*custom_hessian.PATTERNS, *rules.PATTERNS),
-    rules.BY_NAME | custom_hessian.BY_NAME | regions.RULES | deferred.RULES,
+    rules.BY_NAME | custom_hessian.BY_NAME | deferred.RULES,
     rules.FALLBACK,
 )
-_WITH_OFFERS = replace(RULES, patterns=(attention.match, *RULES.patterns))
 SCOPE = "sparselap.transform"  # Of every equation that a transform makes.
 _WEIGHTED = ("forward_laplacian", "laplacian")  # These take a marked input's weights.
 _MOST_BYTES = 1e12  # No device holds one array of this size.
@@ -180,19 +178,25 @@ class Call:
         seeds = partial(seed.jets, seeded, values)
         program = schedule.Program(function, values, seeds, graph.outputs[:split])
         if options.kernels:
-            from sparselap.fusion.rewrite import fused  # It imports Triton.
+            from sparselap.kernels.hook import walk_with_kernels  # It imports Triton.
 
-            interpreter = replace(interpreter, rules=_WITH_OFFERS, kernels=True)
-            program = replace(program, rewrite=fused)
-        # Off the inputs' mesh, `vmap` could not shard our own arrays.
-        with default_settings(), compat.on_mesh_of(avals):
-            results = schedule.run(
-                adapt(interpreter), program, options.chunk_size, options.axis_name
-            )
-        results = [
-            result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)
-            for result, value in zip(results, graph.outputs, strict=True)
-        ]
+            interpreter = replace(interpreter, hook=walk_with_kernels)
+
+        def walk() -> list[Result]:
+            # Off the inputs' mesh, `vmap` could not shard our own arrays.
+            with default_settings(), compat.on_mesh_of(avals):
+                results = schedule.run(
+                    adapt(interpreter), program, options.chunk_size, options.axis_name
+                )
+            return [
+                result if isinstance(result, Jet | Array) else jnp.asarray(result, value.dtype)
+                for result, value in zip(results, graph.outputs, strict=True)
+            ]
+
+        # The walk inlines JAX's own `jit`s, and some of them make a harmless NaN on the way. Inside
+        # a `jit` of ours, JAX's checks see only the results.
+        checks = jax.config.values["jax_debug_nans"] or jax.config.values["jax_debug_infs"]
+        results = jax.jit(walk)() if checks else walk()
         extras = map(value_of, results[split:])
         aux = aux_structure.unflatten([next(extras) if x is None else x for x in rest])
         return out_structure.unflatten(results[:split]), aux

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.export import is_symbolic_dim
+from jax.extend.core import Primitive
 
 from sparselap import sparsity
 from sparselap.interpreter import compat, liveness
@@ -36,6 +37,14 @@ class Match(NamedTuple):
 Pattern = Callable[[Node], Match | None]
 
 
+class PrimitiveWithRule(Primitive):
+    """A primitive of an optional package brings its own rule, since no table can name it."""
+
+    def __init__(self, name: str, rule: Rule) -> None:
+        super().__init__(name)
+        self.rule = rule
+
+
 @dataclass(frozen=True)
 class RuleSet:
     """Patterns are tried in order, then the rule for the primitive's name, then the fallback."""
@@ -45,6 +54,8 @@ class RuleSet:
     fallback: Rule
 
     def match(self, node: Node) -> Match:
+        if isinstance(node.eqn.primitive, PrimitiveWithRule):
+            return Match(node.eqn.primitive.rule, node.inputs)
         found = next(filter(None, (pattern(node) for pattern in self.patterns)), None)
         return found or Match(self.by_name.get(node.name, self.fallback), node.inputs)
 
@@ -61,9 +72,9 @@ class Interpreter:
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
     copies: int = 1  # How many times the unrolled loops around this walk repeat it.
-    kernels: bool = False  # Rules offer regions, and a later pass makes them kernels.
-    # `note(node, fused, text)` hears which kernel a node is in, or why it is in none.
-    note: Callable[[Node, bool, str], None] = lambda *_: None
+    # `hook(walk, interpreter)` runs in place of `walk(interpreter)`, the walk of the user's whole
+    # function. It may add rules, and rewrite the equations that the walk makes.
+    hook: Callable[..., list[Result]] | None = None
     most_bytes: float = math.inf  # A larger Jacobian is refused.
 
     def run(

@@ -7,7 +7,7 @@ import pytest
 
 import sparselap
 from sparselap.interpreter import compat
-from sparselap.interpreter.execution import regions
+from sparselap.kernels.regions import primitive
 from tests.oracle import WHOLE, equations, normal, reference
 
 
@@ -151,7 +151,7 @@ def assert_near(got, want, tolerance=2e-4):
 def plans(fn, *args):
     """The plan of each region in the program."""
     jaxpr = jax.make_jaxpr(fn)(*args)
-    return [e.params["plan"] for e in equations(jaxpr) if e.primitive.name == regions.NAME]
+    return [e.params["plan"] for e in equations(jaxpr) if e.primitive.name == primitive.NAME]
 
 
 def sources(fn, *args, **options):

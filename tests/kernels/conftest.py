@@ -7,10 +7,10 @@ import pytest
 
 pytest.importorskip("triton")
 
-from sparselap.kernels import choice
-from sparselap.kernels.chips import Chip
-from sparselap.kernels.interpret import is_interpreted
-from sparselap.kernels.launch import Launch
+from sparselap.kernels.runtime import choice
+from sparselap.kernels.runtime.chips import Chip
+from sparselap.kernels.runtime.interpret import is_interpreted
+from sparselap.kernels.runtime.launch import Launch
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import triton
 
-from sparselap.kernels.build import disassembled
+from sparselap.kernels.runtime.build import disassembled
 
 
 def assemblers():

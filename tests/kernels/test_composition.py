@@ -168,6 +168,18 @@ def test_a_laplacian_of_a_laplacian(forced):
         assert_near(twice(True), twice(False))
 
 
+def test_an_outer_transform_without_kernels_walks_the_bodies():
+    def fn(x):
+        return jnp.tanh(blocks.dense(mixed(x, 2, 4), 4)).sum()
+
+    def twice(kernels):
+        return sparselap.laplacian(sparselap.laplacian(fn, kernels=kernels))
+
+    with pytest.warns(UserWarning, match="kernels are replaced"):
+        assert not blocks.plans(twice(True), point(3))
+        assert_near(*(jax.jit(twice(on))(point(3)) for on in (True, False)))
+
+
 OPERATORS = {
     "laplacian": (sparselap.laplacian, ALL),
     "kinetic_energy": (partial(sparselap.kinetic_energy, masses=np.arange(1.0, 6)), ALL),

@@ -13,9 +13,9 @@ from benchmarks import models
 from benchmarks.h100 import __main__ as command
 from benchmarks.h100 import device, launches
 from benchmarks.h100.trial import modelled_trials
-from sparselap.kernels import launch
-from sparselap.kernels.build import build
-from sparselap.kernels.functions import COMPILED, function
+from sparselap.kernels.runtime import launch
+from sparselap.kernels.runtime.build import build
+from sparselap.kernels.runtime.functions import COMPILED, function
 from tests.kernels import blocks
 from tests.kernels.blocks import block, fused, plans, point, sources
 

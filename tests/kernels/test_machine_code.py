@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import models
-from sparselap.kernels import build as builder
-from sparselap.kernels.chips import H100
+from sparselap.kernels.runtime import build as builder
+from sparselap.kernels.runtime.chips import H100
 from tests.kernels import blocks
 from tests.kernels.blocks import dense, mixed, point, sources
 from tests.kernels.machine_code import Program, assemblers

@@ -14,11 +14,12 @@ import sparselap
 from benchmarks import models
 from sparselap.diagnostics import candidates
 from sparselap.interpreter import compat
-from sparselap.kernels import choice, launch, trial, verdicts
-from sparselap.kernels.build import Built
-from sparselap.kernels.chips import H100, Chip
-from sparselap.kernels.interpret import is_interpreted
-from sparselap.kernels.launch import Launch
+from sparselap.kernels import verdicts
+from sparselap.kernels.runtime import autotune, choice, launch
+from sparselap.kernels.runtime.build import Built
+from sparselap.kernels.runtime.chips import H100, Chip
+from sparselap.kernels.runtime.interpret import is_interpreted
+from sparselap.kernels.runtime.launch import Launch
 from tests.kernels import blocks
 from tests.kernels.blocks import assert_near, fused, point
 
@@ -34,7 +35,7 @@ def gpu(monkeypatch, tmp_path):
     """Records each trial's verdict. `edit(source, tiling)` may change a kernel's source."""
     state = SimpleNamespace(verdicts=[], edit=lambda source, _: source)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    choose, build, try_out = choice.choose, trial.Candidate.launch, trial.try_out
+    choose, build, try_out = choice.choose, autotune.Candidate.launch, autotune.try_out
 
     def edited(candidate, number, chip):
         source = state.edit(candidate.source, number)
@@ -46,13 +47,13 @@ def gpu(monkeypatch, tmp_path):
         state.verdicts.append(try_out(*args))
         return state.verdicts[-1]
 
-    monkeypatch.setattr(trial.Candidate, "launch", edited)
-    monkeypatch.setattr(trial, "try_out", recorded)
+    monkeypatch.setattr(autotune.Candidate, "launch", edited)
+    monkeypatch.setattr(autotune, "try_out", recorded)
     if is_interpreted():
         monkeypatch.setattr(choice, "choose", lambda x, _, *rest: choose(x, "cuda", *rest))
         monkeypatch.setattr(choice, "gpu", lambda _: jax.devices()[0])
         monkeypatch.setattr(Chip, "of", lambda _: H100)
-        monkeypatch.setattr(trial, "_MOST_REPEATS", 1)
+        monkeypatch.setattr(autotune, "_MOST_REPEATS", 1)
         monkeypatch.setattr(compat, "require_triton_calls", lambda _: None)
     verdicts.REACHED.clear()
     return state
@@ -61,7 +62,7 @@ def gpu(monkeypatch, tmp_path):
 def clock(monkeypatch, *seconds):
     """The body is timed first, and then each tiling that agrees."""
     times = iter(seconds)
-    monkeypatch.setattr(trial, "_seconds", lambda *_: next(times, 9))
+    monkeypatch.setattr(autotune, "_seconds", lambda *_: next(times, 9))
 
 
 def run(fn=layer, xs=None):
@@ -146,7 +147,7 @@ def test_a_tiling_that_fails_is_dropped_alone(gpu, monkeypatch):
 @interpreted
 def test_a_tiling_that_kills_the_device_is_named_and_then_left_out(gpu, monkeypatch):
     gpu.edit = changed("tl.load", "tl.missing", only=0)
-    monkeypatch.setattr(trial, "_is_alive", lambda: False)
+    monkeypatch.setattr(autotune, "_is_alive", lambda: False)
     clock(monkeypatch, 5, 5, 4)
     with pytest.raises(RuntimeError, match=r"blocks.py:\d+.* crashed the GPU .* d=32 .*anew"):
         run()
@@ -163,7 +164,7 @@ def test_tilings_are_built_side_by_side(gpu, monkeypatch):
         return source
 
     gpu.edit = edit
-    monkeypatch.setattr(trial.os, "cpu_count", lambda: 3)
+    monkeypatch.setattr(autotune.os, "cpu_count", lambda: 3)
     clock(monkeypatch, 1)
     run()
     assert set(outcomes(gpu.verdicts[0])) == {"agrees"}
@@ -210,7 +211,7 @@ def test_each_spelling_of_attention_passes_its_trial(gpu, monkeypatch, name):
 
 @pytest.mark.slow
 def test_a_small_launch_is_repeated_within_one_call(gpu, monkeypatch):
-    monkeypatch.setattr(trial, "_MOST_REPEATS", 3)
+    monkeypatch.setattr(autotune, "_MOST_REPEATS", 3)
     runs, interpret = [], launch.interpret
     monkeypatch.setattr(launch, "interpret", lambda *args: runs.append(1) or interpret(*args))
     clock(monkeypatch, 6)
@@ -222,7 +223,7 @@ def test_a_small_launch_is_repeated_within_one_call(gpu, monkeypatch):
 
 def test_a_real_clock_counts_one_call():
     calls = []
-    assert trial._seconds(lambda x: calls.append(x), [1]) > 0 and len(calls) == 15
+    assert autotune._seconds(lambda x: calls.append(x), [1]) > 0 and len(calls) == 15
 
 
 @pytest.mark.slow
@@ -233,7 +234,7 @@ def test_a_trial_fills_the_device(monkeypatch):
 
     def tried(candidate, real, memory=60e9):
         device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": memory})
-        return trial.walkers_to_try(candidate, H100, device, real)
+        return autotune.walkers_to_try(candidate, H100, device, real)
 
     for x in found:
         fewest = min(tiling.steps(*x.source.grid) for tiling in x.source.tilings)

@@ -16,7 +16,7 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.closures import Traced
 from sparselap.interpreter.execution import deferred
 from sparselap.interpreter.execution.devices import Devices
-from sparselap.interpreter.execution.windows import Walk, in_windows
+from sparselap.interpreter.execution.windows import in_windows
 from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, downstream
 from sparselap.interpreter.jet import Jet, Result, is_jet
 from sparselap.interpreter.location import user_line
@@ -39,7 +39,6 @@ class Program:
     values: Sequence[Array]
     seeds: Callable[[Directions], list[Jet]]  # The jets at `values`.
     wanted: Sequence[Value]
-    rewrite: Callable[[Walk, Interpreter], list[Result]] | None = None  # Runs the walk.
 
     @property
     def graph(self) -> Graph:
@@ -50,7 +49,7 @@ class Program:
             inputs = [*self.seeds(interpreter.directions), *self.traced.captured]
             return interpreter.run(self.graph, inputs, wanted=self.wanted)
 
-        return self.rewrite(plain, interpreter) if self.rewrite else plain(interpreter)
+        return interpreter.hook(plain, interpreter) if interpreter.hook else plain(interpreter)
 
 
 def run(
@@ -189,7 +188,7 @@ def _as_suits_the_platform(
     def on_a_cpu() -> list[Result]:
         each: list[int] = []
         results = in_windows(
-            _measuring(replace(interpreter, kernels=False, observe=_for_training), each),
+            _measuring(replace(interpreter, hook=None, observe=_for_training), each),
             program.walk,
             size,
             keep_dots=lambda: walkers * sum(each) * directions.count <= _KEPT * size,
@@ -213,7 +212,7 @@ def _may_wait(interpreter: Interpreter, program: Program) -> bool:
     eqns = (eqn for node in program.graph.nodes for eqn in compat.equations(node.eqn))
     return not (
         interpreter.directions.metric
-        or program.rewrite
+        or interpreter.hook
         or program.traced.rules_capture
         or any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
         or any(compat.name(eqn) in ("custom_laplacian", "custom_vjp_call") for eqn in eqns)

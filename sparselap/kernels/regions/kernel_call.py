@@ -11,12 +11,12 @@ import jax
 from jax import Array, lax
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.execution.regions import Mapped, Target
 from sparselap.interpreter.graph import Value, downstream, flatten
 from sparselap.interpreter.location import user_line
-from sparselap.kernels import choice, trial
-from sparselap.kernels.launch import Launch
-from sparselap.kernels.source import Shape, Source
+from sparselap.kernels.codegen.source import Shape, Source
+from sparselap.kernels.regions.primitive import Mapped, Target
+from sparselap.kernels.runtime import autotune, choice
+from sparselap.kernels.runtime.launch import Launch
 
 # These only change what a type says of a mesh.
 _MESH_CASTS = frozenset({"mesh_cast", "pvary", "reshard", "sharding_constraint"})
@@ -42,7 +42,7 @@ class Fused:
         dots = (
             e for eqn in self.body.eqns for e in compat.equations(eqn) if "precision" in e.params
         )
-        candidate = trial.Candidate(
+        candidate = autotune.Candidate(
             self.source,
             self._varying((own,))[0][:count],
             tuple(zip(self.body.in_avals, own, strict=True)),

@@ -9,10 +9,13 @@ import jax
 from jax import Array, lax
 
 from sparselap import sparsity
-from sparselap.interpreter.execution import regions
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.walk import Interpreter, Site
+from sparselap.kernels.regions import primitive
 from sparselap.sparsity import Jacobian
+
+# `report(node, fused, text)` hears which kernel a node is in, or why it is in none.
+Report = Callable[[Node, bool, str], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,4 +87,4 @@ def offered(
     plain, _ = traced(lambda *args: body(replace(site, interpreter=quiet), *args))
     prepared, (_, kept) = traced(prepare)
     offer = Offer(kernel, precise, prepared, len(kept), finish, site.node.location)
-    return regions.bind(plain, offer, leaves)
+    return primitive.bind(plain, offer, leaves)

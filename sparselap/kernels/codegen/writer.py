@@ -15,11 +15,11 @@ import jax
 import numpy as np
 
 from sparselap.interpreter.graph import Node, Value
-from sparselap.kernels import formulas
-from sparselap.kernels.formulas import Parts, Position
-from sparselap.kernels.indices import Index, Span, as_mask, ravel
-from sparselap.kernels.source import Axis, Input, Load, Part, Source, Tiling
-from sparselap.kernels.tiles import DIRECTIONS, Factor, Tiles, conjunction
+from sparselap.kernels.codegen import formulas
+from sparselap.kernels.codegen.formulas import Parts, Position
+from sparselap.kernels.codegen.indices import Index, Span, as_mask, ravel
+from sparselap.kernels.codegen.source import Axis, Input, Load, Part, Source, Tiling
+from sparselap.kernels.codegen.tiles import DIRECTIONS, Factor, Tiles, conjunction
 
 _DEEPEST = 32  # A longer chain of nodes is cut, and its start is stored.
 _TRITON_TYPES = {"f": "tl.float32", "c": "tl.float32", "i": "tl.int32", "b": "tl.int1"}

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from sparselap.fusion import roles as axes
-from sparselap.interpreter.execution.offers import is_precise
 from sparselap.interpreter.graph import Node, Value, ancestors
-from sparselap.kernels import formulas
-from sparselap.kernels.rows import Roles, Space, Sum
+from sparselap.kernels.codegen import formulas
+from sparselap.kernels.codegen.rows import Roles, Space, Sum
+from sparselap.kernels.fusion import labels as axes
+from sparselap.kernels.templates.template import is_precise
 
 _MOST_NODES, _MOST_DOTS = 200, 3  # More would spill registers.
 _SMALL = 4  # An array is small beside one of this many times its size.

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from sparselap.kernels.launch import Launch
+from sparselap.kernels.runtime.launch import Launch
 
 OLDEST = 80  # As a compute capability. Older chips have no TF32.
 

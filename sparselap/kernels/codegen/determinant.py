@@ -11,9 +11,9 @@ from functools import partial
 from itertools import product
 
 from sparselap.interpreter.graph import Value
-from sparselap.kernels.formulas import Parts, combined, is_complex
-from sparselap.kernels.source import Axis, Source, Tiling, padded, share
-from sparselap.kernels.writer import Kernel, Writer
+from sparselap.kernels.codegen.formulas import Parts, combined, is_complex
+from sparselap.kernels.codegen.source import Axis, Source, Tiling, padded, share
+from sparselap.kernels.codegen.writer import Kernel, Writer
 
 
 def source(kernel: Kernel, values: Sequence[Value]) -> Source:

@@ -17,10 +17,10 @@ from functools import partial
 from typing import Any
 
 from sparselap.interpreter.graph import Value
-from sparselap.kernels.indices import Index
-from sparselap.kernels.source import Axis, Source, Tiling, padded, share
-from sparselap.kernels.tiles import Factor
-from sparselap.kernels.writer import Kernel, Writer
+from sparselap.kernels.codegen.indices import Index
+from sparselap.kernels.codegen.source import Axis, Source, Tiling, padded, share
+from sparselap.kernels.codegen.tiles import Factor
+from sparselap.kernels.codegen.writer import Kernel, Writer
 
 
 def source(kernel: Kernel, values: Sequence[Value]) -> Source:

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.pushforwards import jvp_of
-from sparselap.interpreter.walk import Rule, Site, plain
+from sparselap.interpreter.walk import PrimitiveWithRule, Site, plain
 
 NAME = "sparselap_region"
 # For each `vmap` around a region, the outermost first: which operands have its axis in front.
@@ -117,7 +117,7 @@ def _walk_body(site: Site, *operands: Jet) -> list[Result]:
     return site.call(site.params["body"], list(map(plain, operands)), site.node.inputs)
 
 
-_region = Primitive(NAME)
+_region = PrimitiveWithRule(NAME, _walk_body)
 _region.multiple_results = True
 _region.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # Lowering expands the body.
 _region.def_impl(_run)
@@ -127,5 +127,3 @@ for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_region, partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[_region] = _jvp
 batching.primitive_batchers[_region] = _batch
-
-RULES: dict[str, Rule] = {NAME: _walk_body}

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap.interpreter import compat
-from sparselap.kernels.build import Built
-from sparselap.kernels.interpret import interpret
-from sparselap.kernels.partition import partitioned
-from sparselap.kernels.source import Part, Shape, Source, Tiling
+from sparselap.kernels.codegen.source import Part, Shape, Source, Tiling
+from sparselap.kernels.runtime.build import Built
+from sparselap.kernels.runtime.interpret import interpret
+from sparselap.kernels.runtime.partition import partitioned
 
 # Our calls carry their cost in their name, for a model of the program's run time to read.
 COST = "sparselap_cost"

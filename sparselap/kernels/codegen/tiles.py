@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from sparselap.kernels.formulas import Position
-from sparselap.kernels.indices import Digit, Index, Span, ravel
-from sparselap.kernels.source import Axis, Code, Dot, Load, Output, Shape, Tiling
+from sparselap.kernels.codegen.formulas import Position
+from sparselap.kernels.codegen.indices import Digit, Index, Span, ravel
+from sparselap.kernels.codegen.source import Axis, Code, Dot, Load, Output, Shape, Tiling
 
 DIRECTIONS = "d"  # The name of that axis in every kernel.
 Factor = tuple[str, ...]  # An operand of a dot: one tile, or its high and its low part.

@@ -16,13 +16,13 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap import sparsity
-from sparselap.custom_hessian.attention_graph import Attention, Labels, find
 from sparselap.interpreter import compat
-from sparselap.interpreter.execution.offers import is_precise, obstacle, offered
 from sparselap.interpreter.graph import Node, Value, replay
 from sparselap.interpreter.jet import Jet, total
 from sparselap.interpreter.static import approximate_value
 from sparselap.interpreter.walk import Match, Site, plain
+from sparselap.kernels.templates.attention_graph import Attention, Labels, find
+from sparselap.kernels.templates.template import Report, is_precise, obstacle, offered
 from sparselap.sparsity import Jacobian
 
 _D = "directions"
@@ -32,31 +32,35 @@ class _SparseOutputError(Exception):
     """A kernel writes a dense Jacobian, where the plain rules keep this one sparse."""
 
 
-def match(node: Node) -> Match | None:
+def match(report: Report, node: Node) -> Match | None:
     if not (found := find(node)):
         return None
     read = (x for step in found.nodes for x in step.inputs if x.node not in found.nodes)
     operands = list(dict.fromkeys(x for x in read if x.constant is None or not x.static))
-    return Match(partial(_attention, found=found, inputs=operands), operands)
+    return Match(partial(_attention, found=found, inputs=operands, report=report), operands)
 
 
-def _attention(site: Site, *jets: Jet, found: Attention, inputs: Sequence[Value]) -> Any:
+def _attention(
+    site: Site, *jets: Jet, found: Attention, inputs: Sequence[Value], report: Report
+) -> Any:
     rules = site.interpreter.rules
-    others = replace(rules, patterns=[x for x in rules.patterns if x is not match])
+    others = replace(
+        rules, patterns=[x for x in rules.patterns if getattr(x, "func", None) is not match]
+    )
     site = replace(site, interpreter=replace(site.interpreter, rules=others))
     reason = obstacle(site, [jet.jacobian for jet in jets if jet.tracked], "float32")
     if any(jet.vanishes for jet in jets):
         reason = "it is part of a derivative rule"
-    if not reason and site.interpreter.kernels:
+    if not reason:
         try:
             result = _fused(site, dict(zip(inputs, jets, strict=True)), found)
             for node in found.nodes:
-                site.interpreter.note(node, True, "attention")
+                report(node, True, "attention")
             return result
         except _SparseOutputError:
             reason = "its Jacobian stays sparse"
     if reason:
-        site.interpreter.note(site.node, False, reason)
+        report(site.node, False, reason)
     jaxpr = jax.make_jaxpr(partial(_output, found, {}, inputs))(*(x.aval for x in inputs))
     return site.call(jaxpr, list(map(plain, jets)), inputs)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from sparselap.interpreter.graph import Node, Value
-from sparselap.kernels import formulas
-from sparselap.kernels.rows import WIDEST, Roles, Space, Sum
+from sparselap.kernels.codegen import formulas
+from sparselap.kernels.codegen.rows import WIDEST, Roles, Space, Sum
 
 
 def weights_side(node: Node, slots: int) -> int | None:

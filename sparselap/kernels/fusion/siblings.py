@@ -10,8 +10,8 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 from jax import Array, lax
 
-from sparselap.fusion.roles import free_axes
 from sparselap.interpreter.graph import Graph, Node, Value, ancestors, attached
+from sparselap.kernels.fusion.labels import free_axes
 
 
 def join(graph: Graph, dots: Mapping[Node, int]) -> bool:

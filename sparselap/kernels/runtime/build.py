@@ -12,8 +12,8 @@ from typing import NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sparselap.kernels import functions
-from sparselap.kernels.source import Source, Tiling
+from sparselap.kernels.codegen.source import Source, Tiling
+from sparselap.kernels.runtime import functions
 
 _PTX_VERSION = 83  # Enough for sm_90, and old enough for any CUDA that JAX supports.
 _NEWER_PTX_VERSION = 88  # For later chips.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import triton
 
-from sparselap.kernels import functions
-from sparselap.kernels.source import Source, Tiling
+from sparselap.kernels.codegen.source import Source, Tiling
+from sparselap.kernels.runtime import functions
 
 _interpreting = threading.Lock()  # The interpreter keeps its state in the module.
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparselap.kernels.source import Axis
+from sparselap.kernels.codegen.source import Axis
 
 
 class Span(NamedTuple):

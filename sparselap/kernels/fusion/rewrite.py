@@ -10,12 +10,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
-from sparselap.fusion import rows, siblings
-from sparselap.fusion.plan import Fused
 from sparselap.interpreter import compat
-from sparselap.interpreter.execution import regions
-from sparselap.interpreter.execution.offers import Offer
-from sparselap.interpreter.execution.windows import Walk
 from sparselap.interpreter.graph import (
     CONTROL_FLOW,
     Graph,
@@ -25,11 +20,14 @@ from sparselap.interpreter.graph import (
     flatten,
     is_inexact,
 )
-from sparselap.interpreter.walk import Interpreter
-from sparselap.kernels import attention, determinant, formulas
-from sparselap.kernels import rows as row_kernel
-from sparselap.kernels.source import Source
-from sparselap.kernels.writer import Kernel, is_concrete
+from sparselap.kernels.codegen import attention, determinant, formulas
+from sparselap.kernels.codegen import rows as row_kernel
+from sparselap.kernels.codegen.source import Source
+from sparselap.kernels.codegen.writer import Kernel, is_concrete
+from sparselap.kernels.fusion import rows, siblings
+from sparselap.kernels.regions import primitive
+from sparselap.kernels.regions.kernel_call import Fused
+from sparselap.kernels.templates.template import Offer, Report
 
 _OFFERED = {"attention": attention.source, "determinant": determinant.source}
 _CHEAP = 1.25  # Several kernels may each recompute a value that reads this many times its size.
@@ -45,22 +43,14 @@ class _Region:
     plan: Fused
 
 
-def fused(walk: Walk, interpreter: Interpreter) -> list[Any]:
-    """`walk(interpreter)`, with regions."""
-    if not interpreter.kernels:
-        return walk(interpreter)
-    jaxpr, shapes = jax.make_jaxpr(lambda: walk(interpreter), return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), _rewritten(interpreter, jaxpr))
-
-
-def _rewritten(interpreter: Interpreter, jaxpr: Any, *arrays: Array) -> list[Any]:
+def rewritten(slots: int, report: Report, jaxpr: Any, *arrays: Array) -> list[Any]:
     graph = flatten(jaxpr, [Value(var.aval) for var in compat.opened(jaxpr)[0].invars])
     _drop_repeats(graph)
     for node in graph.nodes:
         if node.name in CONTROL_FLOW:
-            params = jax.tree.map(partial(_nested, interpreter), node.eqn.params)
+            params = jax.tree.map(partial(_nested, slots, report), node.eqn.params)
             node.eqn = node.eqn.replace(params=params)
-    made = {x: region for region in _regions(interpreter, graph) for x in region.outputs}
+    made = {x: region for region in _regions(slots, report, graph) for x in region.outputs}
     effects = [node for node in graph.nodes if node.eqn.effects]
     steps = _in_order([*effects, *(made.get(x, x.node) for x in graph.outputs)], made)
     read = [*(x for step in steps for x in step.inputs), *graph.outputs]
@@ -70,12 +60,12 @@ def _rewritten(interpreter: Interpreter, jaxpr: Any, *arrays: Array) -> list[Any
     return run(*arrays, *(x.constant for x in stored))
 
 
-def _nested(interpreter: Interpreter, param: Any) -> Any:
+def _nested(slots: int, report: Report, param: Any) -> Any:
     if not hasattr(param, "eqns"):
         return param
     avals = [var.aval for var in compat.opened(param)[0].invars]
     # The `jit` keeps the constants inside, since the enclosing equation has no operands for them.
-    jaxpr = jax.make_jaxpr(jax.jit(partial(_rewritten, interpreter, param)))(*avals)
+    jaxpr = jax.make_jaxpr(jax.jit(partial(rewritten, slots, report, param)))(*avals)
     return jaxpr if hasattr(param, "consts") else jaxpr.jaxpr
 
 
@@ -107,13 +97,13 @@ def _drop_repeats(graph: Graph) -> None:
             value.users.append(user)
 
 
-def _regions(interpreter: Interpreter, graph: Graph) -> Iterable[_Region]:
+def _regions(slots: int, report: Report, graph: Graph) -> Iterable[_Region]:
     nodes = graph.nodes
     found = rows.find(
         nodes,
-        interpreter.directions.slots,
+        slots,
         _reads(nodes, set()).__getitem__,
-        lambda node, reason: interpreter.note(node, False, reason),
+        lambda node, reason: report(node, False, reason),
     )
     stored = {x for region in found for x in region.outputs}
     inside = {node for region in found for node in region.nodes}
@@ -126,10 +116,10 @@ def _regions(interpreter: Interpreter, graph: Graph) -> Iterable[_Region]:
     bare = [region for region in found if _is_bare(region, is_stored)]
     for region in bare:  # XLA's own precise dot does not use the tensor cores.
         reason = "nothing follows this dot, so XLA's own is as fast"
-        interpreter.note(region.nodes[0], region.precise, "rows" if region.precise else reason)
+        report(region.nodes[0], region.precise, "rows" if region.precise else reason)
     if siblings.join(graph, {dot: side for x in bare for dot, side in x.dots.items()}):
         _drop_repeats(graph)
-        yield from _regions(interpreter, graph)
+        yield from _regions(slots, report, graph)
         return
     for region in (x for x in found if x.precise or x not in bare):
         first = region.nodes[0]
@@ -137,25 +127,25 @@ def _regions(interpreter: Interpreter, graph: Graph) -> Iterable[_Region]:
         parts = region.roles, region.nodes, region.dots, region.sums, region.outputs
         source = row_kernel.source(kernel, region.space, *parts)
         for node in _computed([*region.nodes, *kernel.absorbed]):
-            interpreter.note(node, True, "rows")
+            report(node, True, "rows")
         finishers = [row_kernel.finisher(x, region.roles, region.sums) for x in region.outputs]
         after = partial(_finish_rows, finishers)
         yield _region(
             first, kernel, source, region.nodes, region.outputs, [], after, first.location
         )
     for node in nodes:
-        if node.name == regions.NAME and isinstance(offer := node.params["plan"], Offer):
+        if node.name == primitive.NAME and isinstance(offer := node.params["plan"], Offer):
             prepared = attached(offer.prepare, node.inputs, node)
             count = len(prepared.outputs) - offer.kept
             if node.params["mapped"] or not all(
                 map(formulas.fits, prepared.outputs + node.outputs)
             ):
-                interpreter.note(node, False, "an array has over 2³¹ elements for one walker")
+                report(node, False, "an array has over 2³¹ elements for one walker")
                 continue
             kernel = Kernel(f"sparselap_{offer.kernel}", offer.precise, is_stored)
             source = _OFFERED[offer.kernel](kernel, prepared.outputs[:count])
             for taken in _computed([node, *kernel.absorbed.difference(prepared.nodes)]):
-                interpreter.note(taken, True, offer.kernel)
+                report(taken, True, offer.kernel)
             kept = prepared.outputs[count:]
             yield _region(
                 node,
@@ -230,7 +220,7 @@ def _region(
     read = [*(x for step in (*body, *before) for x in step.inputs), *loaded, *kept]
     # Masks and indices stay inside, where a trial on random operands leaves them alone. So do the
     # constants of an offer's `prepare`, of which its body has copies.
-    own = {x for step in nodes if node.name == regions.NAME for x in step.inputs} - {*node.inputs}
+    own = {x for step in nodes if node.name == primitive.NAME for x in step.inputs} - {*node.inputs}
     fixed = {
         x for x in read if is_concrete(x) and (x in own or not (x.shape and is_inexact(x.aval)))
     }
@@ -280,8 +270,8 @@ def _run(
         args = [env.get(x, x.constant) for x in step.inputs]
         with (step.node if isinstance(step, _Region) else step).source():
             if isinstance(step, _Region):
-                results = regions.bind(step.plan.body, step.plan, args)
-            elif opened and step.name == regions.NAME:
+                results = primitive.bind(step.plan.body, step.plan, args)
+            elif opened and step.name == primitive.NAME:
                 results = jaxpr_as_fun(step.params["body"])(*args)
             else:
                 results = step.bind(*args)

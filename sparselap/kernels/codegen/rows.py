@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from sparselap.interpreter.graph import Node, Value
-from sparselap.kernels import formulas
-from sparselap.kernels.formulas import Position
-from sparselap.kernels.indices import Index, unravel
-from sparselap.kernels.source import SMALLEST_TILE, Axis, Shape, Source, Tiling, padded
-from sparselap.kernels.tiles import DIRECTIONS
-from sparselap.kernels.writer import Kernel, Writer
+from sparselap.kernels.codegen import formulas
+from sparselap.kernels.codegen.formulas import Position
+from sparselap.kernels.codegen.indices import Index, unravel
+from sparselap.kernels.codegen.source import SMALLEST_TILE, Axis, Shape, Source, Tiling, padded
+from sparselap.kernels.codegen.tiles import DIRECTIONS
+from sparselap.kernels.codegen.writer import Kernel, Writer
 
 # For each axis of a value: `d` for the directions, `r` for a part of the rows, `f` for a part of
 # the features, and `-` for one of size 1.

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from sparselap.interpreter.graph import Node, Value
-from sparselap.kernels.indices import Index, ravel, unravel
+from sparselap.kernels.codegen.indices import Index, ravel, unravel
 
 Position = tuple[Index, ...]
 Parts = Sequence[str]  # A real tile, or the real and the imaginary part of a complex one.

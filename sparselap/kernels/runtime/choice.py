@@ -17,12 +17,12 @@ from jax.extend.backend import backends
 from triton.runtime.cache import get_cache_manager
 
 from sparselap.interpreter import compat
-from sparselap.kernels import trial
-from sparselap.kernels.build import cache_folder
-from sparselap.kernels.chips import H100, OLDEST, Chip
-from sparselap.kernels.interpret import is_interpreted
-from sparselap.kernels.launch import Launch
-from sparselap.kernels.trial import Candidate
+from sparselap.kernels.runtime import autotune
+from sparselap.kernels.runtime.autotune import Candidate
+from sparselap.kernels.runtime.build import cache_folder
+from sparselap.kernels.runtime.chips import H100, OLDEST, Chip
+from sparselap.kernels.runtime.interpret import is_interpreted
+from sparselap.kernels.runtime.launch import Launch
 from sparselap.kernels.verdicts import REACHED, Attempt, Verdict
 
 _VERSION = 2  # Of a stored verdict. It is part of the key, so another version's are never read.
@@ -73,7 +73,7 @@ def _untried(candidate: Candidate, chip: Chip, walkers: int) -> Verdict:
 
 
 def _remembered(candidate: Candidate, chip: Chip, device: Any, walkers: int) -> Verdict:
-    source, walkers = candidate.source, trial.walkers_to_try(candidate, chip, device, walkers)
+    source, walkers = candidate.source, autotune.walkers_to_try(candidate, chip, device, walkers)
     # Processes must all compile one program, so they cannot each go by their own clock.
     timed = jax.process_count() == 1
     tools = *map(version, ("jax", "jaxlib", "triton")), device.client.platform_version
@@ -88,8 +88,8 @@ def _remembered(candidate: Candidate, chip: Chip, device: Any, walkers: int) -> 
     subject = f"{candidate.location}: the {source.kind} kernel"
     fatal = [i for i in range(len(source.tilings)) if cache.get_file(f"crashed-{i}")]
     try:
-        verdict = trial.try_out(candidate, chip, device, walkers, timed, fatal)
-    except trial.DeviceLost as lost:
+        verdict = autotune.try_out(candidate, chip, device, walkers, timed, fatal)
+    except autotune.DeviceLost as lost:
         cache.put("", f"crashed-{lost.number}", binary=False)
         raise RuntimeError(
             f"{subject} crashed the GPU in its trial, in the tiling "

@@ -16,10 +16,10 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap.interpreter import compat
-from sparselap.kernels.build import build
-from sparselap.kernels.chips import Chip
-from sparselap.kernels.launch import Launch
-from sparselap.kernels.source import Source
+from sparselap.kernels.codegen.source import Source
+from sparselap.kernels.runtime.build import build
+from sparselap.kernels.runtime.chips import Chip
+from sparselap.kernels.runtime.launch import Launch
 from sparselap.kernels.verdicts import Attempt, Verdict
 
 _BLOCKS = 16  # For each SM: eight waves of two, so that the last wave's idle SMs count for little.

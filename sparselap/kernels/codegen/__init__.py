@@ -1,0 +1,1 @@
+"""This layer writes a kernel's Triton source as text. It does not import Triton."""

@@ -1,0 +1,1 @@
+"""This layer compiles, autotunes and launches a kernel's source."""

@@ -1,0 +1,1 @@
+"""This layer holds the rules that hand attention and determinants to hand-written kernels."""
