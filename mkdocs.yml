@@ -16,31 +16,30 @@ theme:
 
 nav:
   - Start: index.md
-  - Guide:
-      - Transforms and options: api.md
-      - Memory and precision: memory.md
-      - Fused GPU kernels: kernels.md
-      - Devices and hosts: devices.md
-      - Operators for PDEs and SDEs: pde.md
-      - Neighbour lists and graphs: graphs.md
-      - Finding and fixing slow code: tuning.md
-      - Custom rules: custom-rules.md
-      - A Monte Carlo calculation: vmc.md
-  - In your code:
-      - From folx: from-folx.md
-      - DeepQMC: deepqmc.md
-      - JaQMC: jaqmc.md
-      - NetKet: netket.md
-      - FermiNet: ferminet.md
-      - Flax, Equinox and Haiku: libraries.md
+  - Tutorial:
+      - tutorial/local-energies.md
+      - tutorial/monte-carlo.md
+  - How-to guides:
+      - how-to/from-folx.md
+      - how-to/other-packages.md
+      - how-to/tuning.md
+      - how-to/memory.md
+      - how-to/devices.md
+      - how-to/kernels.md
+      - how-to/pde.md
+      - how-to/graphs.md
+      - how-to/custom-rules.md
+      - how-to/jax-releases.md
   - Reference:
-      - API: reference.md
-      - Coverage: coverage.md
-      - Performance: performance.md
-      - Speed across JAX releases: versions.md
-  - Development:
-      - Design: design.md
-      - Testing: testing.md
+      - reference/options.md
+      - reference/api.md
+      - reference/coverage.md
+      - reference/kernels.md
+      - reference/performance.md
+      - reference/jax-versions.md
+      - reference/stored-files.md
+      - reference/testing.md
+  - Design: design.md
 
 markdown_extensions:
   - pymdownx.highlight

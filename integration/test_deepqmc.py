@@ -81,5 +81,5 @@ def test_lapnet_keeps_its_individual_stream_sparse():
 
 
 def test_the_docs_example():
-    scope = run_examples("docs/deepqmc.md")
+    scope = run_examples("docs/how-to/other-packages.md", "DeepQMC")
     assert isinstance(scope["hamiltonian"].lap_factory, sparselap.ForwardLaplacianOperator)

@@ -64,5 +64,5 @@ def test_tags_keep_sparsity():
 
 
 def test_the_docs_example():
-    scope = run_examples("docs/ferminet.md")
+    scope = run_examples("docs/how-to/other-packages.md", "FermiNet")
     assert np.isfinite(scope["kinetic"])

@@ -117,5 +117,5 @@ def test_a_module_as_an_argument_under_its_own_transforms(make, jit, grad):
 
 
 def test_the_docs_example():
-    scope = run_examples("docs/libraries.md")
+    scope = run_examples("docs/how-to/other-packages.md", "Flax, Equinox and Haiku")
     assert "variables" in scope

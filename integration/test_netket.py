@@ -100,7 +100,7 @@ def test_only_its_own_module_imports_netket():
 
 
 def test_the_docs_example():
-    scope = run_examples("docs/netket.md")
+    scope = run_examples("docs/how-to/other-packages.md", "NetKet")
     assert np.isfinite(scope["energy"].mean)
 
 
