@@ -6,11 +6,11 @@ messages along a fixed list of edges.
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 import sparselap
 from benchmarks import models
@@ -28,10 +28,10 @@ def jastrow(w: list[Array], r: Array) -> Array:
     return jnp.tanh(jnp.tanh(h @ w[1]) @ w[2]).sum()
 
 
-def show(f: Callable[[Any, Array], Array], params: Any, x: Array) -> None:
+def show(f: Callable[[PyTree, Array], Array], params: PyTree, x: Array) -> None:
     print(sparselap.explain(f, params, x, argnums=1))
 
-    def by_autodiff(params: Any, x: Array) -> Array:
+    def by_autodiff(params: PyTree, x: Array) -> Array:
         return sparselap.LoopLaplacianOperator()(lambda x: f(params, x))(x)[0]
 
     methods = {"sparselap": sparselap.laplacian(f, argnums=1), "plain autodiff": by_autodiff}

@@ -6,12 +6,12 @@ float64, where the two methods have to agree closely.
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 import sparselap
 from benchmarks import models
@@ -20,7 +20,7 @@ CHARGES = np.array([7.0, 7.0])
 NUCLEI = np.array([[0.0, 0.0, -1.037], [0.0, 0.0, 1.037]])  # In bohr.
 ELECTRONS, WALKERS = 14, 16
 
-LogPsi = Callable[[Any, Array], Array]
+LogPsi = Callable[[PyTree, Array], Array]
 
 
 def coulomb_energy(x: Array) -> Array:
@@ -30,17 +30,17 @@ def coulomb_energy(x: Array) -> Array:
     return (charges[i] * charges[j] / jnp.linalg.norm(positions[i] - positions[j], axis=-1)).sum()
 
 
-def with_sparselap(log_psi: LogPsi, params: Any, x: Array) -> Array:
+def with_sparselap(log_psi: LogPsi, params: PyTree, x: Array) -> Array:
     return sparselap.kinetic_energy(log_psi, argnums=1)(params, x) + coulomb_energy(x)
 
 
-def with_autodiff(log_psi: LogPsi, params: Any, x: Array) -> Array:
+def with_autodiff(log_psi: LogPsi, params: PyTree, x: Array) -> Array:
     laplacian, gradient = sparselap.LoopLaplacianOperator()(lambda x: log_psi(params, x))(x)
     return -(laplacian + gradient @ gradient) / 2 + coulomb_energy(x)
 
 
 def timed(
-    local_energy: Callable[..., Array], log_psi: LogPsi, params: Any, walkers: Array
+    local_energy: Callable[..., Array], log_psi: LogPsi, params: PyTree, walkers: Array
 ) -> tuple[Array, float]:
     """The walkers' energies, and the best of three times after compiling."""
     batched = jax.jit(jax.vmap(lambda params, x: local_energy(log_psi, params, x), (None, 0)))

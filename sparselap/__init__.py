@@ -1,4 +1,4 @@
-"""The Laplacian of any JAX function in one forward pass, with sparse Jacobians."""
+"""sparselap computes the Laplacian of any JAX function in one pass, with sparse Jacobians."""
 
 from typing import TYPE_CHECKING
 

@@ -1,23 +1,26 @@
-"""`vmap` in chunks."""
+"""`batched_vmap` maps a function over a batch in chunks, to save memory."""
 
 import math
 from collections.abc import Callable
 from functools import wraps
 from numbers import Integral
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from sparselap.frontend import arguments
 from sparselap.interpreter.pushforwards import replaced
 
 
 def batched_vmap(
-    f: Callable[..., Any], max_batch_size: int, in_axes: Any = 0, out_axes: Any = 0
-) -> Callable[..., Any]:
-    """`jax.vmap(f, in_axes, out_axes)` as a loop over chunks, which bounds the memory.
+    f: Callable[..., PyTree],
+    max_batch_size: int,
+    in_axes: PyTree[int | None] = 0,
+    out_axes: PyTree[int | None] = 0,
+) -> Callable[..., PyTree]:
+    """Return `jax.vmap(f, in_axes, out_axes)` as a loop over chunks, which bounds the memory.
 
     >>> print(batched_vmap(jnp.sum, 2)(jnp.ones((5, 3))))
     [3. 3. 3. 3. 3.]
@@ -28,8 +31,9 @@ def batched_vmap(
 
     Args:
         f: The function to map.
-        max_batch_size: The most examples that are computed at once. Devices that the examples are
-            sharded over share this number, and take at least one each.
+        max_batch_size: The most examples that are computed at once. Under `jit`, the devices that
+            the examples are sharded over share this number, and take at least one each. Inside
+            `shard_map` or `pmap`, it counts one device's examples.
         in_axes: As for `jax.vmap`.
         out_axes: As for `jax.vmap`.
     """
@@ -37,22 +41,23 @@ def batched_vmap(
     most = int(max_batch_size)
 
     @wraps(f)
-    def batched(*args: Any, **kwargs: Any) -> Any:
+    def batched(*args: PyTree, **kwargs: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(args)
         axes, count = _mapped_axes(in_axes, args)
 
-        def one(*mapped: Array) -> Any:
+        def one(*mapped: Array) -> PyTree:
             return f(*jax.tree.unflatten(structure, replaced(leaves, axes, mapped)), **kwargs)
 
         if count <= most:
             return jax.vmap(one, tuple(axes.values()), out_axes)(*(leaves[i] for i in axes))
         # Each chunk takes a few examples from each device's own, so that none has to travel.
-        groups = math.lcm(*(_devices(leaves[i], axis, most) for i, axis in axes.items()))
+        groups = math.lcm(*(_shard_count(leaves[i], axis, most) for i, axis in axes.items()))
         own = count // groups
-        chunks = -(-own // max(most // groups, 1))
-        size = -(-own // chunks)  # Chunks as even as they can be need the least padding.
+        size = even_chunk_size(max(most // groups, 1), own)
+        chunks = math.ceil(own / size)
 
         def split(x: Array, axis: int) -> Array:
+            """Reshape the batch axis to `(chunks, groups, size)`, padding each group."""
             x = jnp.moveaxis(jnp.asarray(x), axis, 0)
             x = x.reshape(groups, own, *x.shape[1:])
             if missing := chunks * size - own:
@@ -60,24 +65,39 @@ def batched_vmap(
             return x.reshape(groups, chunks, size, *x.shape[2:]).swapaxes(0, 1)
 
         def join(y: Array, axis: int | None) -> Array:
+            """Undo `split` for a result, and move its batch axis to `axis`."""
             if axis is None:
                 return y[0]
             y = y.reshape(chunks, groups, size, *y.shape[2:]).swapaxes(0, 1)
             return jnp.moveaxis(lax.collapse(lax.collapse(y, 1, 3)[:, :own], 0, 2), 0, axis)
 
-        def chunk(xs: list[Array]) -> Any:
+        def chunk(xs: list[Array]) -> PyTree:
             mapped = jax.vmap(one, 0, jax.tree.map(lambda _: 0, out_axes))
             return mapped(*(lax.collapse(x, 0, 2) for x in xs))
 
         ys = lax.map(chunk, [split(leaves[i], axis) for i, axis in axes.items()])
         results, out_structure = jax.tree.flatten(ys)
-        return jax.tree.unflatten(out_structure, map(join, results, _per_leaf(out_axes, ys)))
+        return jax.tree.unflatten(
+            out_structure, map(join, results, _axis_of_each_leaf(out_axes, ys))
+        )
 
     return batched
 
 
-def _devices(x: Array, axis: int, most: int) -> int:
-    """A multiple of the number of devices that `x` is split over along `axis`."""
+def even_chunk_size(most: int, count: int) -> int:
+    """Return the chunk size, up to `most`, that splits `count` examples most evenly.
+
+    It needs no more chunks than `most` does, and less padding: 10 examples at `most=8` take two
+    chunks of 5.
+    """
+    return math.ceil(count / math.ceil(count / most))
+
+
+def _shard_count(x: Array, axis: int, most: int) -> int:
+    """Return a multiple of the number of devices that `x` is split over along `axis`.
+
+    Without a mesh this is a guess, made only if it is no more than `most`.
+    """
     aval = jax.typeof(x)
     mesh, count = aval.sharding.mesh, aval.shape[axis]
     if mesh.empty:  # The compiler may shard it all the same.
@@ -87,8 +107,8 @@ def _devices(x: Array, axis: int, most: int) -> int:
     return math.gcd(count, math.prod(mesh.shape[name] for name in names))
 
 
-def _per_leaf(axes: Any, tree: Any) -> list[Any]:
-    """The axis of each leaf of `tree`, of which `axes` is a prefix."""
+def _axis_of_each_leaf(axes: PyTree, tree: PyTree) -> list[int | None]:
+    """Expand `axes`, a pytree prefix like `in_axes`, to one entry for each leaf of `tree`."""
     if {type(axes), type(tree)} == {list, tuple}:
         axes = type(tree)(axes)
     flat, prefix = jax.tree.flatten(axes, lambda axis: axis is None)
@@ -96,10 +116,10 @@ def _per_leaf(axes: Any, tree: Any) -> list[Any]:
     return [axis for axis, sub in zip(flat, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
 
 
-def _mapped_axes(in_axes: Any, args: tuple[Any, ...]) -> tuple[dict[int, int], int]:
-    """The axis of each mapped leaf of `args`, by its position, and the batch size."""
+def _mapped_axes(in_axes: PyTree, args: tuple[PyTree, ...]) -> tuple[dict[int, int], int]:
+    """Return the axis of each mapped leaf of `args`, by its position, and the batch size."""
     try:
-        per_leaf = _per_leaf(in_axes, args)
+        per_leaf = _axis_of_each_leaf(in_axes, args)
     except ValueError:
         raise arguments.error(
             ValueError,

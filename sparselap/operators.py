@@ -1,6 +1,6 @@
-"""Laplacians as objects that a configuration can name: each maps `f` to `x -> (Δf, ∇f)`."""
+"""An operator is an object that a configuration can name. It maps `f` to `x -> (Δf, ∇f)`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Inexact
+from jaxtyping import Array, Float, Inexact, PyTree
 
 from sparselap.frontend import arguments
 from sparselap.sparsity import Threshold
 from sparselap.transforms import forward_laplacian
-from sparselap.triple import is_triple
+from sparselap.triple import Triple, is_triple
 
 LaplacianAndGradient = tuple[Inexact[Array, "*out"], Inexact[Array, " inputs *out"]]
 
 
 class ForwardLaplacianOperator:
-    """Maps `f` to `x -> (laplacian, gradient)`, computed by `forward_laplacian`.
+    """This operator maps `f` to `x -> (laplacian, gradient)`, by `forward_laplacian`.
 
     >>> print(*ForwardLaplacianOperator()(lambda x: (x**2).sum())(jnp.array([1.0, 2.0])))
     4.0 [2. 4.]
@@ -37,17 +37,17 @@ class ForwardLaplacianOperator:
         self.sparsity_threshold = sparsity_threshold
         self.options = options
 
-    def __call__(self, f: Callable[..., Any]) -> Callable[..., LaplacianAndGradient]:
+    def __call__(self, f: Callable[..., PyTree]) -> Callable[..., LaplacianAndGradient]:
         forward = forward_laplacian(f, self.sparsity_threshold, **self.options)
 
-        def laplacian_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        def laplacian_and_gradient(*args: PyTree, **kwargs: PyTree) -> PyTree:
             name, has_aux = type(self).__name__, self.options.get("has_aux", False)
             chosen = arguments.positions(self.options.get("argnums"), len(args), name, False)
             inputs = [args[i] for i in chosen]
             arguments.refuse_triples(inputs, name)
             result = forward(*args, **kwargs)
             count = sum(map(np.size, jax.tree.leaves(inputs)))
-            pair = _derivatives(result[0] if has_aux else result, count)
+            pair = _laplacians_and_jacobians(result[0] if has_aux else result, count)
             return (pair, result[1]) if has_aux else pair
 
         return laplacian_and_gradient
@@ -62,21 +62,23 @@ class ForwardLaplacianOperator:
         options = {"sparsity_threshold": self.sparsity_threshold, **self.options}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in options.items())})"
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[Hashable, ...]:
+        """Return the options in a hashable form, with each array as its bytes."""
         leaves, structure = jax.tree.flatten((self.sparsity_threshold, self.options))
         return structure, *((a.dtype, a.shape, a.tobytes()) for a in map(np.asarray, leaves))
 
 
 @dataclass(frozen=True)
 class LoopLaplacianOperator:
-    """Maps `f` to `x -> (laplacian, gradient)` by plain autodiff, a Hessian column at a time.
+    """This operator maps `f` to `x -> (laplacian, gradient)`, by plain autodiff.
 
     >>> print(*LoopLaplacianOperator()(lambda x: (x**2).sum())(jnp.array([1.0, 2.0])))
     4.0 [2. 4.]
 
-    It is slow and needs little memory, and it shares no code with the forward pass, so it serves as
-    a reference. `f` takes one real array, returns one real or complex array, and must allow reverse
-    mode, which `lax.while_loop` does not. The results have `ForwardLaplacianOperator`'s shapes.
+    It linearises the gradient once, and takes one Hessian column at a time. That is slow, needs
+    little memory and shares no code with the forward pass, so it serves as a reference. `f` takes
+    one real array, returns one real or complex array, and must allow reverse mode, which
+    `lax.while_loop` does not. The results have `ForwardLaplacianOperator`'s shapes.
     """
 
     def __call__(
@@ -104,7 +106,8 @@ class LoopLaplacianOperator:
         return laplacian_and_gradient
 
 
-def _one_array(tree: Any, verb: str) -> Any:
+def _one_array(tree: PyTree, verb: str) -> Array:
+    """Return `tree` if it is a single array, and otherwise raise a `TypeError`."""
     if not jax.tree_util.all_leaves([tree]):
         raise arguments.error(
             TypeError,
@@ -114,14 +117,17 @@ def _one_array(tree: Any, verb: str) -> Any:
     return tree
 
 
-def _derivatives(outputs: Any, count: int) -> tuple[Any, Any]:
-    """The Laplacians and the Jacobians; zeros for an output that has none."""
+def _laplacians_and_jacobians(outputs: PyTree, count: int) -> tuple[PyTree, PyTree]:
+    """Split a pytree of `Triple`s into their Laplacians and their Jacobians.
 
-    def laplacian(y: Any) -> Array:
-        return y.laplacian if is_triple(y) else jnp.zeros_like(y)
+    A plain array gets zeros, with `count` directions in its Jacobian.
+    """
 
-    def jacobian(y: Any) -> Array:
-        return y.jacobian.dense_array if is_triple(y) else jnp.zeros((count, *y.shape), y.dtype)
+    def laplacian(y: Triple | Array) -> Array:
+        return y.laplacian if isinstance(y, Triple) else jnp.zeros_like(y)
+
+    def jacobian(y: Triple | Array) -> Array:
+        return y.dense_jacobian if isinstance(y, Triple) else jnp.zeros((count, *y.shape), y.dtype)
 
     return (
         jax.tree.map(laplacian, outputs, is_leaf=is_triple),

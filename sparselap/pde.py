@@ -1,4 +1,7 @@
-"""Other second-order operators. Each is the Laplacian's pass with another seed."""
+"""These transforms apply other differential operators.
+
+Each runs the Laplacian's forward pass, with other initial derivatives: see `frontend/seeds.py`.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -10,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
 from sparselap import sparsity
@@ -31,7 +35,7 @@ def second_order(
     f: Callable[..., PyTree[ArrayLike]],
     a: Coefficient = None,
     b: Coefficient = None,
-    c: Inexact[ArrayLike, "*out"] | Callable[..., Any] | None = None,
+    c: Inexact[ArrayLike, "*out"] | Callable[..., PyTree] | None = None,
     sigma: Coefficient = None,
     *,
     sparsity_threshold: Threshold = "auto",
@@ -49,18 +53,31 @@ def second_order(
     4.0
 
     A coefficient that is left out is zero. Each may be a function of the differentiated arguments,
-    which the operator evaluates and does not differentiate. The options are those of `laplacian`.
+    which the operator evaluates and does not differentiate. An outer `jax.grad` does reach it. The
+    options are those of `laplacian`.
+
+    `a` is real, may be indefinite, singular or not symmetric, and has one of three forms:
+
+    - A diagonal: a scalar, `(D,)`, or like the input. It costs what the Laplacian does, and less
+      for each zero that is known while tracing.
+    - A matrix for each particle: a leaf with one more axis than its input, as `(n, 3, 3)` for
+      `(n, 3)`, or `A[None]` for one matrix that all share. It costs a little more.
+    - One matrix `(D, D)`. It makes all Jacobians dense, takes a product at each nonlinearity, and
+      excludes `chunk_size` and `axis_name`.
+
+    For a square input, such as three particles, a `(3, 3)` array is a diagonal, but may be meant as
+    a matrix. So one that is symmetric, not uniform and known while tracing is refused: write
+    `A[None]` for the matrix, or `A[..., None] * np.eye(3)` for the diagonal.
 
     Args:
         f: Any JAX function, of `D` differentiated scalars.
-        a: A scalar, a diagonal (of the shape `(D,)`, or like the input), or any matrix `(D, D)`.
-            A leaf with one more axis than its input is a matrix on that input's last axis, and
-            keeps the sparsity. Zeros of a diagonal that are known while tracing cost nothing. A
-            matrix `(D, D)` makes all Jacobians dense, and excludes `chunk_size` and `axis_name`.
-        b: Of the shape `(D,)`, or like the input. It may be complex.
+        a: The coefficient of the second derivatives.
+        b: Shaped like a diagonal `a`. It costs next to nothing. If it is complex, the zeros of `a`
+            save no work.
         c: A scalar, or like the output.
-        sigma: `(D, r)`, or like the input with a last axis `r`, in place of `a = sigma @ sigma.T`.
-            It costs `r` directions, not `D`.
+        sigma: Real, in place of `a = sigma @ sigma.T`. It is `(D, r)`, or like the input with a
+            last axis `r`, and 0 for an input without noise. It costs `r` dense directions. So
+            `(n, 3, 3)` means three sources of noise that all particles share.
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
     if a is not None and sigma is not None:
@@ -76,7 +93,7 @@ def second_order(
             "the Laplacian.",
         )
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         arguments.refuse_triples(call.inputs, "second_order")
 
         given = {"a": a, "b": b, "c": c, "sigma": sigma}
@@ -112,10 +129,10 @@ def divergence(
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         arguments.refuse_triples(call.inputs, "divergence")
 
-        def beside_input(inputs: Any) -> tuple[Any, Any]:
+        def paired_with_input(inputs: PyTree) -> tuple[PyTree, PyTree]:
             field, aux = call.fn(inputs)
             got, wanted = (jax.tree.map(jnp.shape, tree) for tree in (field, inputs))
             if got != wanted:
@@ -126,21 +143,25 @@ def divergence(
                 )
             return list(zip(*map(jax.tree.leaves, (field, inputs)), strict=True)), aux
 
-        pairs, aux = replace(call, fn=beside_input).propagate(
+        pairs, aux = replace(call, fn=paired_with_input).propagate(
             options, adapt=lambda interpreter: replace(interpreter, second_order=False)
         )
         firsts = accumulate((x.value.size for _, x in pairs), initial=0)
-        traces = [_trace(y, x, first) for (y, x), first in zip(pairs, firsts, strict=False)]
+        traces = [
+            _jacobian_trace(y, x, first) for (y, x), first in zip(pairs, firsts, strict=False)
+        ]
         return sum(traces), aux
 
     return transform("divergence", compute, f, argnums, has_aux)
 
 
-def _trace(y: Jet | Array, x: Jet, first: int) -> Array:
-    """The input's Jacobian is the identity, so the sum over directions picks the diagonal.
-    Its directions start at `first`."""
+def _jacobian_trace(y: Jet | Array, x: Jet, first: int) -> Array:
+    """Return Σᵢ ∂yᵢ/∂xᵢ for one leaf `x` of the input, whose directions start at `first`.
+
+    The Jacobian of `x` is the identity, so its inner product with that of `y` picks the diagonal.
+    """
     dtype = jnp.result_type(value_of(y), x.value)
-    if isinstance(y, Jet) and sparsity.is_dense(x.jacobian):  # Its zeros would meet infinities.
+    if isinstance(y, Jet) and sparsity.is_dense(x.jacobian):  # Avoids 0 · inf.
         size = x.value.size
         return jnp.trace(sparsity.densify(y.jacobian)[first : first + size].reshape(size, size))
     if isinstance(y, Jet):
@@ -167,12 +188,18 @@ def hessian_diagonal(
     [ 6. 12.]
 
     The result is laid out as `jax.jacrev`'s: like the input for a scalar `f`, and otherwise with
-    the output's axes first. It takes a backward pass for each output element, so `f` may hold no
-    `lax.while_loop`. The options are those of `laplacian`.
+    the output's axes first. The options are those of `laplacian`.
+
+    It is the gradient of `second_order` in a diagonal `a`. So it takes a backward pass for each
+    output element, and keeps the Jacobians for that, unless a `chunk_size` has them recomputed.
+    `f` may hold no `lax.while_loop`, and no `fori_loop` with traced bounds.
+
+    Where a mask or an index hides an infinite slope, such as the norm's on the diagonal of
+    `r[:, None] - r`, it notices at run time and takes one forward pass for each input instead.
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         arguments.refuse_triples(call.inputs, "hessian_diagonal")
         leaves, structure = jax.tree.flatten(call.inputs)
         rest: dict[str, Any] = {}
@@ -200,8 +227,10 @@ def hessian_diagonal(
                 "`fori_loop` with traced bounds. Use `lax.scan`, or take `jax.jacfwd` of "
                 "`second_order` with respect to a diagonal `a`.",
             ) from error
-        if any(_may_hide_a_nan(traced.graph) for traced, *_ in call.traces.values()):
-            rows = _mended(rows, partial(_one_by_one, call, options, ones))
+        if any(_may_mask_a_nan(traced.graph) for traced, *_ in call.traces.values()):
+            rows = _recompute_non_finite(
+                rows, partial(_diagonal_by_forward_passes, call, options, ones)
+            )
         joined = (lax.complex(*parts) if len(parts) == 2 else parts[0] for parts in rows)
         diagonals = [jax.tree.unflatten(structure, like_inputs(y, leaves)) for y in joined]
         aux = [arrays.pop(0) if x is None else x for x in rest["extras"]]
@@ -233,11 +262,15 @@ def stochastic_laplacian(
     The options are those of `laplacian`.
 
     Args:
-        f: Any JAX function, of `D` differentiated scalars.
+        f: PyTree JAX function, of `D` differentiated scalars.
         samples: How many random directions it takes. Time and memory grow as `samples * D`.
-        key: The same key gives the same directions, also for all points of a `vmap`.
-        distribution: Random signs, or coordinates drawn without replacement, which are exact from
-            `samples = D` on.
+        key: The same key gives the same directions, also for all points of a `vmap`. For
+            independent ones, build the transform inside the mapped function.
+        distribution: `"rademacher"` draws random signs, and suits a Hessian `H` with small
+            off-diagonal entries: for `k` samples the variance is `2 Σ_{i≠j} Hᵢⱼ² / k`.
+            `"coordinates"` draws those without replacement, and suits an even diagonal: the
+            variance is `D² s² (1 - k / D) / k`, with `s²` the sample variance of the `Hᵢᵢ`. It
+            is exact from `k = D` on.
     """
     arguments.check_count(samples, "samples")
     if distribution not in _DISTRIBUTIONS:
@@ -254,7 +287,7 @@ def stochastic_laplacian(
         ) from None
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         arguments.refuse_triples(call.inputs, "stochastic_laplacian")
         leaves = jax.tree.leaves(call.inputs)
         count, dtype = sum(x.size for x in leaves), jnp.result_type(float, *leaves)
@@ -269,35 +302,42 @@ def stochastic_laplacian(
     return transform("stochastic_laplacian", compute, f, argnums, has_aux)
 
 
-def _may_hide_a_nan(graph: Graph) -> bool:
+def _may_mask_a_nan(graph: Graph) -> bool:
+    """Say whether the graph may compute an infinite or NaN derivative that it later discards."""
     tracked = (node for node in graph.nodes if any(value.tracked for value in node.outputs))
     return any(may_be_singular(node) or node.name in CONTROL_FLOW for node in tracked)
 
 
-def _mended(rows: Any, again: Callable[[], Any]) -> Any:
-    """`rows`, with what is not finite taken from `again()`, which runs only if that is needed.
+def _recompute_non_finite(rows: PyTree, again: Callable[[], PyTree]) -> PyTree:
+    """Return `rows`, with what is not finite taken from `again()`, which runs only if needed.
 
-    A mask drops a NaN on the way forward, but on the way back it multiplies that NaN by zero.
+    A mask drops a NaN in the forward pass, but the backward pass multiplies that NaN by zero.
     """
 
-    def mend() -> Any:
+    def mend() -> PyTree:
         return jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), rows, again())
 
     finite = [jnp.isfinite(row).all() for row in jax.tree.leaves(rows)]
-    return lax.cond(_for_all_walkers(jnp.array(finite).all()), lambda: rows, mend)
+    return lax.cond(_all_over_batch(jnp.array(finite).all()), lambda: rows, mend)
 
 
 @custom_vmap
-def _for_all_walkers(holds: Array) -> Array:
-    """One answer under `vmap`, where a `cond` would otherwise run both of its branches."""
+def _all_over_batch(holds: Array) -> Array:
+    """Return `holds`, and under `vmap` whether it holds for the whole batch.
+
+    A `cond` on a batched predicate would run both of its branches.
+    """
     return holds
 
 
-_for_all_walkers.def_vmap(lambda _, __, holds: (_for_all_walkers(holds.all()), False))
+_all_over_batch.def_vmap(lambda _, __, holds: (_all_over_batch(holds.all()), False))
 
 
-def _one_by_one(call: Call, options: Options, ones: Array) -> list[list[Array]]:
-    """The diagonal from a forward pass along each coordinate."""
+def _diagonal_by_forward_passes(call: Call, options: Options, ones: Array) -> list[list[Array]]:
+    """Compute the Hessian's diagonal by one forward pass along each input coordinate.
+
+    Each output gets a list of its `_real_parts`, with the coordinates on the last axis.
+    """
     alone = replace(options, chunk_size=None, axis_name=None)
 
     @jax.checkpoint
@@ -311,7 +351,8 @@ def _one_by_one(call: Call, options: Options, ones: Array) -> list[list[Array]]:
     return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -1), lax.map(along, jnp.arange(len(ones))))
 
 
-def _real_parts(y: Array, dtype: Any) -> list[Array]:
+def _real_parts(y: Array, dtype: DTypeLike) -> list[Array]:
+    """Return `[real, imaginary]` for a complex `y`, and otherwise `[y]` as floats."""
     if jnp.iscomplexobj(y):
         return [y.real, y.imag]
     return [y if jnp.issubdtype(y.dtype, jnp.floating) else y.astype(dtype)]

@@ -1,8 +1,7 @@
-"""The transforms that users call."""
+"""These transforms turn a function into one that returns its Laplacian or kinetic energy."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,25 +42,27 @@ def forward_laplacian(
     9.0 [ 3. 12.] 18.0
 
     Outputs without derivatives, such as integers or a real determinant's sign, stay plain arrays.
-    `f` is traced at each call, so wrap the result in `jax.jit`. Arguments may be `Triple`s, to seed
-    other directions or to chain results; plain arguments beside them are constants.
+    `f` is traced at each call, so wrap the result in `jax.jit`. Arguments may be `Triple`s, to
+    choose other directions or to chain results; plain arguments beside them are constants.
 
     Args:
         f: Any JAX function from pytrees to pytrees. Differentiated inputs are real.
         sparsity_threshold: When a Jacobian turns dense: `"auto"`, past a count of inputs per
             element, past a share of all inputs, or at once for 0. It never changes the answer.
-        argnums: The positional arguments to differentiate; by default, all. Other arguments
-            and all keyword arguments reach `f` untouched.
+        argnums: The positional arguments to differentiate; by default, all. Other arguments and all
+            keyword arguments reach `f` untouched.
         has_aux: `f` returns `(output, aux)`, and the transform returns `(result, aux)`.
-        weights: Seeds the Jacobian with `diag(weights)`, so the Laplacian is `Σ wᵢ² ∂ᵢ² f`. Each
-            leaf is a scalar or has its input's rank.
+        weights: Scales the inputs, so the Jacobian is `wᵢ ∂ᵢ f` and the Laplacian `Σ wᵢ² ∂ᵢ² f`. It
+            follows the input's pytree, in which one scalar may stand for a subtree. An array has
+            its input's rank: `w[:, None]` for one weight per row. The shape `(n,)` is refused for
+            an input `(n, 3)`, since at `n = 3` it would apply to the columns.
         a: With `b`, the coefficients of `second_order`, whose result then takes the Laplacian's
             place. Here `a` is 1 by default. The Jacobian stays the gradient along every input.
         b: See `a`. It may be complex.
         chunk_size: Holds dense Jacobians for at most this many directions at a time, in a loop,
             which saves memory. By default, large ones are split on a CPU, where that is faster.
-        jacobian_precision: `"tensorfloat32"` or `"bfloat16"` runs the products of a Jacobian with
-            a constant matrix in that format, with sums in float32. Values are not affected.
+        jacobian_precision: `"tensorfloat32"` or `"bfloat16"` runs the products of a Jacobian with a
+            constant matrix in that format, with sums in float32. Values are not affected.
         axis_name: An axis of an enclosing `jax.shard_map` or `jax.pmap`. Its devices, which all get
             the same arguments, split the dense Jacobians, and each returns the whole result.
         kernels: On an NVIDIA GPU, runs dense layers, attention and determinants as fused Triton
@@ -69,10 +70,10 @@ def forward_laplacian(
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         seed = coefficients.seed_with_gradient(call, weights, a, b)
         outputs, aux = call.propagate(options, seed)
-        return jax.tree.map(partial(_triple, seed), outputs, is_leaf=is_jet), aux
+        return jax.tree.map(partial(_as_triple, seed), outputs, is_leaf=is_jet), aux
 
     return transform("forward_laplacian", compute, f, argnums, has_aux)
 
@@ -97,7 +98,7 @@ def laplacian(
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         outputs, aux = call.propagate(options)
         return jax.tree.map(laplacian_of, outputs, is_leaf=is_jet), aux
 
@@ -105,7 +106,7 @@ def laplacian(
 
 
 def value_grad_and_laplacian(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     sparsity_threshold: Threshold = "auto",
     *,
     argnums: int | Sequence[int] | None = None,
@@ -114,7 +115,7 @@ def value_grad_and_laplacian(
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
     kernels: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Transform a scalar `f` to return `(value, gradient, laplacian)`.
 
     >>> print(*value_grad_and_laplacian(lambda x: (x**2).sum())(jnp.array([1.0, 2.0])))
@@ -126,7 +127,7 @@ def value_grad_and_laplacian(
     """
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         arguments.refuse_triples(call.inputs, "value_grad_and_laplacian")
         out, aux = call.propagate(options)
         _check_scalar(out)
@@ -142,7 +143,7 @@ def value_grad_and_laplacian(
 
 
 def kinetic_energy(
-    log_psi: Callable[..., Any],
+    log_psi: Callable[..., PyTree],
     masses: PyTree[Real[ArrayLike, "..."]] = 1.0,
     sparsity_threshold: Threshold = "auto",
     *,
@@ -158,33 +159,43 @@ def kinetic_energy(
     >>> print(kinetic_energy(lambda x: -(x**2).sum() / 2)(jnp.zeros(3)))
     1.5
 
-    The other options are those of `laplacian`.
+    `log_psi` returns one of these. Its output axes are kept, so several states get an energy each.
+
+    - log ψ, real or complex. Return a pure phase as `1j * angle`.
+    - `(sign, log|ψ|)`, as a real `slogdet` does. The energy is real. Take the sign by `jnp.sign`,
+      since `psi / abs(psi)` has derivatives, and so gives a complex type.
+    - `(phase, log|ψ|)`, with the complex ψ / |ψ| or the real angle. The energy is complex.
+
+    A pair is refused if it looks like `(log|ψ|, sign)`, which `logsumexp(return_sign=True)`
+    returns. The other options are those of `laplacian`.
 
     Args:
-        log_psi: Returns log ψ, real or complex, or the pair `(sign or phase, log|ψ|)`. A phase is
-            either the complex number ψ / |ψ| or the real angle. Output axes are kept.
-        masses: Positive. Each leaf is a scalar or has its input's rank, so one mass for each
-            particle of an `x` of shape `(n, 3)` is `masses[:, None]`. A leaf with one more axis
-            holds invertible matrices on the input's last axis, as `(n, 3, 3)` does.
+        log_psi: The wave function's logarithm.
+        masses: Positive; `jnp.inf` holds a particle still. They are shaped like the `weights` of
+            `forward_laplacian`, so one mass for each particle of an `x` of shape `(n, 3)` is
+            `masses[:, None]`. A leaf with one more axis holds invertible matrices, as the `a` of
+            `second_order` does.
     """
     arguments.check_masses([m for m in jax.tree.leaves(masses) if np.ndim(m) < 2])  # No matrices.
     options = Options(sparsity_threshold, chunk_size, jacobian_precision, axis_name, kernels)
 
-    def compute(call: Call) -> tuple[Any, Any]:
+    def compute(call: Call) -> tuple[PyTree, PyTree]:
         outputs, aux = call.propagate(options, coefficients.seed_of_masses(call.inputs, masses))
         return kinetic(outputs), aux
 
     return transform("kinetic_energy", compute, log_psi, argnums, has_aux)
 
 
-def _triple(seed: Seed, out: Jet | Array) -> Triple | Array:
+def _as_triple(seed: Seed, out: Jet | Array) -> Triple | Array:
+    """Convert an output's jet to a `Triple`. An output without derivatives stays as it is."""
     if not isinstance(out, Jet):
         return out
     with holding([out.jacobian]):
         return Triple(out.value, seed.gradient(out), seed.operator(out))
 
 
-def _check_scalar(out: Any) -> None:
+def _check_scalar(out: PyTree) -> None:
+    """Raise a `TypeError` unless the output is one floating scalar."""
     value = value_of(out)
     if not isinstance(value, Array):
         found = f"the pytree {jax.tree.structure(out, is_jet)}"

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
 from tqdm import trange
 
 import sparselap
 
 from .molecules import Molecule
 
-WaveFunction = Callable[[Any, Array], tuple[Array, ...]]  # (params, r) -> (sign, log|ψ|)
+WaveFunction = Callable[[PyTree, Array], tuple[Array, ...]]  # (params, r) -> (sign, log|ψ|)
 
 MOVES = 10  # Metropolis moves between two measurements.
 BURN_IN = 100  # Rounds of that many moves before the first measurement.
@@ -42,7 +43,7 @@ def initial_walkers(molecule: Molecule, count: int, seed: int) -> Walkers:
 
 
 def sample(
-    psi: WaveFunction, molecule: Molecule, params: Any, walkers: Walkers, adapt: bool
+    psi: WaveFunction, molecule: Molecule, params: PyTree, walkers: Walkers, adapt: bool
 ) -> Walkers:
     """Metropolis-Hastings moves on |ψ|². `adapt` tunes the step towards accepting half of them."""
 
@@ -73,15 +74,22 @@ def sample(
     return Walkers(positions, walkers.step_size * jnp.exp(adapt * (accepted.mean() - 0.5)), key)
 
 
-def local_energies(psi: WaveFunction, molecule: Molecule, params: Any, positions: Array) -> Array:
+def local_energies(
+    psi: WaveFunction, molecule: Molecule, params: PyTree, positions: Array
+) -> Array:
     """Hψ / ψ for each walker."""
     kinetic_energy = sparselap.kinetic_energy(psi, argnums=1)
     return jax.vmap(lambda r: kinetic_energy(params, r) + molecule.coulomb_energy(r))(positions)
 
 
 def reconfigure(
-    psi: WaveFunction, params: Any, velocity: Array, positions: Array, energies: Array, rate: float
-) -> tuple[Any, Array]:
+    psi: WaveFunction,
+    params: PyTree,
+    velocity: Array,
+    positions: Array,
+    energies: Array,
+    rate: float,
+) -> tuple[PyTree, Array]:
     """One step of stochastic reconfiguration with momentum (SPRING), solved in the sample space.
 
     With O the centred ∂ log|ψ| / ∂θ and ε the centred energies, one row per walker, the new
@@ -106,7 +114,7 @@ class Simulation:
     """The parameters and the walkers, which `train` and `evaluate` advance."""
 
     def __init__(
-        self, psi: WaveFunction, molecule: Molecule, params: Any, walkers: Walkers
+        self, psi: WaveFunction, molecule: Molecule, params: PyTree, walkers: Walkers
     ) -> None:
         self.params, self.walkers = params, walkers
         self.sample = jax.jit(partial(sample, psi, molecule))

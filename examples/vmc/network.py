@@ -4,16 +4,15 @@ The orbitals have no kink where two particles meet, so the cusp factor alone set
 and cancels the Coulomb singularities exactly. That keeps the variance of the local energy low.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from .molecules import Molecule
 
-Params = dict[str, Any]
+Params = dict[str, PyTree]
 LAYERS, WIDTH, HEADS, DETERMINANTS = 2, 16, 2, 4
 
 

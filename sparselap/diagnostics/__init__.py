@@ -1,1 +1,1 @@
-"""Looking into a function's Laplacian: its sparsity, its cost, its speed and its correctness."""
+"""The diagnostics report on a Laplacian's sparsity, cost, speed and correctness."""

@@ -1,4 +1,4 @@
-"""Whether two ways of computing the same derivatives differ by more than rounding."""
+"""These functions decide whether two computations of a `Triple` differ by more than rounding."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jaxtyping import PyTree
 
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter import compat
@@ -19,13 +21,13 @@ EPSILON = {"tensorfloat32": 2.0**-10, "bfloat16": 2.0**-7}
 # The margin makes a false alarm unlikely even among millions of elements.
 _NUDGES, _MARGIN = 3, 10
 
-# By the output's name and the quantity.
-Results = dict[tuple[str, str], Any]
+# An array for each output and quantity, under a key such as ("output['u']", "Jacobian").
+Results = dict[tuple[str, str], np.ndarray]
 Method = Callable[[Sequence[Array]], Results]
 
 
 class Difference(NamedTuple):
-    """The element of one quantity that is furthest beyond its tolerance."""
+    """A `Difference` is the element of one quantity that lies furthest beyond its tolerance."""
 
     output: str
     quantity: str
@@ -44,8 +46,11 @@ class Difference(NamedTuple):
         return self.error / self.scale if self.scale else float("inf")
 
 
-def results(outputs: Any) -> Results:
-    """On the host, from a pytree with a `Triple` or a plain array for each output."""
+def results(outputs: PyTree) -> Results:
+    """Copy a pytree of `Triple`s to the host, in double precision, as `Results`.
+
+    A plain array counts as a value with zero derivatives.
+    """
     found = {}
     for path, leaf in jax.tree.leaves_with_path(outputs, is_triple):
         if is_triple(leaf) or not jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
@@ -56,9 +61,11 @@ def results(outputs: Any) -> Results:
     return found
 
 
-def epsilon(subject: Subject, jaxpr: Any) -> float:
-    """That of the narrowest format that the options, or the function's `jaxpr`, round a value
-    with derivatives to."""
+def epsilon(subject: Subject, jaxpr: ClosedJaxpr) -> float:
+    """Return the machine epsilon of the narrowest format that any derivative is rounded to.
+
+    Both the function's `jaxpr` and the option `jacobian_precision` count.
+    """
     inputs = [Value(aval, tracked=i < len(subject.inputs)) for i, aval in enumerate(jaxpr.in_avals)]
     tracked = (n.eqn for n in flatten(jaxpr, inputs).nodes if any(v.tracked for v in n.outputs))
     equations = [eqn for outer in tracked for eqn in compat.equations(outer)]
@@ -71,11 +78,15 @@ def epsilon(subject: Subject, jaxpr: Any) -> float:
 
 
 def tolerances(wanted: Results, rtol: float, atol: float = 0) -> Results:
+    """Return the error that each element of `wanted` is allowed."""
     return {key: rtol * _scale(key[1], array) + atol for key, array in wanted.items()}
 
 
 def differences(got: Results, wanted: Results, allowed: Results) -> Iterator[Difference]:
-    """Elements at which `wanted` is not finite are left out."""
+    """Yield the worst element of each quantity in which `got` is off by more than `allowed`.
+
+    Elements at which `wanted` is not finite are left out.
+    """
     for key, array in wanted.items():
         ours, theirs, tolerance, scale = np.broadcast_arrays(
             got[key], array, allowed[key], _scale(key[1], array)
@@ -91,10 +102,11 @@ def differences(got: Results, wanted: Results, allowed: Results) -> Iterator[Dif
 def with_rounding(
     allowed: Results, inputs: Sequence[Array], eps: float, *methods: Method
 ) -> Results:
-    """`allowed`, widened by how far rounding moves each element at these inputs.
+    """Return `allowed`, widened by how far rounding moves each result of `methods` at `inputs`.
 
-    Near a singular determinant, any two methods differ by percents in float32. A nudge of some
-    hundred last places rounds everything anew, and its second difference is that rounding alone.
+    Near a singular determinant, any two methods differ by percents in float32. So each is run at x
+    ± h, for a tiny random h. That rounds everything anew, while the true f(x + h) + f(x - h) - 2
+    f(x) is negligible. What that difference shows is therefore rounding alone.
     """
     random, moves = np.random.default_rng(0), dict.fromkeys(allowed, np.zeros(()))
 
@@ -112,17 +124,23 @@ def with_rounding(
             )
             for key, array in centre.items():
                 with np.errstate(invalid="ignore"):
-                    moves[key] = np.maximum(moves[key], _magnitude(up[key] + down[key] - 2 * array))
+                    moves[key] = np.maximum(
+                        moves[key], _finite_abs(up[key] + down[key] - 2 * array)
+                    )
     # By chance, an element may not have moved at all.
     typical = {key: np.median(move[move > 0]) if move.any() else 0 for key, move in moves.items()}
     return {key: allowed[key] + _MARGIN * np.maximum(moves[key], typical[key]) for key in allowed}
 
 
-def _magnitude(array: np.ndarray) -> np.ndarray:
+def _finite_abs(array: np.ndarray) -> np.ndarray:
+    """Return the absolute values, with zero for what is not finite."""
     return np.where(np.isfinite(array), abs(array), 0)
 
 
 def _scale(quantity: str, array: np.ndarray) -> np.ndarray:
-    """An entry of a Jacobian is measured against the largest one of its element."""
-    size = _magnitude(array)
+    """Return what each entry's error is relative to.
+
+    That is its own size, or in a Jacobian the largest derivative of the same element.
+    """
+    size = _finite_abs(array)
     return size.max(0, initial=0) if quantity == "Jacobian" and size.ndim else size

@@ -1,24 +1,24 @@
-"""The reference for `check`: two nested derivatives, along one direction at a time."""
+"""The reference for `check` takes two nested derivatives, along one direction at a time."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from sparselap.diagnostics.subject import Subject
 from sparselap.frontend import arguments
 from sparselap.frontend.seeds import Seed, like_inputs
 from sparselap.interpreter.pushforwards import Pushforward, by_rows, forward, replaced
-from sparselap.triple import Triple, flatten_to_triples, is_triple
+from sparselap.triple import PyTreeDef, Triple, flatten_to_triples, is_triple
 
 
-def reference(subject: Subject) -> Callable[[Sequence[Array], Sequence[Array]], Any]:
-    """A compiled function for the outputs of `subject.transformed`."""
+def reference(subject: Subject) -> Callable[[Sequence[Array], Sequence[Array]], PyTree]:
+    """Return a compiled function that gives the outputs of `subject.transformed` by autodiff."""
     refusals = []
     for push in (forward, by_rows):  # A `custom_vjp` has no forward mode.
         compiled = jax.jit(partial(_triples, subject, push))
@@ -37,14 +37,18 @@ def reference(subject: Subject) -> Callable[[Sequence[Array], Sequence[Array]], 
 
 def _triples(
     subject: Subject, push: Pushforward, inputs: Sequence[Array], constants: Sequence[Array]
-) -> Any:
+) -> PyTree:
+    """Compute a `Triple` for each floating output, by applying `push` twice in each direction.
+
+    `push(fn, xs, tangents)` is the directional derivative of `fn`.
+    """
     call = subject.call(inputs, constants)
     leaves, structure = flatten_to_triples(call.inputs)
     seeds = {i: leaf for i, leaf in enumerate(leaves) if is_triple(leaf)}
     moving = {i: seed.x for i, seed in seeds.items()} or dict(enumerate(leaves))
     xs = tuple(moving.values())
     start = subject.seed(call)
-    weights: Sequence[Any] = call.weights or start.weights or [1] * len(xs)
+    weights: Sequence[Array | int] = call.weights or start.weights or [1] * len(xs)
     *firsts, size = accumulate((x.size for x in xs), initial=0)
     rows = [seed.jacobian.dense_array for seed in seeds.values()]
 
@@ -54,7 +58,7 @@ def _triples(
             for x, first, weight in zip(xs, firsts, weights, strict=True)
         )
 
-    def outputs(*at: Array) -> tuple[list[Array], Any]:
+    def outputs(*at: Array) -> tuple[list[Array], PyTreeDef]:
         found = call.fn(structure.unflatten(replaced(leaves, moving, at)))[0]
         return jax.tree.flatten(jax.tree.map(jnp.asarray, found))
 
@@ -70,7 +74,7 @@ def _triples(
         w = v if matrix is None else tuple(like_inputs(matrix[d], xs))
         return push(fn, xs, v), push(lambda *at: push(fn, at, v), xs, w)
 
-    matrix = _matrix(start)
+    matrix = _coefficient_matrix(start)
 
     jacobians, seconds = lax.map(along, jnp.arange(len(rows[0]) if rows else size))
     laplacians = [second.sum(0) for second in seconds]
@@ -79,16 +83,16 @@ def _triples(
         laplacians = list(map(jnp.add, laplacians, carried))
     if start.drift is not None:
         drift = start.drift
-        if start.twist is not None:
-            drift = drift + 1j * (start.twist if start.index is None else start.twist[start.index])
+        if (imaginary := start.imaginary_drift) is not None:
+            drift = drift + 1j * (imaginary if start.index is None else imaginary[start.index])
         pairs = zip(laplacians, jacobians, strict=True)
         laplacians = [y + jnp.tensordot(drift, jacobian, 1) for y, jacobian in pairs]
     triples = map(Triple, (values[k] for k in floating), jacobians, laplacians)
     return jax.tree.unflatten(out_structure, replaced(values, floating, triples))
 
 
-def _matrix(seed: Seed) -> Array | None:
-    """The coefficient `a`, as `(D, D)`."""
+def _coefficient_matrix(seed: Seed) -> Array | None:
+    """Return the seed's coefficient `a` as a dense `(D, D)` matrix, or None if it has none."""
     if not (metric := seed.metric) or metric.is_full:
         return metric.a if metric else None
     count = metric.a.shape[-1]

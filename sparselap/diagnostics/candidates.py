@@ -1,4 +1,4 @@
-"""The values of each option that are worth a trial."""
+"""These functions list the values of each option that `tune` tries."""
 
 import math
 from dataclasses import replace
@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import jax
 import numpy as np
 
+from sparselap.batching import even_chunk_size
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter.walk import Interpreter
 from sparselap.sparsity import Directions
@@ -15,7 +16,10 @@ _MOST_THRESHOLDS, _MOST_WINDOWS, _SMALLEST_WINDOW = 7, 4, 4
 
 
 def thresholds(subject: Subject) -> tuple[int, list[int]]:
-    """`D`, and the thresholds at which the program changes."""
+    """Return the number of directions, and the thresholds at which the program changes.
+
+    Those are 0 and the widths that its Jacobians have when nothing is made dense early.
+    """
     counts, widths = [], set[int]()
 
     def adapt(interpreter: Interpreter) -> Interpreter:
@@ -31,23 +35,18 @@ def thresholds(subject: Subject) -> tuple[int, list[int]]:
 
 
 def kernels() -> list[bool]:
-    """Anywhere but on a GPU, a region runs as plain JAX."""
+    """Return `[True]` if kernels can run here, on a GPU with Triton, and otherwise `[]`."""
     return [True] if jax.default_backend() == "gpu" and find_spec("triton") else []
 
 
 def chunk_sizes(count: int) -> list[int]:
-    """One window, and then ever smaller ones, each as even a split of `count` as can be."""
+    """Return falling chunk sizes, from `count` on, that each split `count` directions evenly."""
     most = max(count / _SMALLEST_WINDOW, 1)
     windows = np.geomspace(1, most, min(_MOST_WINDOWS, math.floor(math.log2(most))) + 1)
     return list(dict.fromkeys(max(math.ceil(count / round(n)), 1) for n in windows))
 
 
 def batch_sizes(count: int) -> list[int]:
-    """Rising by factors of about 4, from 1 to `count`."""
+    """Return batch sizes from 1 to `count`, rising by factors of about 4."""
     sizes = np.geomspace(1, count, math.ceil(math.log(count, 4)) + 1)
-    return list(dict.fromkeys(evened(round(size), count) for size in sizes))
-
-
-def evened(size: int, count: int) -> int:
-    """The size that `batched_vmap` makes its chunks."""
-    return math.ceil(count / math.ceil(count / size))
+    return list(dict.fromkeys(even_chunk_size(round(size), count) for size in sizes))

@@ -1,4 +1,4 @@
-"""Comparing the forward pass with plain autodiff."""
+"""`check` compares the forward pass with plain autodiff."""
 
 import warnings
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from sparselap.custom_hessian.marker import marker_p
 from sparselap.diagnostics import agreement, autodiff
@@ -20,8 +21,8 @@ _CONCLUSIVE = 1e-2
 
 
 def check(
-    f: Callable[..., Any],
-    *args: Any,
+    f: Callable[..., PyTree],
+    *args: PyTree,
     rtol: float | None = None,
     atol: float | None = None,
     **options: Any,
@@ -34,6 +35,9 @@ def check(
     rules. It trusts a `jax.custom_jvp` or `jax.custom_vjp` rule, as sparselap does:
     `jax.test_util.check_grads` tests those. Both sides run in the types of `args`, with matrix
     products at full precision.
+
+    If the tolerance comes to more than 1%, as in bfloat16 or near a singular determinant in
+    float32, a warning says that passing means little.
 
     Args:
         f: The function.
@@ -56,7 +60,7 @@ def check(
     subject = Subject("check", f, args, options)
     inputs, constants = subject.arrays()
 
-    def method(fn: Callable[..., Any]) -> agreement.Method:
+    def method(fn: Callable[..., PyTree]) -> agreement.Method:
         return lambda xs: agreement.results(fn(xs, constants))
 
     with jax.default_matmul_precision("highest"):
@@ -94,10 +98,12 @@ def check(
 
 
 def _largest(results: Results, output: str) -> float:
+    """Return the largest magnitude in one output's value, Jacobian and Laplacian."""
     return max(abs(results[output, quantity]).max(initial=0) for quantity in agreement.QUANTITIES)
 
 
 def _describe(d: Difference) -> str:
+    """Describe a difference in two sentences, for an error or a warning."""
     index = f" at {list(d.position)}" if d.position else ""
     return (
         f"{d.quantity[0].upper()}{d.quantity[1:]} of {d.output}{index}: {d.got:.8g}, but autodiff "
@@ -107,6 +113,7 @@ def _describe(d: Difference) -> str:
 
 
 def _require_finite(got: Results, wanted: Results) -> None:
+    """Raise an `AssertionError` if the reference, `wanted`, holds a NaN or an infinity."""
     for (output, quantity), array in wanted.items():
         if count := np.count_nonzero(~np.isfinite(array)):
             ours = "is finite" if np.isfinite(got[output, quantity]).all() else "is not either"

@@ -1,4 +1,8 @@
-"""Which inputs each output element depends on."""
+"""`jacobian_sparsity` finds the inputs that each output element depends on.
+
+It traces the forward pass with no threshold, so that nothing turns dense to save time, and reads
+the sparsity pattern of each output.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,12 +20,12 @@ from sparselap.sparsity import Directions
 
 
 def jacobian_sparsity(
-    f: Callable[..., Any],
-    *args: Any,
+    f: Callable[..., PyTree],
+    *args: PyTree,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
 ) -> PyTree[Bool[np.ndarray, " directions *shape"]]:
-    """For each output of `f`, where its `jacobian.dense_array` can be non-zero.
+    """Return booleans for each output of `f`, true where its dense Jacobian can be non-zero.
 
     >>> print(jacobian_sparsity(lambda x: x[1:] * x[:-1], jnp.zeros(3)).astype(int))
     [[1 0]
@@ -29,8 +33,10 @@ def jacobian_sparsity(
      [0 1]]
 
     The masks hold for all values of the arguments' arrays, which may be `jax.ShapeDtypeStruct`s.
-    An operation without a sparse rule marks all that it might mix. An output without derivatives
-    gets a mask that is false throughout.
+    They are exact for operations with a sparse rule, except that they cannot see terms cancel, or
+    zeros in a constant factor. Any other operation marks all that it might mix, a traced index all
+    that it might read, and a loop what any number of steps could reach. An output without
+    derivatives gets a mask that is false throughout.
 
     Args:
         f: The function. It is traced, and never run.

@@ -1,4 +1,7 @@
-"""Showing results in a terminal, in a notebook and as a plot. Imports rich and matplotlib late."""
+"""These helpers show results in a terminal, in a notebook and as a plot.
+
+rich and matplotlib are imported only when they are used.
+"""
 
 import io
 import shutil
@@ -8,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sparselap.frontend import arguments
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from rich.console import Console, RenderableType
     from rich.table import Table
 
@@ -16,7 +20,7 @@ _HTML = '<pre style="line-height: 1.3; white-space: pre; overflow-x: auto">{code
 
 
 class Printable(ABC):
-    """Prints the same under `print`, at a prompt, under `rich.print` and in a notebook.
+    """A `Printable` looks the same under `print`, at a prompt, in rich and in a notebook.
 
     `__rich__` wraps each string from the user's code in `Text`, so that none is read as markup.
     """
@@ -32,6 +36,7 @@ class Printable(ABC):
         return self._recorded(_NOTEBOOK_COLUMNS).export_html(code_format=_HTML, inline_styles=True)
 
     def _recorded(self, columns: int) -> "Console":
+        """Print to a hidden console that is `columns` wide, and return it for export."""
         from rich.console import Console
 
         console = Console(file=io.StringIO(), width=columns, record=True, force_jupyter=False)
@@ -40,7 +45,7 @@ class Printable(ABC):
 
 
 def table(*columns: str) -> "Table":
-    """A table without lines. A heading that starts with `>` is aligned to the right."""
+    """Return an empty table without lines. A heading that starts with `>` is aligned right."""
     from rich.table import Table
 
     result = Table(box=None, pad_edge=False)
@@ -51,7 +56,7 @@ def table(*columns: str) -> "Table":
 
 
 def amount(number: float, unit: str) -> str:
-    """Three digits and an SI prefix: `amount(12345, "B")` is `12.3 kB`."""
+    """Format a number with three digits and an SI prefix: `amount(12345, "B")` is `12.3 kB`."""
     prefixes = {1e15: "P", 1e12: "T", 1e9: "G", 1e6: "M", 1e3: "k", 1: "", 1e-3: "m", 1e-6: "u"}
     if unit == "s":
         prefixes = {size: prefix for size, prefix in prefixes.items() if size <= 1}
@@ -59,7 +64,8 @@ def amount(number: float, unit: str) -> str:
     return f"{number / size:.3g} {prefixes[size]}{unit}"
 
 
-def subplots(*args: Any, **kwargs: Any) -> Any:
+def subplots(*args: int, **kwargs: Any) -> tuple["Figure", Any]:
+    """Call `pyplot.subplots`, or raise an error that says how to install matplotlib."""
     try:
         from matplotlib import pyplot
     except ImportError as error:

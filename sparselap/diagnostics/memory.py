@@ -1,4 +1,4 @@
-"""How much memory a program may still take on a device."""
+"""This module finds how much memory a program may still take on a device."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 _GROUPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By controller, as versions 2 and 1 name them: the limit, the usage, and its part that is a cache.
+# For cgroups v2 and v1: the files of the limit and the usage, and the key of reclaimable cache.
 _FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -15,14 +15,19 @@ _FILES = {
 
 
 def free_bytes(device: jax.Device) -> float | None:
-    """None for an accelerator that does not say."""
+    """Return the device's free memory, or None for an accelerator that does not report it."""
     stats = device.memory_stats() or {}
     if stats.get("bytes_limit"):
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return max(min([*_process_room(), *_group_room()]), 0) if device.platform == "cpu" else None
+    return (
+        max(min([*_free_in_process(), *_free_in_cgroups()]), 0)
+        if device.platform == "cpu"
+        else None
+    )
 
 
-def _process_room() -> Iterator[float]:
+def _free_in_process() -> Iterator[float]:
+    """Yield the machine's free bytes, and those left under each of the process's rlimits."""
     import psutil
 
     yield psutil.virtual_memory().available
@@ -34,8 +39,8 @@ def _process_room() -> Iterator[float]:
                 yield limit - taken
 
 
-def _group_room() -> Iterator[int]:
-    """For the process's control group, and each one around it, that has a limit."""
+def _free_in_cgroups() -> Iterator[int]:
+    """Yield the bytes left in the process's cgroup and in each enclosing one that has a limit."""
     for line in _GROUPS.read_text().splitlines() if _GROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         for controller in _FILES.keys() & controllers.split(","):

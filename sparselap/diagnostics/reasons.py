@@ -1,4 +1,4 @@
-"""What to tell the user about each way in which sparsity ends."""
+"""This module words the reason and the remedy for each way in which sparsity ends."""
 
 from typing import Literal, NamedTuple
 
@@ -45,12 +45,15 @@ _ADVICE: dict[str, tuple[Reason, str]] = {
 
 
 class Explanation(NamedTuple):
+    """An `Explanation` holds the three fields of a `Row` that say why sparsity ends there."""
+
     reason: Reason
     detail: str
     remedy: str
 
 
 def explanation(end: End, origin: Origin, threshold: Threshold) -> Explanation:
+    """Word one loss of sparsity, `end`, in the operation at `origin`, for the user."""
     widths = f"{end.before} to {end.after}" if end.after != end.before else str(end.after)
     detail = f"width {widths} in {origin.operation}"
     detail += f", probably because of {end.since}" if end.since else ""

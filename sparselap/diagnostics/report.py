@@ -1,4 +1,4 @@
-"""What `explain` returns."""
+"""A `Report` is what `explain` returns."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _MOST_LINES, _MOST_LABELS = 6, 8
 
 
 class Row(NamedTuple):
-    """One line of source, over all the times that it runs.
+    """A `Row` describes one line of source, over all the times that it runs.
 
     Attributes:
         file: The file's path.
@@ -29,7 +29,7 @@ class Row(NamedTuple):
         function: The function that the line is in.
         source: The line's text, if the file can be read.
         width: The most inputs that an element's Jacobian is stored for.
-        bytes: The size of the line's largest Jacobian; with a `chunk_size`, of one window.
+        bytes: The size of the line's largest Jacobian; with a `chunk_size`, of one chunk.
         flops: Estimated operations for values, Jacobians and Laplacians together.
         reason: If sparsity ends here: `"over the threshold"`, `"truly dense"`, `"run-time index"`
             or `"no sparse rule"`. Otherwise this and the next two are None.
@@ -57,7 +57,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report(display.Printable):
-    """Prints the most expensive lines, and each line at which sparsity ends.
+    """A `Report` prints the most expensive lines, and each line at which sparsity ends.
 
     Attributes:
         name: The function's name.
@@ -72,8 +72,8 @@ class Report(display.Printable):
     fusions: tuple[Fusion, ...] | None
     _threshold: Threshold
     # For each operation in turn: its row, its width, and whether sparsity ends there.
-    _course: tuple[tuple[int, int, bool], ...]
-    _nested: bool
+    _profile: tuple[tuple[int, int, bool], ...]
+    _nested: bool  # The function itself calls a sparselap transform.
 
     def __rich__(self) -> "RenderableType":
         from rich.console import Group
@@ -89,10 +89,16 @@ class Report(display.Printable):
             return Text(f"{title}\nNo operation has derivatives.")
         total, largest = sum(row.flops for row in self.rows), max(row.bytes for row in self.rows)
         sizes = f"About {amount(total, 'FLOP')} a call; largest Jacobian {amount(largest, 'B')}"
-        parts = *self._costs(total), "", *self._ends(), *self._kernels(total)
+        parts = (
+            *self._cost_table(total),
+            "",
+            *self._sparsity_section(),
+            *self._kernel_section(total),
+        )
         return Group(Text(title, "bold"), Text(sizes), "", *parts)
 
-    def _kernels(self, total: int) -> Iterator["RenderableType"]:
+    def _kernel_section(self, total: int) -> Iterator["RenderableType"]:
+        """Yield the share of `total` FLOPs that is fused, and the reasons for the rest."""
         from rich.text import Text
 
         if self.fusions is None:
@@ -102,16 +108,19 @@ class Report(display.Printable):
         work: dict[str, Counter[str]] = defaultdict(Counter)
         for row in self.rows:
             if row.kernels:
-                work[f"fused ({', '.join(row.kernels)})"][_line(row)] += row.fused_flops
+                work[f"fused ({', '.join(row.kernels)})"][_file_and_line(row)] += row.fused_flops
             if row.flops > row.fused_flops:
-                work[f"plain JAX: {row.unfused}"][_line(row)] += row.flops - row.fused_flops
+                work[f"plain JAX: {row.unfused}"][_file_and_line(row)] += (
+                    row.flops - row.fused_flops
+                )
         for verdict, lines in sorted(work.items(), key=lambda item: -item[1].total()):
             shown = ", ".join(line for line, _ in lines.most_common(_MOST_LINES))
             more = f" and {len(lines) - _MOST_LINES} more" * (len(lines) > _MOST_LINES)
             yield Text(f"{lines.total() / (total or 1):6.1%}  {verdict}")
             yield Text(f"{'':8}{shown}{more}", "dim")
 
-    def _costs(self, total: int) -> Iterator["RenderableType"]:
+    def _cost_table(self, total: int) -> Iterator["RenderableType"]:
+        """Yield the table of the costliest lines, with their shares of the `total` FLOPs."""
         from rich.text import Text
 
         ranked = sorted(self.rows, key=lambda row: -row.flops)
@@ -122,7 +131,7 @@ class Report(display.Printable):
         table.expand, table.columns[-1].ratio = True, 1
         for row in shown:
             table.add_row(
-                Text(_line(row)),
+                Text(_file_and_line(row)),
                 amount(row.flops, "").strip(),
                 f"{row.flops / (total or 1):.0%}",
                 *[f"{row.fused_flops / (row.flops or 1):.0%}"] * fused,
@@ -135,7 +144,8 @@ class Report(display.Printable):
             share = sum(row.flops for row in rest) / (total or 1)
             yield Text(f"{len(rest)} more in .rows: {share:.0%} of the FLOPs", "dim")
 
-    def _ends(self) -> Iterator["RenderableType"]:
+    def _sparsity_section(self) -> Iterator["RenderableType"]:
+        """Yield the lines at which sparsity ends, grouped by their remedy."""
         from rich.padding import Padding
         from rich.text import Text
 
@@ -146,23 +156,27 @@ class Report(display.Printable):
         for remedy, rows in groupby(ends, lambda row: row.remedy):
             for row in rows:
                 style = "bold" if row.reason == "truly dense" else "bold red"
-                yield Text.assemble(f"{_line(row)}  ", (f"{row.reason}:", style), f" {row.detail}")
+                yield Text.assemble(
+                    f"{_file_and_line(row)}  ", (f"{row.reason}:", style), f" {row.detail}"
+                )
                 if row.source:
                     yield Text(f"  > {row.source}", "dim", no_wrap=True, overflow="ellipsis")
             yield Padding(Text(remedy or ""), (0, 0, 0, 2))
 
     def plot(self) -> "Figure":
-        """The Jacobian's width along the program, with a mark where sparsity ends."""
+        """Draw the Jacobian's width along the program, with a mark where sparsity ends."""
         figure, axes = display.subplots(figsize=(8, 3.6))
-        widths = [max(width, 1) for _, width, _ in self._course]
+        widths = [max(width, 1) for _, width, _ in self._profile]
         axes.stairs(widths, [i - 0.5 for i in range(len(widths) + 1)], baseline=None, linewidth=1.5)
         axes.axhline(max(self.inputs, 1), color="grey", linestyle=":", label=f"D = {self.inputs}")
         marks: dict[int, list[int]] = {}
-        for position, (row, _, ended) in enumerate(self._course):
+        for position, (row, _, ended) in enumerate(self._profile):
             if ended:
                 marks.setdefault(row, []).append(position)
         for n, (row, positions) in enumerate(marks.items()):
-            label = f"{_line(self.rows[row])}: {self.rows[row].reason}" * (n < _MOST_LABELS)
+            label = f"{_file_and_line(self.rows[row])}: {self.rows[row].reason}" * (
+                n < _MOST_LABELS
+            )
             axes.plot(positions, [widths[i] for i in positions], f"C{n % 9 + 1}o", label=label)
         axes.set(yscale="log", ylim=(0.8, 1.5 * max(self.inputs, 1)))
         axes.set(xlabel="operation", ylabel="width: inputs per element")
@@ -173,12 +187,12 @@ class Report(display.Printable):
         # Named one by one, since matplotlib would drop a label that starts with an underscore.
         lines = [line for line in axes.lines if not line.get_label().startswith("_child")]
         legend = figure.legend(
-            lines, [" " + line.get_label() for line in lines], loc="outside right"
+            lines, [" " + line.get_label() for line in lines], loc="outside right center"
         )
         for text in legend.texts:
             text.set_parse_math(False)
         return figure
 
 
-def _line(row: Row) -> str:
+def _file_and_line(row: Row) -> str:
     return str(Place(row.file, row.line, row.function))

@@ -1,4 +1,4 @@
-"""The function, arguments and options that a diagnostic is asked about."""
+"""A `Subject` is the function, arguments and options that a diagnostic is asked about."""
 
 import inspect
 import math
@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jaxtyping import PyTree
 
 from sparselap.frontend import arguments
 from sparselap.frontend.call import Call
@@ -28,13 +30,14 @@ _DEFAULTS = {parameter.name: parameter.default for parameter in _PARAMETERS}
 
 
 class Subject:
-    """`forward_laplacian(f, **options)(*args)` as a function of arrays, as it is under `jit`.
+    """A `Subject` holds `forward_laplacian(f, **options)(*args)` as a function of arrays.
 
-    `inputs` are the differentiated arrays and `constants` the others. Any other leaf is static.
+    `inputs` are the differentiated arrays and `constants` the others. Both are traced, as under
+    `jit`, and any other leaf is static. `tool` is the diagnostic's name, for errors.
     """
 
     def __init__(
-        self, tool: str, f: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]
+        self, tool: str, f: Callable[..., PyTree], args: Sequence[PyTree], options: dict[str, Any]
     ) -> None:
         if unknown := options.keys() - _DEFAULTS.keys():
             raise arguments.error(
@@ -59,11 +62,12 @@ class Subject:
 
     @property
     def name(self) -> str:
+        """Return the function's name, looking through a `functools.partial`."""
         f = getattr(self.f, "func", self.f)
         return str(getattr(f, "__name__", type(f).__name__))
 
     def arrays(self) -> tuple[list[Array], list[Array]]:
-        """`inputs` and `constants` on the device, for a diagnostic that runs the function."""
+        """Return `inputs` and `constants` on the device, to run the function with."""
         abstract = jax.ShapeDtypeStruct | jax.core.Tracer
         if any(isinstance(leaf, abstract) for leaf in self._leaves):
             raise arguments.error(
@@ -73,27 +77,35 @@ class Subject:
             )
         return list(map(jnp.asarray, self.inputs)), list(map(jnp.asarray, self.constants))
 
-    def args(self, inputs: Sequence[Array], constants: Sequence[Array]) -> Any:
+    def args(self, inputs: Sequence[Array], constants: Sequence[Array]) -> PyTree:
+        """Rebuild the function's positional arguments around these arrays."""
         leaves = replaced(self._leaves, self._inputs + self._constants, [*inputs, *constants])
         return jax.tree.unflatten(self._structure, leaves)
 
     def call(self, inputs: Sequence[Array], constants: Sequence[Array]) -> Call:
+        """Return the `Call` that `forward_laplacian` would make with these arrays."""
         args, argnums = self.args(inputs, constants), self.options["argnums"]
         return Call.of("forward_laplacian", self.f, args, {}, argnums, self.options["has_aux"])
 
     def seed(self, call: Call) -> Seed:
+        """Return the inputs' initial derivatives, from the options `weights`, `a` and `b`."""
         return seed_with_gradient(call, *(self.options[name] for name in ("weights", "a", "b")))
 
-    def transformed(self, inputs: Sequence[Array], constants: Sequence[Array], **other: Any) -> Any:
-        """The outputs of `forward_laplacian`, with some `other` options, and the aux's arrays."""
+    def transformed(
+        self, inputs: Sequence[Array], constants: Sequence[Array], **other: Any
+    ) -> tuple[PyTree, list[Array]]:
+        """Run `forward_laplacian` with `other` options overridden.
+
+        Return its outputs, and the arrays among its aux.
+        """
         result = forward_laplacian(self.f, **self.options | other)(*self.args(inputs, constants))
         outputs, aux = result if self.options["has_aux"] else (result, None)
         return outputs, list(filter(_is_array, jax.tree.leaves(aux)))
 
-    def plain(self) -> Any:
-        """The jaxpr of the function itself."""
+    def plain(self) -> ClosedJaxpr:
+        """Return the jaxpr of the function itself, without derivatives."""
 
-        def run(inputs: list[Array], constants: list[Array]) -> Any:
+        def run(inputs: list[Array], constants: list[Array]) -> PyTree:
             call = self.call(inputs, constants)
             leaves, structure = flatten_to_triples(call.inputs)
             return call.fn(structure.unflatten(x.x if is_triple(x) else x for x in leaves))[0]
@@ -103,10 +115,14 @@ class Subject:
     def trace(
         self,
         adapt: Callable[[Interpreter], Interpreter],
-        read: Callable[[Any], Any] = lambda y: y,
+        read: Callable[[PyTree], PyTree] = lambda y: y,
         kernels: bool = False,
-    ) -> Any:
-        """The jaxpr of `read(outputs)` under an adapted interpreter, without default windows."""
+    ) -> ClosedJaxpr:
+        """Trace the forward pass, and return the jaxpr of `read(outputs)`.
+
+        `adapt` may replace the interpreter, for instance by one that records its steps. No default
+        `chunk_size` and no limit on memory apply.
+        """
         chunk_size = self.options["chunk_size"] or ONE_WINDOW
         precision, axis_name = self.options["jacobian_precision"], self.options["axis_name"]
         options = Options(
@@ -116,14 +132,15 @@ class Subject:
         def unlimited(interpreter: Interpreter) -> Interpreter:
             return adapt(replace(interpreter, most_bytes=math.inf))
 
-        def run(inputs: list[Array], constants: list[Array]) -> Any:
+        def run(inputs: list[Array], constants: list[Array]) -> PyTree:
             call = self.call(inputs, constants)
             return read(call.propagate(options, self.seed(call), unlimited)[0])
 
         return jax.make_jaxpr(run)(self.inputs, self.constants)
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
+    """Say whether `jit` would trace `leaf` as an array. A Python scalar does not count."""
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSU"
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)

@@ -1,15 +1,17 @@
-"""Timing a function's options on the user's device."""
+"""`tune` times a function's options on the user's device."""
 
 import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+from jaxtyping import PyTree
+
 from sparselap.diagnostics.display import amount
 from sparselap.diagnostics.memory import free_bytes
 from sparselap.diagnostics.search import Search, describe
 from sparselap.diagnostics.subject import Subject
-from sparselap.diagnostics.trials import Setting
+from sparselap.diagnostics.timing import Setting
 from sparselap.diagnostics.tuning import Candidate, Tuning
 from sparselap.frontend import arguments
 
@@ -17,13 +19,13 @@ _NOISY = 0.05  # A tie at more noise than this may hide a difference that is wor
 
 
 def tune(
-    f: Callable[..., Any],
-    *args: Any,
+    f: Callable[..., PyTree],
+    *args: PyTree,
     batch_size: int | None = None,
     memory_limit: float | None = None,
     **options: Any,
 ) -> Tuning:
-    """Time `forward_laplacian(f)` at each threshold, window size and batch size worth trying.
+    """Time `forward_laplacian(f)` at each threshold, chunk size and batch size worth trying.
 
     >>> f, walkers = jnp.prod, jnp.ones((3, 2))
     >>> tuned = tune(f, walkers[0], batch_size=len(walkers))
@@ -31,17 +33,24 @@ def tune(
     >>> batched_vmap(one, tuned.max_batch_size)(walkers).laplacian.shape
     (3,)
 
-    On a GPU with the `kernels` extra, it tries `kernels=True` too.
-    Each candidate is compiled, warmed up and compared with the first one, and the close ones are
-    then timed in turns. Progress goes to standard error.
+    - It varies one option at a time: the batch size, `kernels` on a GPU with that extra, the
+      threshold, `chunk_size`, and the batch size again. The thresholds are widths that occur in
+      your program, seven at most. Progress goes to standard error.
+    - A candidate whose results differ from the first one's beyond rounding is left out, with a
+      warning.
+    - Close candidates are timed in turns. The time is the median of seven, and the noise is half
+      the interquartile range. One within 5% of the fastest, or within their summed noise, ties.
+    - The defaults win a tie, since they adapt to other sizes and devices. After that, the least
+      memory wins. If the noise in a tie is over 5%, the report says that there is no winner.
 
     Args:
         f: The function.
         *args: Its positional arguments, for one typical walker.
         batch_size: The number of walkers that you compute in one call. Each candidate then runs on
-            that many copies of the differentiated arguments.
+            that many copies of the differentiated arguments. By default, it times one walker.
         memory_limit: In bytes. A candidate that needs more for its temporaries and results is not
-            run. By default, what the device has free, within the limits of the process.
+            run. By default, what the device has free, within the limits of the process and its
+            cgroup. An accelerator that does not report that needs a value.
         **options: Those of `forward_laplacian`. They are not varied, and are part of `best`.
     """
     from rich.console import Console
@@ -85,22 +94,23 @@ def tune(
         search.run(start, fixed=options)
 
     if not search.timed:
-        setting = min(search.trials, key=lambda setting: search.trials[setting].bytes)
+        setting = min(search.programs, key=lambda setting: search.programs[setting].bytes)
         raise arguments.error(
             ValueError,
             f"no candidate fits into {amount(limit, 'B')} of memory. The smallest needs "
-            f"{amount(search.trials[setting].bytes, 'B')} ({describe(setting)}). Raise "
+            f"{amount(search.programs[setting].bytes, 'B')} ({describe(setting)}). Raise "
             "`memory_limit`, which is in bytes, or see what takes the memory with `explain`.",
         )
-    doubts = _doubts(search)
+    doubts = _warnings(search)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
     title = f"{subject.name} on {device.device_kind}"
     title += f", {batch_size} walkers" if batch_size else ""
-    return _tuning(search, start, options, f"{title}, memory limit {amount(limit, 'B')}", doubts)
+    return _summary(search, start, options, f"{title}, memory limit {amount(limit, 'B')}", doubts)
 
 
-def _doubts(search: Search) -> list[str]:
+def _warnings(search: Search) -> list[str]:
+    """Return a warning each if the results are not finite, and if candidates disagree."""
     doubts = []
     if not search.finite:
         doubts.append(
@@ -117,18 +127,19 @@ def _doubts(search: Search) -> list[str]:
     return doubts
 
 
-def _tuning(
+def _summary(
     search: Search, start: Setting, options: dict[str, Any], title: str, doubts: list[str]
 ) -> Tuning:
+    """Choose the best setting of a finished search, and return it with a row for each candidate."""
     timed = search.timed
-    fastest = min(timed.values(), key=lambda trial: trial.seconds)
-    tied = [setting for setting, trial in timed.items() if trial.ties_with(fastest)]
+    fastest = min(timed.values(), key=lambda program: program.seconds)
+    tied = [setting for setting, program in timed.items() if program.ties_with(fastest)]
     # The defaults adapt to other sizes and devices, so they win a tie. After that, memory decides.
     best = min(tied, key=lambda setting: (setting.options != start.options, timed[setting].bytes))
     untuned = [
-        trial.seconds for setting, trial in timed.items() if setting.options == start.options
+        program.seconds for setting, program in timed.items() if setting.options == start.options
     ]
-    if len(search.trials) == 1:
+    if len(search.programs) == 1:
         verdict = "No option that was left to vary changes the program."
     elif len(tied) == len(timed) > 1:
         verdict = "All differences in time are noise."
@@ -146,15 +157,19 @@ def _tuning(
         )
 
     def row(setting: Setting) -> Candidate:
-        trial = search.trials[setting]
-        costs = trial.bytes, trial.compile_seconds
+        program = search.programs[setting]
+        costs = program.bytes, program.compile_seconds
         if setting not in timed:
             note = search.skipped.get(setting, "disagrees")
             return Candidate(*setting[:3], None, None, *costs, note, setting.kernels)
         note = "best" if setting == best else "within noise" * (setting in tied)
-        return Candidate(*setting[:3], trial.seconds, trial.noise, *costs, note, setting.kernels)
+        return Candidate(
+            *setting[:3], program.seconds, program.noise, *costs, note, setting.kernels
+        )
 
-    rows = sorted(map(row, search.trials), key=lambda r: (r.seconds is None, r.seconds or r.bytes))
+    rows = sorted(
+        map(row, search.programs), key=lambda r: (r.seconds is None, r.seconds or r.bytes)
+    )
     chosen = options | {
         "sparsity_threshold": best.sparsity_threshold,
         "chunk_size": best.chunk_size,

@@ -1,4 +1,4 @@
-"""What `tune` returns."""
+"""A `Tuning` is what `tune` returns."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +15,7 @@ _COLOURS = {"best": "C2", "within noise": "C0", "": "C7"}
 
 
 class Candidate(NamedTuple):
-    """One compiled program.
+    """A `Candidate` is one program that `tune` compiled.
 
     Attributes:
         sparsity_threshold: Its option of that name.
@@ -42,7 +42,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Tuning(display.Printable):
-    """Prints a table of the candidates, and says whether their differences are noise.
+    """A `Tuning` prints a table of the candidates, and says if their differences are noise.
 
     Attributes:
         best: The options for `forward_laplacian`, with those that were given to `tune`.
@@ -79,7 +79,7 @@ class Tuning(display.Printable):
         return Group(Text(self._title, "bold"), table, "", remarks, Text(chosen))
 
     def plot(self) -> "Figure":
-        """Each candidate's time and memory."""
+        """Draw each candidate's time and memory."""
         size = 8, 1.3 + 0.28 * len(self.rows)
         figure, (times, memory) = display.subplots(1, 2, sharey=True, figsize=size)
         positions, names = range(len(self.rows)), ("threshold", "chunk", "batch")

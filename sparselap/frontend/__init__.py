@@ -1,1 +1,1 @@
-"""From what a user passes to what the interpreter walks."""
+"""The front end checks a user's arguments, traces their function and starts the interpreter."""

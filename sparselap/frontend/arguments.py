@@ -1,4 +1,8 @@
-"""Checking what users pass in. Each error names their line, the cause and the remedy."""
+"""These functions check a user's arguments.
+
+Each error names the user's line, the cause and the remedy. A parameter `name` is what the message
+calls the thing that is checked.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -9,18 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from sparselap.interpreter.location import user_line
-from sparselap.triple import Triple, is_triple
+from sparselap.triple import PyTreeDef, Triple, is_triple
 
 Argnums = int | Sequence[int] | None
 
 
 def error(kind: type[Exception], message: str) -> Exception:
+    """Return an exception whose message starts with the user's file and line."""
     return kind(f"{user_line()}: {message}")
 
 
-def check_function(f: Any) -> None:
+def check_function(f: object) -> None:
+    """Raise a `TypeError` unless `f` is callable."""
     if not callable(f):
         raise error(
             TypeError,
@@ -29,13 +37,17 @@ def check_function(f: Any) -> None:
         )
 
 
-def check_count(count: Any, name: str) -> None:
+def check_count(count: object, name: str) -> None:
+    """Raise a `ValueError` unless `count` is a whole number, 1 or more."""
     if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
         raise error(ValueError, f"{name}={count!r} is not valid. Pass a whole number, 1 or more.")
 
 
 def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> tuple[int, ...]:
-    """The positional arguments to differentiate, out of `count`."""
+    """Check `argnums` for a call with `count` arguments, and return it as non-negative positions.
+
+    None means all arguments, which for several of them is an error unless `all_by_default`.
+    """
     if argnums is None and count > 1 and not all_by_default:
         raise error(
             TypeError,
@@ -62,8 +74,11 @@ def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> 
     return tuple(i % count for i in chosen)
 
 
-def refuse_foreign(tree: Any, name: str) -> None:
-    """Another library's tensor would at best be copied through the host, without a word."""
+def refuse_foreign(tree: PyTree, name: str) -> None:
+    """Raise a `TypeError` if `tree` holds another library's tensor, such as PyTorch's.
+
+    JAX would at best copy it through the host, without a warning.
+    """
     for path, leaf in jax.tree.leaves_with_path(tree):
         ours = isinstance(leaf, np.ndarray | np.generic | Array) or hasattr(leaf, "__jax_array__")
         if hasattr(type(leaf), "__dlpack__") and not ours:
@@ -75,7 +90,8 @@ def refuse_foreign(tree: Any, name: str) -> None:
             )
 
 
-def real_input(leaf: Any, name: str) -> Array:
+def real_input(leaf: ArrayLike, name: str) -> Array:
+    """Return a differentiated input as an array, or raise if it is not a real float."""
     refuse_foreign(leaf, name)
     try:
         array = jnp.asarray(leaf)
@@ -101,7 +117,10 @@ def real_input(leaf: Any, name: str) -> Array:
 
 
 def triple_input(triple: Triple, name: str, first: Triple) -> Triple:
-    """`triple` as arrays of one type, checked for shape and against the directions of `first`."""
+    """Check a `Triple` argument, and return it with all three arrays in the type of its `x`.
+
+    It must have as many directions as `first`, the call's first `Triple`.
+    """
     x = jnp.asarray(triple.x)
     jacobian, laplacian = jnp.asarray(triple.jacobian.dense_array), jnp.asarray(triple.laplacian)
     expected = (*jnp.shape(first.jacobian.dense_array)[:1], *x.shape)
@@ -122,16 +141,23 @@ def triple_input(triple: Triple, name: str, first: Triple) -> Triple:
     return Triple(x, jacobian.astype(x.dtype), laplacian.astype(x.dtype))
 
 
-def per_input(values: Any, inputs: Any, name: str) -> list[Array]:
-    """One array of `values` (weights or masses) for each leaf of `inputs`, checked against it."""
+def per_input(values: PyTree, inputs: PyTree, name: str) -> list[Array]:
+    """Return one array of `values`, the weights or masses, for each leaf of `inputs`.
+
+    Each has the type of its leaf, and is a scalar or has its rank.
+    """
     refuse_triples(inputs, f"`{name}`")
     pairs = zip(per_leaf(values, inputs, name), jax.tree.leaves(inputs), strict=True)
-    return [_fitted(leaf, x.shape, name).astype(x.dtype) for leaf, x in pairs]
+    return [_broadcastable_array(leaf, x.shape, name).astype(x.dtype) for leaf, x in pairs]
 
 
-def per_leaf(values: Any, inputs: Any, name: str, of: str = "input") -> list[Any]:
-    """`values` may stop short of the leaves of `inputs`: one scalar serves a whole subtree."""
-    structure: Any = jax.tree.structure(inputs)
+def per_leaf(values: PyTree, inputs: PyTree, name: str, of: str = "input") -> list[PyTree]:
+    """Return the part of `values` that belongs to each leaf of `inputs`.
+
+    `values` may be a pytree prefix, in which one scalar serves a whole subtree. `of` is what an
+    error calls `inputs`.
+    """
+    structure: PyTreeDef = jax.tree.structure(inputs)
     try:
         return structure.flatten_up_to(values)
     except (TypeError, ValueError):
@@ -145,7 +171,8 @@ def per_leaf(values: Any, inputs: Any, name: str, of: str = "input") -> list[Any
             ) from None
 
 
-def refuse_triples(inputs: Any, what: str) -> None:
+def refuse_triples(inputs: PyTree, what: str) -> None:
+    """Raise a `TypeError` if `inputs` holds a `Triple`, which `what` cannot take."""
     if any(map(is_triple, jax.tree.leaves(inputs, is_triple))):
         raise error(
             TypeError,
@@ -154,7 +181,14 @@ def refuse_triples(inputs: Any, what: str) -> None:
         )
 
 
-def _fitted(leaf: Any, shape: tuple[int, ...], name: str) -> Array:
+def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    """Say whether `shape` is a scalar's, or has the rank of `to` and broadcasts to it."""
+    sizes = zip(shape, to, strict=False)
+    return len(shape) in (0, len(to)) and all(n in (1, size) for n, size in sizes)
+
+
+def _broadcastable_array(leaf: ArrayLike, shape: tuple[int, ...], name: str) -> Array:
+    """Return `leaf` as a real array that `broadcasts` to `shape`, or raise with a remedy."""
     try:
         array = jnp.asarray(leaf)
     except (TypeError, ValueError):
@@ -177,7 +211,7 @@ def _fitted(leaf: Any, shape: tuple[int, ...], name: str) -> Array:
             f"`{name}` has shape {array.shape}, but its input has shape {shape}, so it is unclear "
             f"which axes it means. Pass a scalar or an array of the input's rank{hint}.",
         )
-    if array.ndim and any(n not in (1, size) for n, size in zip(array.shape, shape, strict=True)):
+    if not broadcasts(array.shape, shape):
         raise error(
             ValueError,
             f"`{name}` has shape {array.shape}, which does not broadcast to its input's shape "
@@ -187,7 +221,8 @@ def _fitted(leaf: Any, shape: tuple[int, ...], name: str) -> Array:
     return array
 
 
-def check_masses(masses: Any) -> None:
+def check_masses(masses: PyTree) -> None:
+    """Raise a `ValueError` if a mass that is known while tracing is not positive."""
     for leaf in jax.tree.leaves(masses):
         concrete = isinstance(
             leaf, int | float | np.ndarray | np.generic | Array

@@ -1,9 +1,9 @@
-"""The names of folx that sparselap leaves out, each with what replaces it."""
+"""These errors tell a user who comes from folx what replaces the names that sparselap lacks."""
 
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from sparselap.frontend import arguments
 from sparselap.interpreter.location import user_line
@@ -32,18 +32,21 @@ REPLACEMENTS = {
 
 
 def missing_attribute(name: str) -> NoReturn:
-    """The package's `__getattr__`."""
+    """Raise the `AttributeError` for `sparselap.<name>`. This is the package's `__getattr__`."""
     if name not in REPLACEMENTS:
         raise AttributeError(f"module 'sparselap' has no attribute {name!r}")
     raise AttributeError(
         f"{user_line()}: sparselap has no `{name}`, which is a name of folx. "
-        f'{REPLACEMENTS[name]} The docs\' page "From folx" lists all replacements.'
+        f'{REPLACEMENTS[name]} The docs\' page "Switch from folx" lists all replacements.'
     )
 
 
-def check_weights_keyword(f: Callable[..., Any]) -> None:
-    """folx takes `weights` in the call, where sparselap passes every keyword on to `f`, whose
-    `**kwargs` would swallow it."""
+def check_weights_keyword(f: Callable[..., object]) -> None:
+    """Refuse `weights=` in a call, unless `f` has a parameter of that name.
+
+    folx takes its weights there. sparselap passes every keyword on to `f`, whose `**kwargs` would
+    silently swallow them.
+    """
     with suppress(TypeError, ValueError):  # Not every callable has a signature.
         if "weights" in inspect.signature(f).parameters:
             return

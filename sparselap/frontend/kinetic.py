@@ -1,22 +1,24 @@
-"""The kinetic energy from the jets of a wave function's logarithm."""
-
-from typing import Any
+"""This module computes the kinetic energy from the derivatives of a wave function's logarithm."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from sparselap import sparsity
 from sparselap.frontend import arguments
 from sparselap.interpreter.jet import Jet, is_jet, times, total, value_of
 
 
-def kinetic(outputs: Any) -> Array:
-    """-½ (L + Σ J²) of log ψ, which is given whole or as `(sign or phase, log|ψ|)`."""
+def kinetic(outputs: PyTree) -> Array:
+    """Return -½ (L + Σ J²) for the Jacobian J and the Laplacian L of log ψ.
+
+    `outputs` is the jet of log ψ, or the pair `(sign or phase, log|ψ|)`.
+    """
     parts = list(outputs) if isinstance(outputs, tuple | list) and len(outputs) == 2 else [outputs]
-    _check(outputs, [value_of(part) for part in parts])
+    _check_form(outputs, [value_of(part) for part in parts])
     *phase, logarithm = parts
-    if phase and _varies(phase[0]):
+    if phase and _has_derivatives(phase[0]):
         _check_order(phase[0], logarithm)
     jets = [_log_phase(part) for part in phase if isinstance(part, Jet)]
     jets += [logarithm] if isinstance(logarithm, Jet) else []
@@ -36,8 +38,10 @@ def kinetic(outputs: Any) -> Array:
 
 
 def _log_phase(phase: Jet) -> Jet:
-    """i θ for a real angle θ, and log s for a complex s. A real sign has zero derivatives, so it
-    does no harm to read it as an angle."""
+    """Return the phase's part of log ψ: i θ for a real angle θ, and log s for a complex s.
+
+    A real sign has zero derivatives, so it does no harm to read it as an angle.
+    """
     if not jnp.iscomplexobj(phase.value):
         angle = phase.astype(jnp.result_type(phase.value, 1j))
         return Jet(1j * angle.value, sparsity.scale(angle.jacobian, 1j), times(1j, angle.laplacian))
@@ -48,7 +52,8 @@ def _log_phase(phase: Jet) -> Jet:
     return Jet(jnp.log(phase.value), jacobian, laplacian)
 
 
-def _check(outputs: Any, values: list[Any]) -> None:
+def _check_form(outputs: PyTree, values: list[PyTree]) -> None:
+    """Raise unless `values`, the parts of `outputs`, are a logarithm or a sign and a logarithm."""
     if not all(isinstance(value, Array) for value in values):
         found = f"the pytree {jax.tree.structure(outputs, is_jet)}"
     elif not jnp.issubdtype(values[-1].dtype, jnp.inexact):
@@ -64,14 +69,17 @@ def _check(outputs: Any, values: list[Any]) -> None:
     )
 
 
-def _varies(part: Jet | Array) -> bool:
+def _has_derivatives(part: Jet | Array) -> bool:
+    """Say whether the Jacobian or the Laplacian of `part` may be non-zero."""
     return isinstance(part, Jet) and not (part.jacobian.is_zero and part.laplacian is None)
 
 
 def _check_order(first: Jet, second: Jet | Array) -> None:
-    """`logsumexp(return_sign=True)` returns (log|ψ|, sign), which would pass for an angle and a
-    logarithm."""
-    if not _varies(second):
+    """Refuse a pair that looks like (log|ψ|, sign), as from `logsumexp(return_sign=True)`.
+
+    It would otherwise pass for an angle and a logarithm.
+    """
+    if not _has_derivatives(second):
         found = "second part has no derivatives"
     elif jnp.iscomplexobj(value_of(second)) and not jnp.iscomplexobj(first.value):
         found = "second part is complex"

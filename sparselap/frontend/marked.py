@@ -1,7 +1,6 @@
-"""Marking the input where it lies, inside an argument that holds other arrays too."""
+"""`make_laplacian_input` marks an array inside a larger argument as the one to differentiate."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from sparselap.frontend import arguments
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Marked:
+    """A `Marked` wraps an array that a transform is to differentiate, with optional weights."""
+
     x: Float[Array, "*shape"]
     weights: Float[Array, "*shape"] | None
 
@@ -30,7 +31,7 @@ class Marked:
         return self.x.dtype
 
 
-def is_marked(node: Any) -> bool:
+def is_marked(node: object) -> bool:
     return isinstance(node, Marked)
 
 
@@ -45,15 +46,19 @@ def make_laplacian_input(
     >>> print(laplacian(lambda d: d["charge"] * (d["electrons"] ** 2).sum())(data))
     12.0
 
+    Every transform takes such an input in place of `argnums`. Several marks count in flattening
+    order, and their gradient is a tuple. The Jacobian is as sparse as for a plain argument.
+
     Args:
         x: An array, or a pytree of them.
         sparse_axis: Has no effect, since sparsity is followed along every axis. JaQMC passes it.
-        weights: As for `forward_laplacian`, but they broadcast to `x` as in NumPy.
+        weights: As for `forward_laplacian`, but they broadcast to `x` as in NumPy. Only that
+            transform and `laplacian` accept them.
     """
     leaves, structure = jax.tree.flatten(x)
     given = [None] * len(leaves) if weights is None else arguments.per_leaf(weights, x, "weights")
 
-    def marked(leaf: Any, weight: Any) -> Marked:
+    def marked(leaf: ArrayLike, weight: ArrayLike | None) -> Marked:
         array = arguments.real_input(leaf, "the marked input")
         if weight is None:
             return Marked(array, None)

@@ -1,4 +1,4 @@
-"""The options that change how a Laplacian is computed, but not what it is."""
+"""These options change how a Laplacian is computed, but not what it is."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ JacobianPrecision = Literal["tensorfloat32", "bfloat16"] | None
 
 @dataclass(frozen=True)
 class Options:
+    """`Options` holds and checks what every transform takes. See `forward_laplacian`."""
+
     threshold: Threshold = "auto"
     chunk_size: int | None = None
     jacobian_precision: JacobianPrecision = None
@@ -55,7 +57,10 @@ class Options:
             )
 
     def dense(self) -> "Options":
-        """For a metric that couples all directions."""
+        """Return these options with sparsity off, as a full matrix `a` needs.
+
+        Such a matrix couples all directions, so the options that split them are refused.
+        """
         for name in ("chunk_size", "axis_name"):
             if getattr(self, name) is not None:
                 raise arguments.error(

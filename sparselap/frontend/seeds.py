@@ -1,4 +1,16 @@
-"""The derivatives that the inputs start with. They decide which operator a pass computes."""
+"""The seed is the Jacobian J and the Laplacian L that the inputs start with.
+
+A forward pass gives each output Σ_d f″[J[d], J[d]] + f′ L, summed over the directions d. So the
+seed decides which operator it computes:
+
+    J = I,  L = 0    the Laplacian
+    J = diag(w)      Σ wᵢ² ∂ᵢ²
+    J = σᵀ           Σ (σ σᵀ)ᵢⱼ ∂ᵢ∂ⱼ, or a random estimate for random σ
+    L = b            adds Σ bᵢ ∂ᵢ
+
+Any other coefficient `a` is a `Metric`, which weights every sum over directions. It is never
+factored as σ σᵀ, so it may be indefinite, and its gradient is finite everywhere.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -17,20 +29,34 @@ from sparselap.interpreter.jet import Jet, laplacian_of
 from sparselap.sparsity import Directions, Metric
 from sparselap.triple import is_triple
 
+Leaf = Any  # A leaf of the input. All leaves of one call are arrays, or all are `Triple`s.
+
 
 @dataclass(frozen=True)
 class Seed:
-    """By default J = I and L = 0, which gives the Laplacian. `Triple`s bring their own J and L."""
+    """A `Seed` describes the derivatives that `D` input scalars start with.
 
-    weights: Sequence[Array] | None = None  # J = diag(weights), with an array for each leaf.
-    columns: Array | None = None  # Or J = columnsᵀ, of the shape (D, directions).
-    index: np.ndarray | None = None  # The direction of each of the D inputs; -1 for none.
-    drift: Array | None = None  # L, of the shape (D,).
+    The default is J = I and L = 0. Inputs that are `Triple`s bring their own J and L.
+
+    Attributes:
+        weights: J = diag(weights), with an array for each leaf of the input.
+        columns: J = columnsᵀ, for an array `(D, directions)`.
+        index: The direction of each input scalar, or -1 for one that needs none.
+        drift: L, of the shape `(D,)`. It is the real part of the coefficient `b`.
+        metric: The coefficient `a`.
+        imaginary_drift: The imaginary part of `b`, for each direction. A real input's L cannot hold
+            it, so `operator` adds i Σ imaginary_drift[d] J[d] at the end.
+    """
+
+    weights: Sequence[Array] | None = None
+    columns: Array | None = None
+    index: np.ndarray | None = None
+    drift: Array | None = None
     metric: Metric | None = None
-    twist: Array | None = None  # The operator has i Σ twist[d] J[d] too: a drift's imaginary part.
+    imaginary_drift: Array | None = None
 
-    def count(self, leaves: Sequence[Any]) -> int:
-        """The number of directions."""
+    def count(self, leaves: Sequence[Leaf]) -> int:
+        """Return the number of directions, for the input's `leaves`."""
         if any(map(is_triple, leaves)):
             return len(leaves[0].jacobian.dense_array)
         if self.columns is not None:
@@ -42,38 +68,49 @@ class Seed:
         )
 
     def operator(self, output: Jet | Array) -> Array:
-        """The operator that this seed stands for, on one output."""
+        """Return the result of the operator that this seed stands for, on one output."""
         result = laplacian_of(output)
-        if self.twist is None:
+        if self.imaginary_drift is None:
             return result
         result = result.astype(jnp.promote_types(result.dtype, np.complex64))
         if not isinstance(output, Jet):
             return result
         rows = sparsity.densify(output.jacobian).astype(result.dtype)
-        twist = 1j * self.twist.astype(result.dtype)
-        return result + jnp.tensordot(twist, rows, 1, precision=lax.Precision.HIGHEST)
+        imaginary_drift = 1j * self.imaginary_drift.astype(result.dtype)
+        return result + jnp.tensordot(imaginary_drift, rows, 1, precision=lax.Precision.HIGHEST)
 
     def gradient(self, output: Jet) -> Array:
-        """With a row for each input, if all have a direction."""
+        """Return an output's dense Jacobian with a row for each input scalar.
+
+        Every input must have a direction. Directions that only pad are dropped.
+        """
         rows = sparsity.densify(output.jacobian)
         return rows if self.index is None or len(self.index) == len(rows) else rows[self.index]
 
-    def varying(self, leaves: Sequence[Any]) -> frozenset[Hashable]:
-        """The mesh axes along which the derivatives differ. The inputs have to be typed so too."""
+    def varying(self, leaves: Sequence[Leaf]) -> frozenset[Hashable]:
+        """Return the mesh axes of a `shard_map` along which the seed differs between devices.
+
+        The inputs' values have to be typed as varying along those too.
+        """
         given = [(leaf.jacobian, leaf.laplacian) for leaf in leaves if is_triple(leaf)]
         arrays = given, self.weights, self.columns, self.drift, self.metric and self.metric.a
         return frozenset().union(*(compat.varying(jax.typeof(x)) for x in jax.tree.leaves(arrays)))
 
     def jets(
-        self, leaves: Sequence[Any], values: Sequence[Array], directions: Directions
+        self, leaves: Sequence[Leaf], values: Sequence[Array], directions: Directions
     ) -> list[Jet]:
-        """A jet for each of `leaves`, which are all arrays or all triples, at `values`."""
+        """Return the initial jet of each of `leaves`, which are all arrays or all `Triple`s.
+
+        Each jet takes its value from `values`, and varies along the same mesh axes as that does.
+        """
         return [
             jax.tree.map(partial(compat.vary_like, like=jax.typeof(x)), replace(jet, value=x))
             for jet, x in zip(self._jets(leaves, directions), values, strict=True)
         ]
 
-    def _jets(self, leaves: Sequence[Any], directions: Directions) -> list[Jet]:
+    def _jets(self, leaves: Sequence[Leaf], directions: Directions) -> list[Jet]:
+        """Return the initial jets, without regard to mesh axes."""
+
         def dense(array: Array) -> sparsity.Jacobian:
             cut = directions.window.cut if directions.window else jnp.asarray
             return sparsity.from_dense(directions, cut(array))

@@ -16,7 +16,7 @@ from sparselap import tune
 from sparselap.diagnostics import candidates, memory
 from sparselap.diagnostics.search import Search
 from sparselap.diagnostics.subject import Subject
-from sparselap.diagnostics.trials import Trial
+from sparselap.diagnostics.timing import TimedProgram
 from tests.oracle import assert_close, normal
 
 X, W = normal(6, 3), normal(3, 16)
@@ -34,12 +34,12 @@ def clock(monkeypatch):
     monkeypatch.setattr(Search, "run", lambda s, *a, **k: (searches.append(s), run(s, *a, **k)))
 
     def install(seconds):
-        def sample(trial):
-            (setting,) = (s for s, other in searches[-1].trials.items() if other is trial)
+        def sample(program):
+            (setting,) = (s for s, other in searches[-1].programs.items() if other is program)
             sampled.append(setting)
-            trial.samples.append(seconds(setting))
+            program.samples.append(seconds(setting))
 
-        monkeypatch.setattr(Trial, "sample", sample)
+        monkeypatch.setattr(TimedProgram, "sample", sample)
         return sampled
 
     return install
