@@ -23,9 +23,10 @@ from sparselap.frontend.coefficients import Coefficient
 from sparselap.frontend.options import JacobianPrecision, Options
 from sparselap.frontend.seeds import Seed, like_inputs
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import CONTROL_FLOW, Graph
+from sparselap.interpreter.graph import Graph
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
 from sparselap.interpreter.liveness import may_be_singular
+from sparselap.interpreter.primitives import Trait
 from sparselap.sparsity import Metric, Threshold
 
 _DISTRIBUTIONS = ("rademacher", "coordinates")
@@ -305,7 +306,7 @@ def stochastic_laplacian(
 def _may_mask_a_nan(graph: Graph) -> bool:
     """Say whether the graph may compute an infinite or NaN derivative that it later discards."""
     tracked = (node for node in graph.nodes if any(value.tracked for value in node.outputs))
-    return any(may_be_singular(node) or node.name in CONTROL_FLOW for node in tracked)
+    return any(may_be_singular(node) or node.has(Trait.CONTROL_FLOW) for node in tracked)
 
 
 def _recompute_non_finite(rows: PyTree, again: Callable[[], PyTree]) -> PyTree:

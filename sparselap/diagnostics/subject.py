@@ -116,7 +116,6 @@ class Subject:
         self,
         adapt: Callable[[Interpreter], Interpreter],
         read: Callable[[PyTree], PyTree] = lambda y: y,
-        kernels: bool = False,
     ) -> ClosedJaxpr:
         """Trace the forward pass, and return the jaxpr of `read(outputs)`.
 
@@ -125,9 +124,7 @@ class Subject:
         """
         chunk_size = self.options["chunk_size"] or ONE_WINDOW
         precision, axis_name = self.options["jacobian_precision"], self.options["axis_name"]
-        options = Options(
-            self.options["sparsity_threshold"], chunk_size, precision, axis_name, kernels
-        )
+        options = Options(self.options["sparsity_threshold"], chunk_size, precision, axis_name)
 
         def unlimited(interpreter: Interpreter) -> Interpreter:
             return adapt(replace(interpreter, most_bytes=math.inf))
