@@ -1,1 +1,1 @@
-"""Runnable examples. Start with `python -m examples.local_energy`."""
+"""These examples can be run. Start with `python -m examples.local_energy`."""

@@ -1,4 +1,4 @@
-"""Two models whose Jacobians stay sparse through a graph, with what `explain` says of each.
+"""This example runs and explains two models whose Jacobians stay sparse through a graph.
 
 A Jastrow factor finds each electron's neighbours at run time. A graph attention network passes
 messages along a fixed list of edges.
@@ -19,6 +19,7 @@ ELECTRONS, NEIGHBOURS, NODES = 200, 8, 300
 
 
 def jastrow(w: list[Array], r: Array) -> Array:
+    """Return a Jastrow factor over each electron's nearest neighbours, found at run time."""
     squared = ((r[:, None] - r) ** 2).sum(-1) + 1e9 * jnp.eye(len(r))
     offsets = r[jax.lax.top_k(-squared, NEIGHBOURS)[1]] - r[:, None]
     distances = (offsets**2).sum(-1, keepdims=True)
@@ -29,6 +30,7 @@ def jastrow(w: list[Array], r: Array) -> Array:
 
 
 def show(f: Callable[[PyTree, Array], Array], params: PyTree, x: Array) -> None:
+    """Print what `explain` says of `f`, and compare its Laplacian with plain autodiff."""
     print(sparselap.explain(f, params, x, argnums=1))
 
     def by_autodiff(params: PyTree, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Local kinetic energies of a small Psiformer, with the walkers sharded over several processes.
+"""This example shards the walkers of a small Psiformer over several processes.
 
 By default this starts two processes on this machine's CPU. On a cluster, start one per GPU:
 
@@ -26,7 +26,7 @@ ELECTRONS = 4
 
 
 def report_energies(count: int) -> None:
-    """Every process runs this, and computes only the walkers that its own devices hold."""
+    """Compute and print the kinetic energies. Each process takes its own devices' walkers."""
     jax.config.update("jax_enable_x64", True)
     if count % jax.device_count():
         raise ValueError(f"{count} walkers do not divide among {jax.device_count()} devices")
@@ -63,6 +63,7 @@ def report_or_exit(count: int) -> None:
 
 
 def join_locally(rank: int, processes: int, address: str, count: int) -> None:
+    """Join the other local processes as number `rank`, and compute the energies."""
     jax.config.update("jax_platforms", "cpu")  # Each process would otherwise claim every GPU.
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.distributed.initialize(
@@ -76,7 +77,7 @@ def join_locally(rank: int, processes: int, address: str, count: int) -> None:
 
 
 def launch(target: Callable[..., None], processes: int, count: int) -> None:
-    """Runs `target` once for each rank, and stops all of them as soon as one fails."""
+    """Run `target` once for each rank, and stops all of them as soon as one fails."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.

@@ -1,7 +1,7 @@
-"""Local energies of a Psiformer and a LapNet for the nitrogen molecule, beside plain autodiff.
+"""This example compares the local energies of a Psiformer and a LapNet with plain autodiff.
 
-The networks are untrained, so the energies lie far above the ground state's. Everything runs in
-float64, where the two methods have to agree closely.
+The molecule is N2. The networks are untrained, so the energies lie far above the ground state's.
+Everything runs in float64, where the two methods have to agree closely.
 """
 
 import time
@@ -42,7 +42,7 @@ def with_autodiff(log_psi: LogPsi, params: PyTree, x: Array) -> Array:
 def timed(
     local_energy: Callable[..., Array], log_psi: LogPsi, params: PyTree, walkers: Array
 ) -> tuple[Array, float]:
-    """The walkers' energies, and the best of three times after compiling."""
+    """Return the walkers' energies, and the best of three times after compiling."""
     batched = jax.jit(jax.vmap(lambda params, x: local_energy(log_psi, params, x), (None, 0)))
     seconds = []
     for _ in range(4):

@@ -1,4 +1,4 @@
-"""Trains a network to solve Poisson's equation in ten dimensions, and plots it beside the solution.
+"""This example trains a network to solve Poisson's equation in ten dimensions, and plots it.
 
 The problem is -Δu = f in the unit ball, with u = 0 on its surface. The network meets the boundary
 condition by construction, and learns from the equation's residual alone.
@@ -30,12 +30,12 @@ Params = list[tuple[Array, Array]]
 
 
 def exact(x: Array) -> Array:
-    """A solution that couples each coordinate to the next, around a ring."""
+    """Return the exact solution, which couples each coordinate to the next, around a ring."""
     return (1 - x @ x) * (jnp.sin(2 * x) * jnp.exp(jnp.roll(x, -1))).sum()
 
 
 def source(x: Array) -> Array:
-    """The f of `exact`, in closed form so that it owes nothing to the Laplacian being used."""
+    """Return f = -Δ `exact`, in closed form so that it does not rely on sparselap."""
     y = jnp.roll(x, -1)
     sin, cos = jnp.sin(2 * x), jnp.cos(2 * x)
     return jnp.exp(y) @ ((2 * DIMENSIONS + 4 * y + 3 * (1 - x @ x)) * sin + 8 * x * cos)
@@ -65,7 +65,7 @@ def loss(params: Params, points: Array) -> Array:
 
 
 def sample(rng: np.random.Generator, count: int) -> Array:
-    """Uniform in the ball: points on a sphere in two more dimensions, less two coordinates."""
+    """Sample the ball uniformly: take a sphere in two more dimensions, and drop those two."""
     normal = rng.normal(size=(count, DIMENSIONS + 2))
     return jnp.asarray(normal[:, :DIMENSIONS] / np.linalg.norm(normal, axis=1, keepdims=True))
 
@@ -77,7 +77,7 @@ def relative_error(params: Params, points: Array) -> Array:
 
 
 def train(rng: np.random.Generator, steps: int) -> tuple[Params, dict[int, float]]:
-    """Adam on new points at every step. The errors are for display, and steer nothing."""
+    """Run Adam on new points at every step. The errors are for display, and steer nothing."""
     schedule = optimizers.polynomial_decay(LEARNING_RATE, steps, 0.0, power=2)
     initial_state, update, params_of = optimizers.adam(schedule, b2=0.99)
 

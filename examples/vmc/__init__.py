@@ -1,1 +1,1 @@
-"""Variational Monte Carlo for He, H2 and LiH. Run it as `python -m examples.vmc He`."""
+"""This example runs variational Monte Carlo for He, H2 or LiH: `python -m examples.vmc He`."""

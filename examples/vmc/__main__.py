@@ -1,4 +1,4 @@
-"""Trains a neural wave function by variational Monte Carlo, then measures and plots its energy."""
+"""Train a neural wave function by variational Monte Carlo, then measure and plot its energy."""
 
 import argparse
 import time

@@ -1,4 +1,4 @@
-"""Neutral singlets and their Coulomb energy, in bohr and hartree."""
+"""The molecules are neutral singlets. Units are bohr and hartree."""
 
 from typing import NamedTuple
 
@@ -14,11 +14,11 @@ class Molecule(NamedTuple):
 
     @property
     def electrons(self) -> int:
-        """The first half of them have spin up, and the second half spin down."""
+        """Return the number of electrons. The first half have spin up, and the rest down."""
         return int(self.charges.sum())
 
     def coulomb_energy(self, r: Array) -> Array:
-        """Σ qᵢ qⱼ / rᵢⱼ over all pairs of particles, for electrons at `r`: (electrons, 3)."""
+        """Return Σ qᵢ qⱼ / rᵢⱼ over all pairs, for electrons at `r`: (electrons, 3)."""
         positions = jnp.concatenate([r, self.nuclei])
         charges = np.concatenate([-np.ones(len(r)), self.charges])
         i, j = np.triu_indices(len(charges), 1)

@@ -1,4 +1,4 @@
-"""Metropolis sampling, local energies and stochastic reconfiguration, for any wave function."""
+"""This module samples and trains any wave function, by stochastic reconfiguration."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,7 @@ MAX_CHANGE = 0.1  # Of the parameters in one step, as a Euclidean norm.
 
 
 class Walkers(NamedTuple):
-    """Independent Markov chains."""
+    """The walkers are independent Markov chains."""
 
     positions: Array  # (walkers, electrons, 3)
     step_size: Array
@@ -34,7 +34,7 @@ class Walkers(NamedTuple):
 
 
 def initial_walkers(molecule: Molecule, count: int, seed: int) -> Walkers:
-    """Z electrons around each nucleus of charge Z, with alternating spins."""
+    """Place Z electrons around each nucleus of charge Z, with alternating spins."""
     key, noise_key = jax.random.split(jax.random.key(seed))
     centres = np.repeat(molecule.nuclei, molecule.charges, axis=0)
     centres = np.concatenate([centres[::2], centres[1::2]])
@@ -45,7 +45,7 @@ def initial_walkers(molecule: Molecule, count: int, seed: int) -> Walkers:
 def sample(
     psi: WaveFunction, molecule: Molecule, params: PyTree, walkers: Walkers, adapt: bool
 ) -> Walkers:
-    """Metropolis-Hastings moves on |ψ|². `adapt` tunes the step towards accepting half of them."""
+    """Sample |ψ|² by Metropolis-Hastings. `adapt` tunes the step to accept half of the moves."""
 
     def move(r: Array, log_psi: Array, key: Array) -> tuple[Array, Array, Array]:
         noise_key, accept_key = jax.random.split(key)
@@ -77,7 +77,7 @@ def sample(
 def local_energies(
     psi: WaveFunction, molecule: Molecule, params: PyTree, positions: Array
 ) -> Array:
-    """Hψ / ψ for each walker."""
+    """Return Hψ / ψ for each walker."""
     kinetic_energy = sparselap.kinetic_energy(psi, argnums=1)
     return jax.vmap(lambda r: kinetic_energy(params, r) + molecule.coulomb_energy(r))(positions)
 
@@ -90,7 +90,7 @@ def reconfigure(
     energies: Array,
     rate: float,
 ) -> tuple[PyTree, Array]:
-    """One step of stochastic reconfiguration with momentum (SPRING), solved in the sample space.
+    """Take a step of stochastic reconfiguration with momentum (SPRING), in the sample space.
 
     With O the centred ∂ log|ψ| / ∂θ and ε the centred energies, one row per walker, the new
     velocity v minimises |O v - ε|² + DAMPING |v - MOMENTUM velocity|².
@@ -111,7 +111,7 @@ def reconfigure(
 
 
 class Simulation:
-    """The parameters and the walkers, which `train` and `evaluate` advance."""
+    """A `Simulation` holds the parameters and the walkers, which `train` and `evaluate` advance."""
 
     def __init__(
         self, psi: WaveFunction, molecule: Molecule, params: PyTree, walkers: Walkers
@@ -126,7 +126,7 @@ class Simulation:
             self.walkers = self.sample(self.params, self.walkers, adapt=True)
 
     def measure(self, adapt: bool) -> np.ndarray:
-        """Moves the walkers and returns their local energies."""
+        """Move the walkers and return their local energies."""
         self.walkers = self.sample(self.params, self.walkers, adapt=adapt)
         energies = np.asarray(self.local_energies(self.params, self.walkers.positions), float)
         if bad := np.count_nonzero(~np.isfinite(energies)):
@@ -137,7 +137,7 @@ class Simulation:
         return energies
 
     def train(self, steps: int) -> list[float]:
-        """Lowers the energy, and returns its mean over the walkers at each step."""
+        """Lower the energy, and return its mean over the walkers at each step."""
         self.equilibrate()
         velocity, history = jnp.zeros_like(ravel_pytree(self.params)[0]), []
         for step in (bar := trange(steps, desc="Training")):
@@ -151,7 +151,7 @@ class Simulation:
         return history
 
     def evaluate(self, measurements: int) -> tuple[float, float]:
-        """The energy and its standard error, with frozen parameters and step size, unclipped.
+        """Return the unclipped energy and its standard error, at fixed parameters and step size.
 
         Successive energies of one walker are correlated, but the walkers are independent. The
         spread of their time averages therefore gives an error that includes the autocorrelation.

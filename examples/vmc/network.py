@@ -1,4 +1,4 @@
-"""A small Psiformer and a small LapNet: ψ = cusp factor × Σₖ det(up orbitals) det(down orbitals).
+"""A small Psiformer or LapNet gives ψ = cusp factor × Σₖ det(up orbitals) det(down orbitals).
 
 The orbitals have no kink where two particles meet, so the cusp factor alone sets the slope there
 and cancels the Coulomb singularities exactly. That keeps the variance of the local energy low.
@@ -17,7 +17,7 @@ LAYERS, WIDTH, HEADS, DETERMINANTS = 2, 16, 2, 4
 
 
 def attention(layer: Params, selector: Array, h: Array) -> Array:
-    """Mixes the electrons' rows of `h`, with queries and keys taken from `selector`."""
+    """Mix the electrons' rows of `h`, with queries and keys taken from `selector`."""
     query, key, value = (
         (x @ layer[name]).reshape(len(h), HEADS, -1)
         for x, name in ((selector, "query"), (selector, "key"), (h, "value"))
@@ -38,7 +38,7 @@ def psiformer(layers: list[Params], h: Array) -> Array:
 
 
 def lapnet(layers: list[Params], h: Array) -> Array:
-    """Queries and keys come from a stream that never mixes electrons, so they stay sparse."""
+    """Apply LapNet's layers, whose queries and keys never mix electrons and so stay sparse."""
     single = h
     for layer in layers:
         single += dense(layer["single"], single)
@@ -51,7 +51,7 @@ NETWORKS = {"psiformer": psiformer, "lapnet": lapnet}
 
 
 def initial_params(molecule: Molecule, network: str, seed: int) -> Params:
-    """Small random weights on top of a rough guess, with orbital n mostly on atom n."""
+    """Return small random weights on top of a rough guess, with orbital n mostly on atom n."""
     rng = np.random.default_rng(seed)
     streams = ["mixed", "single"] if network == "lapnet" else ["mixed"]
 
@@ -79,7 +79,7 @@ def initial_params(molecule: Molecule, network: str, seed: int) -> Params:
 
 
 def wave_function(molecule: Molecule, network: str, params: Params, r: Array) -> tuple[Array, ...]:
-    """The sign of ψ and log|ψ|, for electrons at `r`: (electrons, 3)."""
+    """Return the sign of ψ and log|ψ|, for electrons at `r`: (electrons, 3)."""
     spins = np.repeat([1.0, -1.0], len(r) // 2)
     offsets = r[:, None] - molecule.nuclei  # (electrons, atoms, 3)
     distances = jnp.linalg.norm(offsets, axis=-1)
