@@ -1,5 +1,8 @@
-"""Running the GPU plan. Each job has a process of its own, since a bad kernel can take the device
-away from its process. The next job is traced on the CPU while this one has the device."""
+"""This file runs the benchmarks' plan for a GPU.
+
+Each job has a process of its own, since a bad kernel can take the device away from its process. The
+next job is traced on the CPU while this one has the device.
+"""
 
 import logging
 import multiprocessing
@@ -63,7 +66,7 @@ def results(
 
 
 def _serve(job: Job, options: Namespace, pipe: Connection) -> None:
-    """Send each step's name, and the result each time that it has grown."""
+    """Run one job in this process. Send each step's name, and the result whenever it has grown."""
     logging.disable(logging.ERROR)  # folx logs its slow paths and failures at length.
     result = Result(job, [], [])
 
@@ -86,7 +89,10 @@ def _serve(job: Job, options: Namespace, pipe: Connection) -> None:
 def steps(
     result: Result, options: Namespace, wait: Callable[[], None], report: Callable[[str], None]
 ) -> Iterator[None]:
-    """Fill in `result`, and yield after each part. Nothing uses the device until `wait` returns."""
+    """Trace, compile, time and compare a job's programs into `result`, and yield after each part.
+
+    Nothing uses the device until `wait` returns.
+    """
     plan: Plan = options.plan
     job, methods = result.job, ["sparselap", *plan.peers]
     with jax.default_device(jax.devices("cpu")[0]):
@@ -123,7 +129,7 @@ def steps(
 
 
 def _compare(result: Result, workload: Workload) -> None:
-    """Hold each timed program against sparselap without kernels, and drop those that differ."""
+    """Compare each timed program with sparselap without kernels, and drop those that differ."""
     programs = {x.setting.label: x for x in sorted(result.measurements, key=lambda x: -x.best)}
     if not (plain := programs.pop("sparselap", None)):
         result.notes.append("nothing was checked, since sparselap did not run without kernels")

@@ -1,1 +1,1 @@
-"""A model of what a program costs on an H100, made without one."""
+"""This package models what a program costs on an H100, without needing one."""

@@ -1,4 +1,7 @@
-"""Model each workload on an H100, beside folx. docs/performance.md says what the model assumes."""
+"""Model each workload on an H100, beside folx.
+
+docs/reference/performance.md says what the model assumes.
+"""
 
 import argparse
 import importlib.util
@@ -28,13 +31,19 @@ _COLUMNS = "Workload|Precision|Method|GB moved|GB from cache|TFLOP|ms|Temporary 
 
 
 class Modelled(NamedTuple):
+    """This is what the model finds for one workload and one method."""
+
     launches: list[Launch]
     temporary_bytes: int
     build_seconds: float
 
 
 def model(setting: Setting, name: str, walkers: int, small: bool) -> Modelled:
-    """Building starts from cold caches, and counts the CPU time of all threads and compilers."""
+    """Compile the workload `name` for an H100, and return its launches, its memory and its build
+    time.
+
+    Building starts from cold caches, and counts the CPU time of all threads and compilers.
+    """
     fn, params, xs = load(name, small)
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((walkers, *x.shape[1:]), x.dtype), xs)
     jax.clear_caches()
@@ -48,6 +57,8 @@ def model(setting: Setting, name: str, walkers: int, small: bool) -> Modelled:
 
 
 def cells(modelled: Modelled) -> list[str]:
+    """Return the figures for one row of the printed table."""
+
     def total(field: str) -> float:
         return sum(getattr(launch, field) * launch.repeats for launch in modelled.launches)
 

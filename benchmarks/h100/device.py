@@ -1,4 +1,4 @@
-"""Compiling for an H100 that is only described. The figures are from NVIDIA's data sheet."""
+"""This file compiles for an H100 that is only described, with figures from NVIDIA's data sheet."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,14 +27,15 @@ LAUNCH_SECONDS = 2e-6
 
 
 def mesh(count: int = 1) -> Mesh:
-    """It needs JAX's CUDA plugin, which installs without a GPU."""
+    """Return a mesh of `count` such GPUs. It needs JAX's CUDA plugin, but no GPU."""
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=_DESCRIPTION, topology=f"1x1x{count}"
     )
     return Mesh(topology.devices, "gpu")
 
 
-def lower(fn: Callable[..., Any], *args: Any) -> Any:
+def lower(fn: Callable[..., object], *args: object) -> Any:
+    """Lower `fn` for one such GPU. Only the shapes and dtypes of `args` matter."""
     there = NamedSharding(mesh(), PartitionSpec())
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), args)
     return jax.jit(fn).lower(*types)

@@ -1,4 +1,4 @@
-"""The kernels that an optimised HLO program launches, each with its bytes and its FLOPs."""
+"""This file lists the kernels that an optimised HLO program launches, with bytes and FLOPs."""
 
 import math
 import re
@@ -19,6 +19,8 @@ _OURS = re.compile(r"(sparselap_[a-z]+)\W+sparselap_cost_(\d+)_(\d+)_(\d+)")
 
 
 class Op(NamedTuple):
+    """An op is one instruction in the text of an HLO program."""
+
     name: str
     shape: str
     code: str
@@ -27,6 +29,8 @@ class Op(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """A launch is one GPU kernel, XLA's or ours, which the program runs `repeats` times."""
+
     kind: str
     shape: str
     source: str
@@ -38,6 +42,8 @@ class Launch(NamedTuple):
 
     @property
     def seconds(self) -> float:
+        """The modelled time is set by memory, the cache, arithmetic or overhead: whichever is
+        slowest."""
         roofs = self.bytes / MEMORY_RATE, (self.bytes + self.cached_bytes) / CACHE_RATE
         return self.repeats * max(*roofs, self.flops / self.rate, LAUNCH_SECONDS)
 
@@ -46,6 +52,7 @@ Computations = dict[str, dict[str, Op]]
 
 
 def launches(text: str) -> list[Launch]:
+    """Return the launches of the optimised HLO program `text`."""
     computations: Computations = {}
     for line in text.splitlines():
         if head := re.match(r"(ENTRY )?%(\S+) \(.*\{$", line):
@@ -56,6 +63,7 @@ def launches(text: str) -> list[Launch]:
 
 
 def _launches(computations: Computations, name: str, repeats: int) -> Iterator[Launch]:
+    """Yield the launches of the computation `name`, which runs `repeats` times, and its calls."""
     for op in computations[name].values():
         if op.code == "while":
             trips = int(_first(r'known_trip_count":\{"n":"(\d+)', op.rest) or 1)
@@ -70,6 +78,7 @@ def _launches(computations: Computations, name: str, repeats: int) -> Iterator[L
 
 
 def _launch(op: Op, ops: dict[str, Op], computations: Computations, repeats: int) -> Launch:
+    """Return the launch for one instruction of the computation `ops`."""
     arrays = [m[0] for m in _ARRAY.finditer(op.shape)]
     source = _first(r'op_name="([^"]*)', op.rest)
     kind, dots = op.code, []
@@ -96,18 +105,22 @@ def _launch(op: Op, ops: dict[str, Op], computations: Computations, repeats: int
 
 
 def _first(pattern: str, text: str) -> str:
+    """Return the first match of `pattern` in `text`, or an empty string."""
     return next(iter(re.findall(pattern, text)), "")
 
 
 def _called(op: Op, key: str) -> str:
+    """Return the name of the computation that the attribute `key` of an instruction refers to."""
     return _first(key + r"=%([\w.-]+)", op.rest)
 
 
 def _dims(shape: str) -> list[int]:
+    """Return the dimensions of the first array in an HLO shape such as `f32[2,3]`."""
     return [int(n) for n in _ARRAY.findall(shape)[0][1].split(",") if n]
 
 
 def _size(shape: str) -> int:
+    """Return the bytes of all arrays in an HLO shape."""
     widths = (
         (m, 8 if m[1] == "pred" else int(_first(r"\d+", m[1]))) for m in _ARRAY.finditer(shape)
     )
@@ -115,7 +128,7 @@ def _size(shape: str) -> int:
 
 
 def _dot(op: Op, ops: dict[str, Op]) -> tuple[float, float]:
-    """FLOPs, and the rate at which they run."""
+    """Return the FLOPs of a dot, and the rate at which they run."""
     left = ops[op.operands[0]].shape
     axes = _first(r'lhs_contracting_dim\w*(?:=\{|":\[)([^}\]]*)', op.rest)
     inner = math.prod(_dims(left)[int(axis)] for axis in re.findall(r"\d+", axes))
@@ -125,7 +138,10 @@ def _dot(op: Op, ops: dict[str, Op]) -> tuple[float, float]:
 
 
 def _fusion_bytes(op: Op, body: dict[str, Op]) -> float:
-    """An operand that is only sliced counts by its slices, and an update in place by its update."""
+    """Return the bytes that an XLA fusion reads and writes.
+
+    An operand that is only sliced counts by its slices, and an update in place by its update.
+    """
 
     def read_by(user: Op, value: Op) -> float:
         if user.code in _POINTWISE:  # A fusion computes only the elements that it uses.
@@ -146,6 +162,8 @@ def _fusion_bytes(op: Op, body: dict[str, Op]) -> float:
 
 
 def _nested(body: dict[str, Op], computations: Computations) -> Iterator[tuple[Op, dict[str, Op]]]:
+    """Yield each instruction of a fusion and of the fusions in it, with the computation that holds
+    it."""
     for op in body.values():
         yield op, body
         if op.code == "fusion":

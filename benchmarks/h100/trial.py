@@ -1,5 +1,7 @@
-"""The model's stand-in for a kernel's trial: it takes the tiling that costs least, or the region's
-plain-JAX body where that costs less."""
+"""This file stands in for autotuning, in the model of an H100.
+
+It takes the tiling that costs least, or the region's plain-JAX body where that costs less.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,13 +15,16 @@ from benchmarks.h100.launches import Launch, launches
 
 
 def cpu_seconds() -> float:
-    """Count the time of all threads and child processes."""
+    """Return the CPU time so far of all threads and child processes."""
     return sum(os.times()[:4])
 
 
 @contextmanager
 def modelled_trials() -> Iterator[list[float]]:
-    """Yield a list that gets the CPU seconds which each comparison with a body takes."""
+    """Choose kernels by their modelled cost while the context is open.
+
+    Yield a list that gets the CPU seconds which each comparison with a body takes.
+    """
     from sparselap.kernels.runtime import choice
     from sparselap.kernels.runtime.chips import H100
 
@@ -29,7 +34,7 @@ def modelled_trials() -> Iterator[list[float]]:
         source = candidate.source
 
         def alone(number: int) -> float:
-            memory, cached, flops = source.cost(source.tilings[number], candidate.mapped, walkers)
+            memory, cached, flops = source.cost(source.tilings[number], candidate.batched, walkers)
             return Launch("", "", "", memory, cached, flops, device.FLOP_RATES["tf32"], 1).seconds
 
         def compiled(fn: Callable[..., Any]) -> float:
@@ -37,9 +42,11 @@ def modelled_trials() -> Iterator[list[float]]:
             return sum(launch.seconds for launch in launches(text))
 
         built = (candidate.launch(i, H100) for i in sorted(range(len(source.tilings)), key=alone))
-        if not (launch := next((x for x in built if not H100.objection(x, spilling=False)), None)):
+        if not (
+            launch := next((x for x in built if not H100.why_unusable(x, spilling=False)), None)
+        ):
             return None
-        key, start = (source, candidate.mapped, candidate.identity, walkers), cpu_seconds()
+        key, start = (source, candidate.batched, candidate.identity, walkers), cpu_seconds()
         if key not in known:
             with ThreadPoolExecutor(1) as thread:  # A new thread is inside no trace.
                 both = candidate.alone(None, walkers), candidate.alone(launch, walkers)

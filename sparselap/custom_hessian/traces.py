@@ -1,4 +1,4 @@
-"""The traces that the derivatives of a determinant are made of."""
+"""This file computes the traces that the derivatives of a determinant are made of."""
 
 from functools import partial
 from typing import NamedTuple
@@ -12,14 +12,15 @@ from sparselap.sparsity import Contraction, Jacobian
 
 
 class Traces(NamedTuple):
-    """For an inverse split as G + v wᵀ, in which v wᵀ holds what grows as A turns singular.
+    """These are the traces of a matrix's Jacobian J with its inverse, split as G + v wᵀ.
 
-    Taken whole, tr(J A⁻¹ J A⁻¹) would square those large entries and then cancel them.
+    The part v wᵀ holds what grows as the matrix A turns singular. Taken whole, tr(J A⁻¹ J A⁻¹)
+    would square those large entries and then cancel them.
     """
 
     g: Jacobian  # tr(J G)
     h: Jacobian  # wᵀ J v
-    square: Array | None  # Σ [α tr(J G J G) + 2 wᵀ J G J v]
+    square: Array | None  # The sum over directions of [α tr(J G J G) + 2 wᵀ J G J v]
 
     @classmethod
     def of(
@@ -31,7 +32,11 @@ class Traces(NamedTuple):
         w: Array,
         alpha: Array | None = None,
     ) -> "Traces":
-        """One dot and one sum over a dense J: v rides along as a last column of G."""
+        """Compute the traces from the matrix's `jacobian` and the parts of its inverse. α defaults
+        to 1.
+
+        That takes one dot and one sum over the Jacobian, since v is appended to G as a last column.
+        """
         batch, n = g.ndim - 2, g.shape[-1]
         spec = partial(Contraction.of, batch=batch)
         if (listed := sparsity.listed_axis(jacobian)) == batch + 1:  # The dot must keep that axis.
@@ -61,7 +66,7 @@ class Traces(NamedTuple):
 
 
 def local_axis(jacobian: Jacobian) -> str | None:
-    """`i` if each direction moves one row of a matrix at most, `j` if one column."""
+    """Return "i" if each direction moves at most one row, "j" if one column, and otherwise None."""
     rows, columns = len(jacobian.shape) - 2, len(jacobian.shape) - 1
     if sparsity.is_local(jacobian, rows, columns):
         return "i"
@@ -69,4 +74,5 @@ def local_axis(jacobian: Jacobian) -> str | None:
 
 
 def trace_of_product(a: Array, b: Array) -> Array:
+    """Return tr(a b) for each matrix of a batch, without forming the product."""
     return (a * b.mT).sum((-2, -1))

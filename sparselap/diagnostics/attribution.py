@@ -1,4 +1,4 @@
-"""What a node costs, and the line of the user's source that it comes from."""
+"""This file finds the line of the user's source that a node comes from, and counts its FLOPs."""
 
 import math
 import os
@@ -7,31 +7,28 @@ import sys
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 from jax.extend import core, source_info_util
 
 from sparselap.custom_hessian.marker import marker_p
 from sparselap.frontend.call import SCOPE
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import AnyJaxpr, Node, flatten, is_inexact
 from sparselap.interpreter.location import folders, user_line
+from sparselap.interpreter.primitives import Trait
 
 _FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \(([^()]*)\)")
 _PACKAGE = Path(__file__).parents[1]
 # Beyond a frame in one of these lies the code that called us, and not the traced function.
 _ENTRANCES = (str(_PACKAGE / "frontend" / "call.py"), str(_PACKAGE / "interpreter") + os.sep)
-_MOVES = frozenset(
-    """broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice
-    gather indices iota name optimization_barrier pad reshape rev slice split squeeze stack
-    stop_gradient tile transpose unstack apart copied in_order stored stored_cotangent""".split()
-)
 # Rough multiples of rows · columns · min(rows, columns).
 _FACTORISATIONS = {"cholesky": 1 / 3, "lu": 2 / 3, "qr": 4 / 3, "eigh": 9, "svd": 20, "eig": 25}
 
 
 class Place(NamedTuple):
+    """A place is a line of source code."""
+
     file: str
     line: int
     function: str
@@ -41,6 +38,8 @@ class Place(NamedTuple):
 
 
 class Origin(NamedTuple):
+    """An origin says which line of the user's made a node, and how that line was reached."""
+
     place: Place
     operation: str  # What the line called: the name of a function or of a primitive.
     callers: tuple[Place, ...]  # The user's lines that led to `place`, the nearest first.
@@ -51,6 +50,7 @@ class Origin(NamedTuple):
 
 
 def origin(node: Node) -> Origin:
+    """Return the innermost line of the user's own code in the traceback of `node`."""
     libraries = folders()  # The user's line that calls a layer says more than the layer's own.
     frames = [(eqn, place) for eqn in (node.eqn, *node.callers) for place in _frames(eqn)]
     own = [(eqn, place) for eqn, place in frames if not place.file.startswith(libraries)]
@@ -63,11 +63,17 @@ def origin(node: Node) -> Origin:
 
 
 def is_transformed(node: Node) -> bool:
-    """Whether one of our transforms made it."""
-    return any(SCOPE in str(eqn.source_info.name_stack) for eqn in (node.eqn, *node.callers))
+    """Return whether one of our transforms made `node`."""
+    return SCOPE in name_stack(node)
+
+
+def name_stack(node: Node) -> str:
+    """Return the named scopes around a node, joined by slashes, with the outermost first."""
+    return "/".join(str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
 
 
 def _called(eqn: core.JaxprEqn) -> str:
+    """Return the name of the function or primitive that the user called to make `eqn`."""
     if compat.name(eqn) == "jit":
         return eqn.params["name"]
     body = compat.params(eqn).get("call_jaxpr")  # Of a function with a derivative rule of its own.
@@ -78,7 +84,7 @@ def _called(eqn: core.JaxprEqn) -> str:
 
 
 def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:
-    """The frames outside JAX that made an equation, innermost first."""
+    """Yield the frames outside JAX that made an equation, innermost first."""
     lines = source_info_util.summarize(eqn.source_info, num_frames=sys.maxsize).splitlines()
     found = filter(None, map(_FRAME.fullmatch, reversed(lines)))
     places = (Place(match[1], int(match[2]), match[3]) for match in found)
@@ -86,20 +92,21 @@ def _frames(eqn: core.JaxprEqn) -> Iterator[Place]:
 
 
 def costs(
-    jaxpr: Any, skip: Callable[[Node], bool] = lambda _: False, scopes: str = "", times: int = 1
+    jaxpr: AnyJaxpr,
+    skip: Callable[[Node], bool] = lambda _: False,
+    scopes: str = "",
+    times: int = 1,
 ) -> Iterator[tuple[str, int]]:
-    """The name stack and the FLOPs of each equation that the outputs need.
+    """Yield the name stack and the FLOPs of each equation that the outputs of `jaxpr` need.
 
     A scan's body counts once for each step. A `while`'s body and each branch count once. The nodes
-    to `skip` are left out.
+    to `skip` are left out. For a nested jaxpr, `scopes` is the name stack around it and `times` how
+    often it runs.
     """
-    inputs = [Value(var.aval) for var in compat.opened(jaxpr)[0].invars]
-    for node in flatten(jaxpr, inputs).nodes:
+    for node in flatten(jaxpr).nodes:
         if skip(node):
             continue
-        stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
-        here = "/".join((scopes, *stacks))
-        bodies = [param for param in jax.tree.leaves(node.params) if hasattr(param, "eqns")]
+        here, bodies = f"{scopes}/{name_stack(node)}", compat.jaxprs(node.params)
         if node.name == "custom_linear_solve":
             bodies = [node.params["jaxprs"].solve]
         elif node.name.startswith(("scatter", "reduce", "select_and")):
@@ -110,8 +117,10 @@ def costs(
 
 
 def _flops(node: Node) -> int:
+    """Estimate the floating-point operations of one node that holds no jaxpr."""
     values = [value for value in (*node.inputs, *node.outputs) if is_inexact(value.aval)]
-    if node.name in _MOVES or not values:
+    copies = node.has(Trait.EXACT) and not node.has(Trait.SELECTION)
+    if copies or node.name == "convert_element_type" or not values:
         return 0
     first, size = node.inputs[0].shape if node.inputs else (), math.prod(values[-1].shape)
     if node.name == "dot_general":

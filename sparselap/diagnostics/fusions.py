@@ -1,4 +1,4 @@
-"""Which lines run in fused kernels, and why others do not."""
+"""This file finds out for `explain` which lines run in fused kernels, and why others do not."""
 
 import linecache
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-from sparselap.diagnostics.attribution import Origin, Place, costs, origin
+from sparselap.diagnostics.attribution import Origin, Place, costs, name_stack, origin
 from sparselap.diagnostics.steps import SCOPE
 from sparselap.diagnostics.subject import Subject
 from sparselap.interpreter.graph import Node
@@ -18,7 +18,7 @@ from sparselap.interpreter.walk import Apply, Site
 
 
 class Fusion(NamedTuple):
-    """What `kernels=True` does with a line. One that runs several times may have several.
+    """A fusion says what `kernels=True` does with a line. A line that runs often may have several.
 
     Attributes:
         file: The file's path.
@@ -26,7 +26,7 @@ class Fusion(NamedTuple):
         function: The function that the line is in.
         source: The line's text, if the file can be read.
         kernel: `"rows"`, `"attention"` or `"determinant"`; None if it runs as plain JAX.
-        reason: Why it does.
+        reason: Why it runs as plain JAX, if it does.
     """
 
     file: str
@@ -40,10 +40,10 @@ class Fusion(NamedTuple):
 def fusions(
     subject: Subject, book: Callable[[Origin], Place]
 ) -> tuple[tuple[Fusion, ...], Counter[tuple[str, int]]]:
-    """Return the decisions, and each line's FLOPs outside the kernels. `book` gives the line that
-    an operation is listed under.
+    """Return what `kernels=True` does with each line, and each line's FLOPs outside the kernels.
 
-    The pass that fuses sees only our equations, so a scope ties each to its rule's place.
+    `book` gives the line that an operation is listed under. The pass that fuses sees only the
+    equations that our rules make, so a named scope ties each to the line of its rule's node.
     """
     from sparselap.kernels.hook import has_kernel, walk_with_kernels  # It imports Triton.
 
@@ -56,8 +56,7 @@ def fusions(
             return apply(site, operands)
 
     def report(node: Node, fused: bool, text: str) -> None:
-        stacks = (str(eqn.source_info.name_stack) for eqn in (*node.callers[::-1], node.eqn))
-        steps = SCOPE.findall("/".join(stacks))
+        steps = SCOPE.findall(name_stack(node))
         place = places[int(steps[-1])] if steps else book(origin(node))
         source = linecache.getline(place.file, place.line).strip()
         found.add(Fusion(*place, source, *((text, None) if fused else (None, text))))

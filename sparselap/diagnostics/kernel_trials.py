@@ -1,4 +1,4 @@
-"""Showing which kernels run, and what their trials measured."""
+"""This file shows which kernels run, and what autotuning measured for each."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class KernelTrials(display.Printable):
-    """Prints each kernel's verdict, with the error and the time of each tiling.
+    """This report prints each kernel's verdict, with the error and the time of each tiling.
 
     Attributes:
         verdicts: A `Verdict` for each kernel, line and batch size, in the order of compiling.
@@ -49,6 +49,7 @@ def kernel_trials() -> KernelTrials:
 
 
 def _shown(verdict: "Verdict") -> Iterator["RenderableType"]:
+    """Yield a title and a table of the tilings for one verdict."""
     from rich.text import Text
 
     def time(seconds: float | None) -> str:

@@ -1,4 +1,4 @@
-"""From a user's function and arguments to jets: trace it, seed the inputs, run the interpreter."""
+"""Every transform goes through this file: it traces a function, seeds its inputs and walks it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,19 +29,23 @@ RULES = RuleSet(
     rules.BY_NAME | custom_hessian.BY_NAME | deferred.RULES,
     rules.FALLBACK,
 )
-SCOPE = "sparselap.transform"  # Of every equation that a transform makes.
+SCOPE = "sparselap.transform"  # The named scope of every equation that a transform makes.
 _WEIGHTED = ("forward_laplacian", "laplacian")  # These take a marked input's weights.
 _MOST_BYTES = 1e12  # No device holds one array of this size.
 
 
 @dataclass(frozen=True)
 class Call:
-    """A function of its differentiated arguments alone; all others are closed over."""
+    """A call is the user's function with its arguments, ready to be transformed.
+
+    `fn` takes only the arguments that are differentiated, and closes over all others.
+    """
 
     fn: Callable[[Any], tuple[Any, Any]]  # inputs -> (outputs, aux)
     inputs: Any  # One argument, or a tuple of them, as `jax.grad` would return its gradient.
     positional: tuple[Any, ...]  # The same, always as a tuple.
-    # By the mesh axes that the seeds vary along. A function with state must be called only once.
+    # The function's traces, by the mesh axes that the seeds vary along. They are kept because a
+    # function with state must be called only once.
     traces: dict[Any, Any] = field(default_factory=dict)
     weights: Sequence[Array] | None = None  # Those of marked inputs.
 
@@ -55,6 +59,11 @@ class Call:
         argnums: arguments.Argnums,
         has_aux: bool,
     ) -> "Call":
+        """Return the call `f(*args, **kwargs)`, with the arguments at `argnums` checked as its
+        inputs.
+
+        `name` is the transform's, for error messages.
+        """
         if any(map(is_marked, jax.tree.leaves(args, is_marked))):
             return cls._of_marked(name, partial(f, **kwargs), args, argnums, has_aux)
         seeded = any(map(is_triple, jax.tree.leaves(args, is_triple)))
@@ -65,6 +74,8 @@ class Call:
         first = next(filter(is_triple, jax.tree.leaves([args[i] for i in chosen], is_triple)), None)
 
         def checked(i: int) -> Any:
+            """Return argument `i`, with each leaf checked and converted to an input."""
+
             def check(path: Any, leaf: Any) -> Any:
                 label = f"argument {i}{jax.tree_util.keystr(path)}"
                 if first is None:
@@ -95,6 +106,8 @@ class Call:
     def _of_marked(
         cls, name: str, f: Callable[..., Any], given: Any, argnums: arguments.Argnums, has_aux: bool
     ) -> "Call":
+        """Return the call whose inputs are the leaves of `given` that `make_laplacian_input` has
+        marked."""
         leaves, structure = jax.tree.flatten(given, lambda x: is_marked(x) or is_triple(x))
         marks = {i: leaf for i, leaf in enumerate(leaves) if is_marked(leaf)}
         if argnums is not None or any(map(is_triple, leaves)):
@@ -126,7 +139,11 @@ class Call:
         seed: Seed = Seed(),
         adapt: Callable[[Interpreter], Interpreter] = lambda interpreter: interpreter,
     ) -> tuple[Any, Any]:
-        """The outputs, with a `Jet` for each leaf that has derivatives, and the plain aux."""
+        """Walk the function, and return its outputs and its aux.
+
+        Each output that has derivatives is a `Jet`. `seed` gives the inputs' Jacobians and
+        Laplacians, and a diagnostic may `adapt` the interpreter before it runs.
+        """
         if self.weights:
             if any(x is not None for x in vars(seed).values()):
                 raise arguments.error(
@@ -143,6 +160,7 @@ class Call:
         traced: list[Any] = []  # What `make_jaxpr` cannot return: structures, and aux's strings.
 
         def flat(*xs: Array) -> tuple[list[Any], list[Any]]:
+            """Call the function on flat inputs, and return flat outputs and the aux's tracers."""
             outputs, aux = self.fn(structure.unflatten(replaced(leaves, moving, xs)))
             extras, aux_structure = jax.tree.flatten(aux)
             arrays = {i: x for i, x in enumerate(extras) if isinstance(x, jax.core.Tracer)}
@@ -209,7 +227,10 @@ def transform(
     argnums: arguments.Argnums,
     has_aux: bool,
 ) -> Callable[..., Any]:
-    """The function that users call: `compute` gives its result and its aux."""
+    """Return the transformed function that users call, for the transform called `name`.
+
+    It makes a `Call` of `f` from its arguments, and `compute(call)` gives its result and its aux.
+    """
     arguments.check_function(f)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:

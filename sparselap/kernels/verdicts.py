@@ -1,4 +1,4 @@
-"""What the trial of a kernel found, and the record of all such verdicts in this process."""
+"""A verdict is the result of autotuning a kernel, which the manual calls its trial."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,7 @@ Outcome = Literal["agrees", "differs", "fails", "skipped"]
 
 
 class Attempt(NamedTuple):
-    """How one tiling of a kernel fared.
+    """An attempt records how one tiling of a kernel fared.
 
     Attributes:
         tiling: The sides of its tiles, and its options for Triton.
@@ -25,7 +25,7 @@ class Attempt(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Whether a kernel runs in place of plain JAX, and in which tiling.
+    """A verdict says whether a kernel runs in place of plain JAX, and in which tiling.
 
     Attributes:
         kernel: `"rows"`, `"attention"` or `"determinant"`.
@@ -45,7 +45,8 @@ class Verdict(NamedTuple):
 
     @property
     def faults(self) -> list[Attempt]:
+        """These are the attempts that failed or gave wrong numbers."""
         return [x for x in self.attempts if x.outcome in ("differs", "fails")]
 
 
-REACHED: dict[Verdict, None] = {}  # In order, and each once.
+REACHED: dict[Verdict, None] = {}  # This process's verdicts, in order and each once.

@@ -148,14 +148,14 @@ def assert_near(got, want, tolerance=2e-4):
         np.testing.assert_allclose(a, b, 0, tolerance * max(np.abs(b).max(), 1e-2))
 
 
-def plans(fn, *args):
-    """The plan of each region in the program."""
+def kernels_in(fn, *args):
+    """The kernel of each region in the program."""
     jaxpr = jax.make_jaxpr(fn)(*args)
-    return [e.params["plan"] for e in equations(jaxpr) if e.primitive.name == primitive.NAME]
+    return [e.params["kernel"] for e in equations(jaxpr) if e.primitive.name == primitive.NAME]
 
 
 def sources(fn, *args, **options):
-    return list(dict.fromkeys(plan.source for plan in plans(fused(fn, **options), *args)))
+    return list(dict.fromkeys(kernel.source for kernel in kernels_in(fused(fn, **options), *args)))
 
 
 def waves(x, n, axis=0):

@@ -38,10 +38,10 @@ def tf32(monkeypatch):
         for i in range(len(source.tilings)):
             number = (state.tiling + i) % len(source.tilings)
             if is_interpreted():
-                yield Launch(source, source.tilings[number], candidate.mapped, None)
+                yield Launch(source, source.tilings[number], candidate.batched, None)
             chip = Chip.of(choice.gpu())
             launch = candidate.launch(number, chip)
-            if not chip.objection(launch, spilling=True):
+            if not chip.why_unusable(launch, spilling=True):
                 yield launch
 
     def choose(candidate, *_):

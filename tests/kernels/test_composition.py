@@ -90,7 +90,7 @@ def test_without_jit(forced):
 @pytest.mark.slow
 def test_no_tracer_leaks():
     with jax.checking_leaks():
-        assert blocks.plans(jax.vmap(fused(scaled, argnums=1)), point(2, 5), point(2, 5))
+        assert blocks.kernels_in(jax.vmap(fused(scaled, argnums=1)), point(2, 5), point(2, 5))
 
 
 def test_windows(forced):
@@ -176,7 +176,7 @@ def test_an_outer_transform_without_kernels_walks_the_bodies():
         return sparselap.laplacian(sparselap.laplacian(fn, kernels=kernels))
 
     with pytest.warns(UserWarning, match="kernels are replaced"):
-        assert not blocks.plans(twice(True), point(3))
+        assert not blocks.kernels_in(twice(True), point(3))
         assert_near(*(jax.jit(twice(on))(point(3)) for on in (True, False)))
 
 

@@ -17,15 +17,15 @@ from sparselap.kernels.runtime import launch
 from sparselap.kernels.runtime.build import build
 from sparselap.kernels.runtime.functions import COMPILED, function
 from tests.kernels import blocks
-from tests.kernels.blocks import block, fused, plans, point, sources
+from tests.kernels.blocks import block, fused, kernels_in, point, sources
 
 pytestmark = pytest.mark.cuda
 
 
 def built(source, capability):
     """The first tiling that fits and spills nothing in its inner loop."""
-    mapped, most = (True,) * len(source.inputs), {80: 163, 90: 227}[capability] * 1024
-    each = (build(source, tiling, mapped, capability) for tiling in source.tilings)
+    batched, most = (True,) * len(source.inputs), {80: 163, 90: 227}[capability] * 1024
+    each = (build(source, tiling, batched, capability) for tiling in source.tilings)
     return next((x for x in each if x.shared_bytes <= most and not x.spills), None)
 
 
@@ -86,7 +86,7 @@ def test_each_operand_of_a_tf32_dot_is_rounded_first():
 def test_an_h100_gets_each_kernel_once_and_a_tpu_none():
     fn, xs = jax.vmap(fused(block)), point(8, 5)
     kinds = [x.kind for x in launches.launches(device.lower(fn, xs).compile().as_text())]
-    assert sorted(x for x in kinds if "sparselap" in x) == sorted(map(repr, plans(fn, xs)))
+    assert sorted(x for x in kinds if "sparselap" in x) == sorted(map(repr, kernels_in(fn, xs)))
     assert "triton" not in jax.jit(fn).trace(xs).lower(lowering_platforms=("tpu",)).as_text()
 
 
@@ -137,8 +137,8 @@ def test_the_call_is_the_one_that_jax_triton_makes(monkeypatch):
     from jaxlib import gpu_triton
 
     (source,) = sources(lambda x: jnp.tanh(blocks.dense(blocks.mixed(x, 3, 16), 16)), point(16))
-    tiling, mapped = source.tilings[0], (False,) * len(source.inputs)
-    ours, heard = build(source, tiling, mapped, 90), []
+    tiling, batched = source.tilings[0], (False,) * len(source.inputs)
+    ours, heard = build(source, tiling, batched, 90), []
     make = gpu_triton.TritonKernel
 
     def kernel(*args):
@@ -151,7 +151,7 @@ def test_the_call_is_the_one_that_jax_triton_makes(monkeypatch):
     def theirs(*arrays):
         return jax_triton.triton_call(
             *arrays,
-            kernel=function(source.text(tiling, mapped), source.name, COMPILED),
+            kernel=function(source.text(tiling, batched), source.name, COMPILED),
             out_shape=[jax.ShapeDtypeStruct((n,), np.float32) for n in source.written(tiling)],
             grid=3,
             name=source.name,

@@ -12,15 +12,15 @@ import sparselap
 from benchmarks import models
 from sparselap.interpreter import compat
 from tests.kernels import blocks
-from tests.kernels.blocks import block, dense, fused, matrix, mixed, plans, point
+from tests.kernels.blocks import block, dense, fused, kernels_in, matrix, mixed, point
 from tests.oracle import equations
 
 D, N, F = 40, 16, 64
 
 
-def passes(plan, size):
+def passes(kernel, size):
     """How many times a kernel moves an array of `size`."""
-    source = plan.source
+    source = kernel.source
     return source.cost(source.tilings[0], [True] * len(source.inputs), 1).memory_bytes / (4 * size)
 
 
@@ -31,7 +31,7 @@ def seeded(fn, **options):
         h = sparselap.Triple(jacobian[0], jacobian, jacobian[1])
         return fused(lambda h: dense(fn(h), F, seed=7), **options)(h)
 
-    return plans(run, point(D, N, F))
+    return kernels_in(run, point(D, N, F))
 
 
 @pytest.mark.parametrize(
@@ -47,15 +47,15 @@ def seeded(fn, **options):
     ids=["tanh", "residual", "gate", "layer norm", "fast norm", "rms norm"],
 )
 def test_a_layer_stores_one_jacobian(fn, least):
-    plan, *_ = seeded(fn)
-    assert least <= passes(plan, D * N * F) < least + 0.5
-    assert sum(y.shape == (D, N, F) for y in plan.source.outputs) == 1
+    kernel, *_ = seeded(fn)
+    assert least <= passes(kernel, D * N * F) < least + 0.5
+    assert sum(y.shape == (D, N, F) for y in kernel.source.outputs) == 1
 
 
 @pytest.mark.parametrize("name", ["plain", "masked", "constant bias", "gain by head"])
 def test_attention_stores_no_jacobian_of_the_logits(name):
-    (plan,) = seeded(lambda h: blocks.ATTENTION[name](h, h, h, 2).reshape(N, F))
-    assert repr(plan) == "sparselap_attention" and 4 <= passes(plan, D * N * F) < 4.3
+    (kernel,) = seeded(lambda h: blocks.ATTENTION[name](h, h, h, 2).reshape(N, F))
+    assert repr(kernel) == "sparselap_attention" and 4 <= passes(kernel, D * N * F) < 4.3
 
 
 def test_row_local_queries_and_keys_are_read_as_they_are_stored():
@@ -63,19 +63,21 @@ def test_row_local_queries_and_keys_are_read_as_they_are_stored():
         q = blocks.local(x, F)
         return blocks.ATTENTION["plain"](q, q, mixed(x, N, F), 2)
 
-    (plan,) = plans(fused(fn), point(N, 3))
-    assert passes(plan, 3 * N * N * F) < 2.4
+    (kernel,) = kernels_in(fused(fn), point(N, 3))
+    assert passes(kernel, 3 * N * N * F) < 2.4
 
 
 def test_a_determinant_reads_its_orbitals_once():
-    (plan,) = plans(fused(lambda x: jnp.linalg.slogdet(blocks.matrices(x, 4, N))[1]), point(D))
-    assert repr(plan) == "sparselap_determinant" and passes(plan, D * 4 * N * N) < 1.3
+    (kernel,) = kernels_in(
+        fused(lambda x: jnp.linalg.slogdet(blocks.matrices(x, 4, N))[1]), point(D)
+    )
+    assert repr(kernel) == "sparselap_determinant" and passes(kernel, D * 4 * N * N) < 1.3
 
 
 def test_a_complex_determinant_reads_its_real_orbitals_once():
     """Neither their complex form nor their product with the envelope and the phase is stored."""
-    (plan,) = plans(fused(lambda x: blocks.log_det(blocks.waves(x, N))), point(N, 3))
-    assert repr(plan) == "sparselap_determinant" and passes(plan, 3 * N * 2 * N * N) < 2.7
+    (kernel,) = kernels_in(fused(lambda x: blocks.log_det(blocks.waves(x, N))), point(N, 3))
+    assert repr(kernel) == "sparselap_determinant" and passes(kernel, 3 * N * 2 * N * N) < 2.7
 
 
 def test_dots_that_read_one_jacobian_are_joined():
@@ -87,15 +89,17 @@ def test_dots_that_read_one_jacobian_are_joined():
         return fused(fn)(sparselap.Triple(jacobian[0], jacobian, jacobian[1]))
 
     made = [e.outvars[0].aval.shape for e in equations(jax.make_jaxpr(run)(point(D, N, F)))]
-    (plan,) = plans(run, point(D, N, F))
+    (kernel,) = kernels_in(run, point(D, N, F))
     assert (D, N, 3 * F) in made
-    assert [x.size for x in plan.source.inputs if x.size >= D * N * F] == [3 * D * N * F]
+    assert [x.size for x in kernel.source.inputs if x.size >= D * N * F] == [3 * D * N * F]
 
 
 def test_equal_layers_share_their_kernels():
     def count(layers):
         fn, params, walkers = models.psiformer(4, 1, width=16, layers=layers, dets=2)
-        return len({plan.source for plan in plans(fused(fn, argnums=1), params, walkers[0])})
+        return len(
+            {kernel.source for kernel in kernels_in(fused(fn, argnums=1), params, walkers[0])}
+        )
 
     assert count(4) == count(2)
 
@@ -112,18 +116,20 @@ def test_equal_layers_share_their_kernels():
 )
 def test_a_kernel_follows_its_dots_precision(precision, precise):
     with jax.default_matmul_precision(precision):
-        found = {(repr(plan), plan.source.precise) for plan in plans(fused(block), point(5))}
+        found = {
+            (repr(kernel), kernel.source.precise) for kernel in kernels_in(fused(block), point(5))
+        }
     assert {("sparselap_attention", precise), ("sparselap_rows", precise)} <= found
     assert ("sparselap_determinant", True) in found and ("sparselap_rows", not precise) not in found
 
 
 def test_nvidias_switch_forbids_tf32(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    assert {plan.source.precise for plan in plans(fused(block), point(5))} == {True}
+    assert {kernel.source.precise for kernel in kernels_in(fused(block), point(5))} == {True}
 
 
 def test_kernels_are_off_by_default():
-    assert not plans(sparselap.forward_laplacian(block), point(5))
+    assert not kernels_in(sparselap.forward_laplacian(block), point(5))
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

@@ -35,20 +35,20 @@ def gpu(monkeypatch, tmp_path):
     """Records each trial's verdict. `edit(source, tiling)` may change a kernel's source."""
     state = SimpleNamespace(verdicts=[], edit=lambda source, _: source)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    choose, build, try_out = choice.choose, autotune.Candidate.launch, autotune.try_out
+    choose, build, try_tilings = choice.choose, autotune.Candidate.launch, autotune.try_tilings
 
     def edited(candidate, number, chip):
         source = state.edit(candidate.source, number)
         if is_interpreted():
-            return Launch(source, source.tilings[number], candidate.mapped, None)
+            return Launch(source, source.tilings[number], candidate.batched, None)
         return build(candidate._replace(source=source), number, chip)
 
     def recorded(*args):
-        state.verdicts.append(try_out(*args))
+        state.verdicts.append(try_tilings(*args))
         return state.verdicts[-1]
 
     monkeypatch.setattr(autotune.Candidate, "launch", edited)
-    monkeypatch.setattr(autotune, "try_out", recorded)
+    monkeypatch.setattr(autotune, "try_tilings", recorded)
     if is_interpreted():
         monkeypatch.setattr(choice, "choose", lambda x, _, *rest: choose(x, "cuda", *rest))
         monkeypatch.setattr(choice, "gpu", lambda _: jax.devices()[0])
@@ -259,20 +259,40 @@ def test_what_a_chip_refuses():
         for kind in ("rows", "attention")
     )
 
-    def objection(source, ptx="", shared=0, spills=False, spilling=True):
+    def why_unusable(source, ptx="", shared=0, spills=False, spilling=True):
         built = Built("", ptx, 103, shared, spills)
-        return H100.objection(Launch(source, source.tilings[0], (), built), spilling)
+        return H100.why_unusable(Launch(source, source.tilings[0], (), built), spilling)
 
-    assert "shared memory" in objection(rows, shared=228 * 1024)
-    assert "spills" in objection(rows, spills=True, spilling=False)
-    assert "Blackwell" in objection(attention, "tcgen05.mma")
-    assert not objection(rows, "tcgen05.mma", 227 * 1024, spills=True)
+    assert "shared memory" in why_unusable(rows, shared=228 * 1024)
+    assert "spills" in why_unusable(rows, spills=True, spilling=False)
+    assert "Blackwell" in why_unusable(attention, "tcgen05.mma")
+    assert not why_unusable(rows, "tcgen05.mma", 227 * 1024, spills=True)
     b300 = {"compute_capability": "10.3", "shared_memory_per_block_optin": 232448}
     assert Chip.of(SimpleNamespace(device_kind="", core_count=148, **b300))[1:] == (
         103,
         148,
         232448,
     )
+
+
+def test_a_failure_to_build_without_a_gpu_is_a_warning_and_the_body_runs(gpu, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("ptxas is broken")
+
+    monkeypatch.setattr(choice, "gpu", lambda _: None)
+    gpu.edit = fail
+    with pytest.warns(RuntimeWarning, match=r"blocks.py:\d+.*ptxas is broken.* plain JAX runs"):
+        run()
+    (verdict,) = sparselap.kernel_trials().verdicts
+    assert verdict.chosen is None and set(outcomes(verdict)) == {"fails"}
+
+
+def test_without_a_gpu_the_next_tiling_replaces_one_that_fails_to_build(gpu, monkeypatch):
+    monkeypatch.setattr(choice, "gpu", lambda _: None)
+    gpu.edit = lambda source, number: source if number else 1 / 0
+    with pytest.warns(RuntimeWarning, match=r"fails to build.* 1 of its .*another tiling runs"):
+        run()
+    assert [x.chosen for x in sparselap.kernel_trials().verdicts] == [1]
 
 
 def test_an_older_jax_is_refused_on_a_gpu(monkeypatch):

@@ -1,8 +1,10 @@
-"""A call that is traced only when it is needed.
+"""A deferred call is one equation whose function is traced only when that is needed.
 
-`lax.platform_dependent` traces the branch of every platform, and lowers one. With its call
-deferred, a branch for another platform costs nothing until a program is lowered for that platform,
-or is differentiated.
+`lax.platform_dependent` traces the branch of every platform, and lowers one. In
+
+    lax.platform_dependent(cpu=in_windows, default=lambda: call(whole, operands, types))
+
+`whole` costs nothing until the program is lowered for another platform, or is differentiated.
 """
 
 from collections.abc import Sequence
@@ -23,11 +25,15 @@ NAME = "sparselap_deferred"
 
 
 def call(fn: Function, operands: Sequence[Array], types: Sequence[Any]) -> list[Array]:
-    """`fn(*operands)`, whose results have these `types`. It may run after the caller has returned,
-    so it must close over no tracer, and over nothing that changes."""
+    """Return `fn(*operands)`, whose results have these `types`, without tracing `fn` yet.
+
+    It may run after the caller has returned, so it must close over no tracer, and over nothing that
+    changes.
+    """
     wide, precision = map(jax.config.values.get, ("jax_enable_x64", "jax_default_matmul_precision"))
 
     def as_of_now(*operands: Array) -> list[Array]:
+        """Call `fn` under the settings that held when the call was made."""
         with compat.x64(bool(wide)), jax.default_matmul_precision(precision):
             return fn(*operands)
 
@@ -39,6 +45,7 @@ def _run(*operands: Array, fn: Function, types: Any) -> list[Array]:
 
 
 def _batch(operands: Any, axes: Any, *, fn: Function, types: Any) -> tuple[Any, Any]:
+    """Apply `vmap` to a deferred call, by deferring the batched function."""
     axes = tuple(axis if isinstance(axis, int) else None for axis in axes)
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     stacked = tuple(jax.core.ShapedArray((size, *aval.shape), aval.dtype) for aval in types)
@@ -46,6 +53,7 @@ def _batch(operands: Any, axes: Any, *, fn: Function, types: Any) -> tuple[Any, 
 
 
 def _transpose(cotangents: Any, *operands: Any, fn: Function, types: Any) -> list[Any]:
+    """Transpose a deferred call that is linear in its undefined operands. This traces it."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     transposed = jax.linear_transpose(
         lambda *xs: fn(*replaced(operands, linear, xs)), *(operands[i].aval for i in linear)
@@ -55,6 +63,7 @@ def _transpose(cotangents: Any, *operands: Any, fn: Function, types: Any) -> lis
 
 
 def _walk(site: Site, *operands: Jet) -> list[Result]:
+    """Walk the deferred function. This is the call's rule in an outer transform."""
     return site.interpret(partial(site.params["fn"]), *operands)
 
 

@@ -1,4 +1,14 @@
-"""Whether a walk runs in windows, and in how large ones."""
+"""This file decides whether a walk runs in windows of directions, and in how large ones.
+
+A `chunk_size` or an `axis_name` settles it. By default, a CPU gets windows that fit in its cache:
+with 126 directions, and a largest dense Jacobian of 16 MB over all walkers, that is 6 windows of 21
+directions. Other platforms get no loop.
+
+The number of walkers comes from the rule of a `custom_vmap`, which JAX calls while it traces. The
+Jacobians' sizes come from a walk up to the first dense one that is large. The windows then sit in
+the CPU branch of a `lax.platform_dependent`. The other branch is walked only if it is lowered or
+differentiated (see `deferred.py`), unless a later walk might differ, as with a user's own rule.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -17,9 +27,10 @@ from sparselap.interpreter.closures import Traced
 from sparselap.interpreter.execution import deferred
 from sparselap.interpreter.execution.devices import Devices
 from sparselap.interpreter.execution.windows import in_windows
-from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, downstream
+from sparselap.interpreter.graph import Graph, Node, Value, downstream
 from sparselap.interpreter.jet import Jet, Result, is_jet
 from sparselap.interpreter.location import user_line
+from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.walk import Apply, Interpreter, Site, default_settings, unsound_scan
 from sparselap.sparsity import Directions, Jacobian
 
@@ -33,7 +44,7 @@ _KEPT = 2**29
 
 @dataclass(frozen=True)
 class Program:
-    """A traced function, the point at which to walk it, and the outputs that need derivatives."""
+    """A program is a traced function, the point to walk it at, and the outputs to differentiate."""
 
     traced: Traced
     values: Sequence[Array]
@@ -45,6 +56,9 @@ class Program:
         return self.traced.graph
 
     def walk(self, interpreter: Interpreter) -> list[Result]:
+        """Walk the function once, for the interpreter's directions and through its hook if it has
+        one."""
+
         def plain(interpreter: Interpreter) -> list[Result]:
             inputs = [*self.seeds(interpreter.directions), *self.traced.captured]
             return interpreter.run(self.graph, inputs, wanted=self.wanted)
@@ -55,7 +69,7 @@ class Program:
 def run(
     interpreter: Interpreter, program: Program, chunk_size: int | None, axis_name: Hashable | None
 ) -> list[Result]:
-    """The results of `program.walk(interpreter)`."""
+    """Return the results of `program.walk(interpreter)`, in windows where asked for or faster."""
     count, graph = interpreter.directions.count, program.graph
     devices = None if axis_name is None else Devices.along(axis_name, graph)
     if chunk_size is None and not devices and _may_loop(interpreter, program):
@@ -74,9 +88,11 @@ def run(
 
 
 def _may_loop(interpreter: Interpreter, program: Program) -> bool:
-    """Control flow would repeat its values and sparse terms in every window. And a user who sets
-    the threshold gets no loop that they did not ask for. On an explicit mesh, JAX cannot batch
-    every loop."""
+    """Return whether this walk may get windows that the user has not asked for.
+
+    Control flow would repeat its values and sparse terms in every window. A user who sets the
+    threshold gets no loop by default. On an explicit mesh, JAX cannot batch every loop.
+    """
     count = interpreter.directions.count
     return (
         interpreter.directions.threshold == "auto"
@@ -85,25 +101,32 @@ def _may_loop(interpreter: Interpreter, program: Program) -> bool:
         and jax.default_backend() == "cpu"
         and not compat.scan_is_unsound()
         and not any(jax.typeof(x).sharding.mesh.explicit_axes for x in program.values)
-        and not any(node.eqn.effects or node.name in CONTROL_FLOW for node in program.graph.nodes)
+        and not any(
+            node.eqn.effects or node.has(Trait.CONTROL_FLOW) for node in program.graph.nodes
+        )
     )
 
 
 def _pays(dense_bytes: int) -> bool:
+    """Return whether a dense Jacobian of this size is large enough for windows to be faster."""
     return dense_bytes > _FEWEST_WINDOWS * _CACHE
 
 
 def _dense_bytes(interpreter: Interpreter, like: Value | Jacobian) -> int:
+    """Return the bytes of a dense Jacobian for an array of the shape and dtype of `like`."""
     return interpreter.directions.count * math.prod(like.shape) * like.dtype.itemsize
 
 
 def _if_dense(interpreter: Interpreter, nodes: Sequence[Node]) -> list[int]:
-    """The bytes that each Jacobian of `nodes` would take if it were dense."""
+    """Return the bytes that each Jacobian of `nodes` would take if it were dense."""
     return [_dense_bytes(interpreter, v) for node in nodes for v in node.outputs if v.tracked]
 
 
 def _walkers(inputs: Sequence[Array]) -> int:
-    """How many examples the `vmap`s around us map `inputs` over. One beyond a `jit` is not seen."""
+    """Return the batch size of the `vmap`s around this trace that map `inputs`.
+
+    A `vmap` outside an enclosing `jit` is not seen.
+    """
     sizes = []
 
     @custom_vmap
@@ -120,13 +143,16 @@ def _walkers(inputs: Sequence[Array]) -> int:
 
 
 class _Stop(BaseException):
-    """Ends a walk at a node. A rule that catches errors must let it pass."""
+    """This exception ends a walk at a node. A rule that catches errors must let it pass."""
 
 
 def _measuring(
     interpreter: Interpreter, sizes: list[int], enough: Callable[[Node], bool] = lambda _: False
 ) -> Interpreter:
-    """One that lists the bytes of each dense Jacobian in `sizes`, until it has seen `enough`."""
+    """Return an interpreter that appends the bytes of each dense Jacobian to `sizes`.
+
+    It raises `_Stop` after the first node for which `enough(node)` holds.
+    """
 
     def measured(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
         results = interpreter.observe(apply, site, operands)
@@ -139,8 +165,11 @@ def _measuring(
 
 
 def _for_training(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
-    """The weights' gradient needs a transposed copy of a dense Jacobian's cotangent. XLA would
-    fuse the cotangent's arithmetic into that copy, which then takes several times as long."""
+    """Apply a rule, and if it is a dot's, make `grad` store its dense Jacobian's cotangent.
+
+    The weights' gradient needs a transposed copy of that cotangent. XLA would fuse the cotangent's
+    arithmetic into the copy, which then takes several times as long.
+    """
     return [
         replace(y, jacobian=jax.tree.map(sparsity.stored_cotangent, y.jacobian))
         if site.node.name == "dot_general" and is_jet(y) and sparsity.is_dense(y.jacobian)
@@ -152,7 +181,7 @@ def _for_training(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Res
 def _as_suits_the_platform(
     interpreter: Interpreter, program: Program, walkers: int
 ) -> list[Result]:
-    """Windows on a CPU if some dense Jacobian turns out large, and none on any other platform.
+    """Walk in windows on a CPU if a dense Jacobian turns out large, and without on other platforms.
 
     Only a walk shows what turns dense. It stops at the first large Jacobian, and what follows from
     that one is taken to be dense too. Other platforms then get their walk when they need it.
@@ -166,6 +195,7 @@ def _as_suits_the_platform(
         return _pays(walkers * max(sizes)) and max(sizes) >= least
 
     def watched() -> list[Result] | None:
+        """Walk without windows and record the sizes. Return None if the walk was stopped early."""
         try:
             return program.walk(_measuring(interpreter, sizes, lambda n: n in stops and pays()))
         except _Stop as stop:  # Caught inside the trace, which JAX would otherwise never free.
@@ -206,8 +236,11 @@ def _as_suits_the_platform(
 
 
 def _may_wait(interpreter: Interpreter, program: Program) -> bool:
-    """Whether a later walk is sure to give the same: its operands are the only arrays that it
-    reads, they belong to no mesh, and no rule of the user's runs again in it."""
+    """Return whether the walk may be put off until lowering, and still give the same.
+
+    For that, its operands must be the only arrays that it reads, they must belong to no mesh, and
+    no rule of the user's may run again in it.
+    """
     arrays = *program.values, *program.traced.captured
     eqns = (eqn for node in program.graph.nodes for eqn in compat.equations(node.eqn))
     return not (
@@ -220,6 +253,7 @@ def _may_wait(interpreter: Interpreter, program: Program) -> bool:
 
 
 def _deferred_walk(interpreter: Interpreter, program: Program, types: Any) -> list[Result]:
+    """Return results of these `types`, from a walk without windows that is traced on demand."""
     graph, wanted = program.graph, program.wanted  # `program` itself holds tracers.
     inputs = [*program.seeds(interpreter.directions), *program.traced.captured]
     operands, structure = jax.tree.flatten(inputs)
@@ -234,6 +268,7 @@ def _deferred_walk(interpreter: Interpreter, program: Program, types: Any) -> li
 
 
 def _densified(directions: Directions, y: Result) -> Result:
+    """Return `y` with a dense Jacobian and an explicit Laplacian, as windows return it."""
     if not is_jet(y):
         return y
     jacobian = sparsity.from_dense(directions, sparsity.densify(y.jacobian))
@@ -241,6 +276,7 @@ def _densified(directions: Directions, y: Result) -> Result:
 
 
 def _refuse_repeated_callbacks(graph: Graph) -> None:
+    """Raise if a loop over windows would call one of the user's `io_callback`s several times."""
     for node in graph.nodes:
         _, *nested = compat.equations(node.eqn)
         if any(v.tracked for v in node.outputs) and any(

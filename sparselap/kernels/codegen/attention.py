@@ -1,5 +1,7 @@
-"""The kernel for attention. A program takes some queries of one head and a share of the directions,
-so the Jacobian of the logits never leaves the chip. For each direction, with sums over the keys,
+"""This file writes the kernel for attention, in which the logits' Jacobian never leaves the chip.
+
+One Triton program takes some queries of one head and a group of directions. With the softmax p, and
+with sums over the keys, it computes for each direction
 
     s = gain (Jq kᵀ + q Jkᵀ) + Jbias,    c = s - Σ p s,    J = (p c) v + p Jv,
     b = gain Jq Jkᵀ,                     t = c² / 2 + b - Σ p b,
@@ -14,33 +16,41 @@ c² / 2 + b over the directions, and only then centres that and multiplies it by
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from sparselap.interpreter.graph import Value
 from sparselap.kernels.codegen.indices import Index
-from sparselap.kernels.codegen.source import Axis, Source, Tiling, padded, share
+from sparselap.kernels.codegen.source import Axis, Source, Tiling, group_size, padded
 from sparselap.kernels.codegen.tiles import Factor
-from sparselap.kernels.codegen.writer import Kernel, Writer
+from sparselap.kernels.codegen.writer import SourceBuilder, Writer
 
 
-def source(kernel: Kernel, values: Sequence[Value]) -> Source:
-    """q, k and v are `(heads, rows, features)`, p and the gain `(heads, queries, keys)`, and the
-    Jacobians have the directions in front. Outputs have the queries before the heads."""
+def source(builder: SourceBuilder, values: Sequence[Value]) -> Source:
+    """Return the attention kernel for the values q, k, v, p, gain, Jq, Jk, Jv, and any Jbias.
+
+    q, k and v are `(heads, rows, features)`. The softmax p and the gain are `(heads, queries,
+    keys)`, and the Jacobians have the directions in front. The kernel writes J and the two sums,
+    with the queries before the heads.
+    """
     _, _, v, _, _, jq, *_ = values
-    axes = shares, heads, queries, summed, keys, features = tuple(
+    axes = groups, heads, queries, summed, keys, features = tuple(
         map(Axis, "shnemg", (*jq.shape, *v.shape[1:]))
     )
-    tilings = _tilings(kernel.precise, *(x.size for x in (shares, queries, keys, summed, features)))
-    return kernel.source(partial(_write, values, axes), tilings, heads, shares, queries, features)
+    tilings = _tilings(
+        builder.precise, *(x.size for x in (groups, queries, keys, summed, features))
+    )
+    return builder.source(partial(_write, values, axes), tilings, heads, groups, queries, features)
 
 
 def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> None:
+    """Write the kernel's statements for one tiling, by the formulas at the top of this file."""
     q, k, v, p, gain, jq, jk, jv, *jbias = values
-    shares, heads, queries, summed, keys, features = axes
+    groups, heads, queries, summed, keys, features = axes
     h, n, g = writer.along(heads), writer.along(queries, 0), writer.along(features, 1)
     resident = writer.tiling.resident
 
     def tile(value: Value, rows: Index, columns: Index, *d: Index, flip: bool = False) -> Factor:
+        """Read a tile of `value` as an operand of a dot, for the direction `d` if it has one. With
+        `flip`, read its transpose."""
         position = (*d, h, columns, rows) if flip else (*d, h, rows, columns)
         if resident and not d:
             inner = columns if rows == n else rows
@@ -48,10 +58,11 @@ def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> Non
         return writer.factor(writer.filled(writer.read(value, position), rows, columns))
 
     def mean(tile: str) -> str:
+        """Return the expression for the mean of `tile` over the keys, weighted by p."""
         return f"tl.sum({weights} * {tile}, 1, keep_dims=True)"
 
     def logits(d: Index) -> tuple[str, str, str]:
-        """p, s and b for the current keys."""
+        """Compute p, s and b for the direction `d` and the current tile of keys."""
         m, s, b = writer.along(keys, 1), writer.zeros(queries, keys), writer.zeros(queries, keys)
         with writer.loop(summed):
             across, down = writer.along(summed, 1), writer.along(summed, 0)
@@ -67,13 +78,14 @@ def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> Non
             return writer.filled(writer.read(p, (h, n, m)), n, m), s, b
 
     def add_curvature(t: str, fixed: Factor) -> None:
+        """Add Σ p t, and the product of p t with the tile `fixed` of v, to their running sums."""
         pt = writer.let(f"{weights} * ({t})")
         writer.line(f"{total} += tl.sum({pt}, 1, keep_dims=True)")
         writer.dot(writer.factor(pt), fixed, square, queries, features, keys)
 
     square, total = writer.zeros(queries, features), writer.zeros(queries)
     curvature = writer.zeros(queries, keys) if resident else ""
-    with writer.directions(shares) as d:
+    with writer.directions(groups) as d:
         if writer.is_uncut(summed):  # Read once, ahead of both passes.
             writer.read(jq, (d, h, n, writer.along(summed, 1)))
         mean_s, mean_b = writer.zeros(queries), writer.zeros(queries)
@@ -96,23 +108,27 @@ def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> Non
             writer.dot(pc, moved, square, queries, features, keys)
             left = tile(p, n, writer.along(keys, 1)) if resident else writer.factor(weights)
             writer.dot(left, moved, out, queries, features, keys)
-        writer.store(out, (d, n, h, g), (shares.size, queries.size, heads.size, features.size))
+        writer.store(out, (d, n, h, g), (groups.size, queries.size, heads.size, features.size))
     if resident:
         add_curvature(f"{curvature} - {mean(curvature)}", fixed)
-    writer.store(square, (n, h, g), (queries.size, heads.size, features.size), shares)
-    writer.store(total, (n, h), (queries.size, heads.size), shares)  # Alike in each tile of g.
+    writer.store(square, (n, h, g), (queries.size, heads.size, features.size), groups)
+    writer.store(total, (n, h), (queries.size, heads.size), groups)  # Alike in each tile of g.
 
 
 def _tilings(
     precise: bool, directions: int, queries: int, keys: int, summed: int, features: int
 ) -> list[Tiling]:
-    """Registers are the limit: Triton gives each warp all of a dot's summed axis, and a precise dot
-    holds each operand twice. With more than one warp for 16 queries, it computes a dot that feeds
-    another several times, so `warps=0` asks for exactly one."""
+    """Return the tilings to try for these sizes, the most promising first.
 
-    def tiling(n: int, m: int, g: int, e: int, warps: int, stages: int = 1, **more: Any) -> Tiling:
+    Registers are the limit: Triton gives each warp all of a dot's summed axis, and a precise dot
+    holds each operand twice. With more than one warp for 16 queries, it computes a dot that feeds
+    another several times, so `warps=0` asks for exactly one.
+    """
+
+    def tiling(n: int, m: int, g: int, e: int, warps: int, stages: int = 1, **more: bool) -> Tiling:
+        """Return a tiling with at most n queries, m keys, g features of v and e features of q."""
         n, m, g, e = map(min, (n, m, g, e), map(padded, (queries, keys, features, summed)))
-        sides = {"s": share(directions), "n": n, "m": m, "e": e, "g": g}
+        sides = {"s": group_size(directions), "n": n, "m": m, "e": e, "g": g}
         return Tiling.of(sides, warps or n // 16, stages, **more)
 
     e = 64 if summed <= 64 and not precise else 32

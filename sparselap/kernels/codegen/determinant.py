@@ -1,5 +1,8 @@
-"""The kernel for a determinant's traces. A program takes one matrix and a share of the directions,
-so M = J G is never stored. With u = J v, it writes  tr M  and  wᵀ u  for each direction, and sums
+"""This file writes the kernel for the traces that a determinant's derivatives are made of.
+
+`custom_hessian/traces.py` defines them, for an inverse that is split as G + v wᵀ. One Triton
+program takes one matrix and a group of directions, so M = J G is never stored. With u = J v, it
+writes  tr M  and  wᵀ u  for each direction, and over the directions it sums
 
     Σᵢⱼ (α Mᵢⱼ + 2 uᵢ wⱼ) Mⱼᵢ.
 
@@ -11,42 +14,45 @@ from functools import partial
 from itertools import product
 
 from sparselap.interpreter.graph import Value
-from sparselap.kernels.codegen.formulas import Parts, combined, is_complex
-from sparselap.kernels.codegen.source import Axis, Source, Tiling, padded, share
-from sparselap.kernels.codegen.writer import Kernel, Writer
+from sparselap.kernels.codegen.formulas import Parts, complex_formula, is_complex
+from sparselap.kernels.codegen.source import Axis, Source, Tiling, group_size, padded
+from sparselap.kernels.codegen.writer import SourceBuilder, Writer
 
 
-def source(kernel: Kernel, values: Sequence[Value]) -> Source:
-    """The values are J, v, w, α, and then the real part of G and any imaginary part. J is
-    `(directions, matrices, n, n)`, and the others have the matrices in front.
+def source(builder: SourceBuilder, values: Sequence[Value]) -> Source:
+    """Return the kernel for the values J, v, w, α, the real part of G, and any imaginary part.
 
-    Three more may follow, for a term  a bᵀ  in each direction's J: a, bᵀ G and bᵀ v. Each output
-    is written as its real part, and then any imaginary part.
+    J is `(directions, matrices, n, n)`, and the others have the matrices in front. Three more
+    values may follow, for a term a bᵀ in each direction's J: a, bᵀ G and bᵀ v. Each output is
+    written as its real part, and then any imaginary part.
     """
-    axes = shares, matrices, rows, _ = tuple(map(Axis, "sbij", values[0].shape))
-    tilings = _tilings(shares.size, padded(rows.size), 1 + is_complex(values[0]))
-    return kernel.source(partial(_write, values, axes), tilings, matrices, shares)
+    axes = groups, matrices, rows, _ = tuple(map(Axis, "sbij", values[0].shape))
+    tilings = _tilings(groups.size, padded(rows.size), 1 + is_complex(values[0]))
+    return builder.source(partial(_write, values, axes), tilings, matrices, groups)
 
 
 def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> None:
+    """Write the kernel's statements for one tiling, by the formulas at the top of this file."""
     jacobian, v, w, alpha, *rest = values
     count = 1 + is_complex(jacobian)
     g, outer = rest[:count], rest[count:]
-    shares, matrices, rows, columns = axes
+    groups, matrices, rows, columns = axes
     summed, read = Axis("k", rows.size), writer.read_parts
     b, i, j = writer.along(matrices), writer.along(rows, 0), writer.along(columns, 1)
 
     def times(x: Parts, y: Parts) -> Parts:
-        return [writer.let(part) for part in combined("mul", x, y)]
+        """Multiply two real or complex tiles, element by element."""
+        return [writer.let(part) for part in complex_formula("mul", x, y)]
 
     def add(total: Parts, x: Parts, form: str = "{}") -> None:
+        """Add each part of `x`, put into the expression `form`, to that part of `total`."""
         for onto, part in zip(total, x, strict=False):
             writer.line(f"{onto} += {form.format(part)}")
 
     row_sums = "tl.sum({}, 1, keep_dims=True)"
     w_i, w_j, scale = read(w, (b, i)), read(w, (b, j)), read(alpha, (b,))
     square = [writer.zeros(rows) for _ in g]
-    with writer.directions(shares) as d:
+    with writer.directions(groups) as d:
         m, u = [writer.zeros(rows, columns) for _ in g], [writer.zeros(rows) for _ in g]
         with writer.loop(summed):
             across, down = writer.along(summed, 1), writer.along(summed, 0)
@@ -68,12 +74,15 @@ def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> Non
         for tile in (*(f"tl.where({i} == {j}, {x}, 0.0)" for x in m), *times(w_i, u)):
             writer.store(f"tl.sum({writer.cleared(tile, i)})", (d, b), jacobian.shape[:2])
     for part in square:
-        writer.store(f"tl.sum({part})", (b,), (matrices.size,), shares)
+        writer.store(f"tl.sum({part})", (b,), (matrices.size,), groups)
 
 
 def _tilings(directions: int, side: int, parts: int) -> list[Tiling]:
-    """Up to 64 real rows, G and the envelopes fit on the chip beside a whole matrix of J."""
-    warps, sides = max(2, side // 16), {"s": share(directions), "i": side, "j": side}
+    """Return the tilings to try for matrices padded to `side` rows. Complex ones have 2 `parts`.
+
+    Up to 64 real rows, G and the envelopes fit on the chip beside a whole matrix of J.
+    """
+    warps, sides = max(2, side // 16), {"s": group_size(directions), "i": side, "j": side}
     resident = Tiling.of(sides | {"k": side}, warps, 1, resident=True, split=True)
     return [resident] * (side * parts**2 <= 64) + [
         Tiling.of(sides | {"k": 16}, count, stages, split=side > 64 and count == warps)

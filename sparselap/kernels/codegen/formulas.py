@@ -1,4 +1,8 @@
-"""The primitives that a kernel can compute one element at a time, and how."""
+"""This file lists the primitives that a kernel can compute one element at a time, and says how.
+
+Arithmetic has a formula in Triton's language. A view, such as a transpose, has only a change of
+position: element `(i, j)` of `x.T` is read from `x` at `(j, i)`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +11,7 @@ from itertools import zip_longest
 import numpy as np
 
 from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.primitives import Trait, named
 from sparselap.kernels.codegen.indices import Index, ravel, unravel
 
 Position = tuple[Index, ...]
@@ -14,10 +19,10 @@ Parts = Sequence[str]  # A real tile, or the real and the imaginary part of a co
 
 # How an array of each type lies in memory.
 STORED_AS = {"float32": "fp32", "complex64": "fp32", "int32": "i32", "bool": "i8"}
-IDENTITIES = frozenset({"apart", "copied", "copy", "in_order", "pvary", "stored"})
-RESHAPES = IDENTITIES | {"reshape", "squeeze"}
-REORDERINGS = RESHAPES | {"transpose"}
-MOVES = REORDERINGS | {"broadcast_in_dim", "slice", "split"}
+RESHAPES = named(Trait.HINT | Trait.RESHAPE)  # These keep every element, in its order.
+REORDERINGS = RESHAPES | {"transpose"}  # These keep every element.
+# A view only changes where its one operand is read, so a kernel computes it by index arithmetic.
+VIEWS = REORDERINGS | {"broadcast_in_dim", "slice", "split"}
 _MOST_PIECES = 4  # Each piece of a concatenation costs a load, although a masked one.
 
 _ARITHMETIC = {
@@ -54,25 +59,28 @@ _COMPLEX = {
 }
 
 
-def fits(value: Value) -> bool:
-    """Whether a kernel can address it: with 32 bits, and sizes that are known."""
+def is_addressable(value: Value) -> bool:
+    """Return whether a kernel can load `value`, by its dtype and with 32-bit offsets."""
     known = all(isinstance(size, int) for size in value.shape)
-    return str(value.dtype) in STORED_AS and known and 0 < numbers(value) < 2**31
+    return str(value.dtype) in STORED_AS and known and 0 < scalar_count(value) < 2**31
 
 
 def is_complex(value: Value) -> bool:
     return value.dtype == np.complex64
 
 
-def numbers(value: Value) -> int:
-    """How many real numbers it holds."""
+def scalar_count(value: Value) -> int:
+    """Return how many real numbers `value` holds. A complex element counts as two."""
     return math.prod(value.shape) * (1 + is_complex(value))
 
 
 def formula(node: Node) -> str | None:
-    """For a real elementwise node, its result in terms of its operands `{0}`, `{1}`, ..."""
+    """Return Triton's expression for a real elementwise node, in its operands `{0}`, `{1}`, ...
+
+    Return None for any other node.
+    """
     values = (*node.inputs, *node.outputs)
-    if not (node.inputs and all(map(fits, values))) or any(map(is_complex, values)):
+    if not (node.inputs and all(map(is_addressable, values))) or any(map(is_complex, values)):
         return None
     boolean = node.inputs[0].dtype == bool
     if node.name == "select_n":
@@ -82,24 +90,32 @@ def formula(node: Node) -> str | None:
     return (_BOOLEAN if boolean else _LOGIC).get(node.name)
 
 
-def is_elemental(node: Node) -> bool:
-    if node.name in MOVES or node.name in ("concatenate", "iota"):
+def can_inline(node: Node) -> bool:
+    """Return whether a kernel can compute any one element of the node's result on its own."""
+    if node.name in VIEWS or node.name in ("concatenate", "iota"):
         few = len(node.inputs) <= _MOST_PIECES
         permutes = node.name == "reshape" and node.params["dimensions"] is not None
-        return few and not permutes and all(map(fits, (*node.inputs, *node.outputs)))
+        return few and not permutes and all(map(is_addressable, (*node.inputs, *node.outputs)))
     return formula(node) is not None or _is_complex_arithmetic(node)
 
 
 def _is_complex_arithmetic(node: Node) -> bool:
+    """Return whether `complex_formula` can express the node."""
     selects = node.name == "select_n" and len(node.inputs) == 3 and node.inputs[0].dtype == bool
     values = (*node.inputs[selects:], *node.outputs)
-    floats = all(fits(x) and x.dtype.kind in "fc" for x in values)
+    floats = all(is_addressable(x) and x.dtype.kind in "fc" for x in values)
     return floats and (selects or node.name in _COMPLEX)
 
 
-def combined(name: str, *operands: Parts) -> list[str]:
-    """The text of each part of an elementwise result on complex operands. A real operand has no
-    imaginary part, so a product with it takes two multiplications and not four."""
+def complex_formula(name: str, *operands: Parts) -> list[str]:
+    """Return expressions for the real and the imaginary part of the elementwise primitive `name`.
+
+    A real operand has no imaginary part, so a product with it takes two multiplications and not
+    four.
+
+    >>> complex_formula("mul", ["a", "b"], ["c"])
+    ['a * c', 'b * c']
+    """
     if name == "select_n":
         (which,), *cases = operands
         pairs = zip_longest(*cases, fillvalue="0.0")
@@ -114,13 +130,16 @@ def combined(name: str, *operands: Parts) -> list[str]:
 
 
 def broadcast(position: Sequence[Index], operand: Value) -> Position:
-    """Where an elementwise node's operand is read. It may be a scalar, or have axes of size 1."""
+    """Return where an elementwise node reads `operand` for its result at `position`.
+
+    The operand may be a scalar, or have axes of size 1.
+    """
     pairs = zip(position, operand.shape, strict=False)
     return tuple(Index() if size == 1 else index for index, size in pairs)
 
 
-def moved_from(value: Value, position: Position) -> Position:
-    """Where the element at `position` lies in the operand of the move that makes `value`."""
+def position_in_operand(value: Value, position: Position) -> Position:
+    """For the result of a view, return where its element at `position` lies in the operand."""
     assert value.node
     node, params = value.node, value.node.params
     match node.name:

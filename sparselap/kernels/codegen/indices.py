@@ -1,4 +1,4 @@
-"""Positions in an array, as expressions in a kernel's variables.
+"""A position in an array is kept as an expression in a kernel's variables.
 
 A reshape joins positions into one and splits that again. Doing so symbolically keeps addresses
 linear, which is what lets the compiler read 16 bytes at a time: with `h < 4` and `e < 64`,
@@ -14,7 +14,10 @@ from sparselap.kernels.codegen.source import Axis
 
 
 class Span(NamedTuple):
-    """An axis, and the dimension of a tile that it lies along; None for a scalar."""
+    """A span says that an expression varies with `axis`, along this dimension of a tile.
+
+    The dimension is None for an axis that is taken one element at a time.
+    """
 
     axis: Axis
     dimension: int | None
@@ -22,18 +25,21 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Digit:
-    """An expression that lies in `range(size)` wherever all its `guards` hold."""
+    """A digit is an integer expression that lies in `range(size)` wherever all its `guards` hold.
+
+    The guards are conditions such as `(i < 42)`, which are false in the padding of a tile.
+    """
 
     text: str
     size: int
     spans: frozenset[Span]
     guards: frozenset[str]
-    remainder_of: "Index | None" = None
+    remainder_of: "Index | None" = None  # The x of a digit that is `x % size`.
 
 
 @dataclass(frozen=True)
 class Index:
-    """`offset + Σ stride · digit`, with positive strides."""
+    """An index is the expression `offset + Σ stride · digit`, with positive strides."""
 
     terms: tuple[tuple[Digit, int], ...] = ()
     offset: int = 0
@@ -52,6 +58,7 @@ class Index:
 
     @property
     def size(self) -> int:
+        """The index lies in `range(size)`."""
         return 1 + self.offset + sum(stride * (digit.size - 1) for digit, stride in self.terms)
 
     def __str__(self) -> str:
@@ -60,11 +67,13 @@ class Index:
         return parts[0] if len(parts) == 1 and " " not in parts[0] else f"({' + '.join(parts)})"
 
     def stretched(self, stride: int, offset: int = 0) -> "Index":
+        """Return the index `stride · self + offset`."""
         terms = tuple((digit, n * stride) for digit, n in self.terms)
         return Index(terms, self.offset * stride + offset)
 
     def within(self, start: int, size: int) -> tuple["Index", str]:
-        """The position in the piece from `start` on, and the condition that it lies there."""
+        """Return this position relative to the range from `start` to `start + size`, and the
+        condition that it lies in that range."""
         guard = as_mask(f"(({self} >= {start}) & ({self} < {start + size}))", self.spans)
         digit = Digit(f"({self} - {start})", size, self.spans, self.guards | {guard})
         return Index.of(digit), guard
@@ -79,16 +88,21 @@ class Index:
 
 
 def as_mask(condition: str, spans: Iterable[Span]) -> str:
-    """Triton's interpreter takes a comparison of scalars for an integer, which cannot mask."""
+    """Return `condition`, which varies along `spans`, in a form that can mask a load.
+
+    Triton's interpreter takes a comparison of scalars for an integer, so that needs a cast.
+    """
     scalar = all(span.dimension is None for span in spans)
     return f"tl.where({condition}, True, False)" if scalar else condition
 
 
 def _quotient(index: Index, n: int) -> Digit:
+    """Return `index // n` as a new digit."""
     return Digit(f"({index} // {n})", -(-index.size // n), index.spans, index.guards)
 
 
 def _sum(indices: Iterable[Index]) -> Index:
+    """Add indices, and simplify `n · (x // n) + x % n` to `x`."""
     strides: Counter[Digit] = Counter()
     offset = 0
     for index in indices:
@@ -104,6 +118,7 @@ def _sum(indices: Iterable[Index]) -> Index:
 
 
 def ravel(position: Sequence[Index], shape: Sequence[int]) -> Index:
+    """Return the offset of `position` in a row-major array, as `np.ravel_multi_index` does."""
     flat = Index()
     for index, size in zip(position, shape, strict=True):
         flat = flat if size == 1 else _sum([flat.stretched(size), index])
@@ -111,6 +126,7 @@ def ravel(position: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def unravel(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
+    """Return the position at the offset `flat` in a row-major array, as `np.unravel_index` does."""
     position = [Index()] * len(shape)
     long = [axis for axis, size in enumerate(shape) if size > 1]
     for axis in reversed(long[1:]):

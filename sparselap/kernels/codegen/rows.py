@@ -1,8 +1,14 @@
-"""The kernel for a row region: dots of dense Jacobians with weights, and what follows them within
-one row. A program holds one row's tile of directions × features in registers, from the dot on."""
+"""This file writes the kernel of a row region: dots of dense Jacobians with weights, and whatever
+follows them within one row.
+
+In `h @ w`, the last axis of the result holds the *features*, and its other axes the *rows*, such as
+electrons. The Jacobian has the *directions* as well. One Triton program holds one row's tile of
+directions × features in registers, from the dot to the last sum.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -14,24 +20,25 @@ from sparselap.kernels.codegen import formulas
 from sparselap.kernels.codegen.formulas import Position
 from sparselap.kernels.codegen.indices import Index, unravel
 from sparselap.kernels.codegen.source import SMALLEST_TILE, Axis, Shape, Source, Tiling, padded
-from sparselap.kernels.codegen.tiles import DIRECTIONS
-from sparselap.kernels.codegen.writer import Kernel, Writer
+from sparselap.kernels.codegen.writer import SourceBuilder, Writer
 
-# For each axis of a value: `d` for the directions, `r` for a part of the rows, `f` for a part of
-# the features, and `-` for one of size 1.
-Roles = str
+# A letter for each axis of a value, as in an einsum: `d` for the directions, `r` for a part of the
+# rows, `f` for a part of the features, and `-` for an axis of size 1.
+Labels = str
 WIDEST = 1024  # A sum over features needs them all in one tile.
-_AREA = 2**14  # Of a tile that leaves 8 warps room for a few temporaries.
+_AREA = 2**14  # The elements of a tile that leaves 8 warps room for a few temporaries.
 
 
-class Space(NamedTuple):
+class Sizes(NamedTuple):
+    """These are a region's numbers of directions, rows and features."""
+
     d: int
     r: int
     f: int
 
 
 class Sum(NamedTuple):
-    """A node that sums `operand` over `axes`, perhaps after multiplying it by `factor`."""
+    """A sum describes a node that adds up `operand` over `axes`, perhaps multiplied by `factor`."""
 
     operand: Value
     axes: tuple[int, ...]
@@ -40,42 +47,44 @@ class Sum(NamedTuple):
     factor_axes: tuple[int, ...] = ()  # The operand's axis for each of the factor's.
 
 
-def source(
-    kernel: Kernel,
-    space: Space,
-    roles: Mapping[Value, Roles],
-    nodes: Sequence[Node],
-    dots: Mapping[Node, int],
-    sums: Mapping[Node, Sum],
-    outputs: Sequence[Value],
-) -> Source:
-    """`dots` says which operand is the weights. Each output is written as `(d, r, f)`."""
-    axes = {"d": Axis(DIRECTIONS, space.d), "r": Axis("r", space.r), "f": Axis("f", space.f)}
-    uncut = any("d" not in _summed(x, roles) and "f" in _summed(x, roles) for x in sums.values())
-    write = partial(_write, axes, roles, nodes, dots, sums, outputs)
-    return kernel.source(write, _tilings(space, uncut, kernel.precise), *(axes[x] for x in "rdf"))
+@dataclass(eq=False)
+class RowRegion:
+    """A row region is a set of nodes that one kernel can compute. `fusion/rows.py` finds them."""
+
+    sizes: Sizes
+    precise: bool  # Its dots need float32's accuracy.
+    nodes: list[Node]
+    dots: dict[Node, int]  # For each dot with weights, which operand the weights are.
+    labels: dict[Value, Labels]  # For each node's result, unless it is a sum over the directions.
+    sums: dict[Node, Sum] = field(default_factory=dict)
+    outputs: list[Value] = field(default_factory=list)  # The values that the kernel stores.
+    # The regions whose outputs it reads, directly or through nodes outside any region.
+    needs: set["RowRegion"] = field(default_factory=set)
 
 
-def _write(
-    axes: Mapping[str, Axis],
-    roles: Mapping[Value, Roles],
-    nodes: Sequence[Node],
-    dots: Mapping[Node, int],
-    sums: Mapping[Node, Sum],
-    outputs: Sequence[Value],
-    writer: Writer,
-) -> None:
+def source(builder: SourceBuilder, region: RowRegion) -> Source:
+    """Return the kernel for `region`. Each output is written in the order `(d, r, f)`."""
+    axes = {x: Axis(x, size) for x, size in region.sizes._asdict().items()}
+    summed = (_summed(total, region.labels) for total in region.sums.values())
+    uncut = any("d" not in x and "f" in x for x in summed)
+    tilings = _tilings(region.sizes, uncut, builder.precise)
+    return builder.source(partial(_write, region, axes), tilings, *(axes[x] for x in "rdf"))
+
+
+def _write(region: RowRegion, axes: Mapping[str, Axis], writer: Writer) -> None:
+    """Write the statements for one tiling: a tile for each node in turn, and then the stores."""
+    labels, dots, sums = region.labels, region.dots, region.sums
     at = {"r": writer.along(axes["r"]), "d": writer.along(axes["d"], 0)}
     at["f"] = writer.along(axes["f"], 1)
     tiles: dict[Value, str] = {}
 
     def position(value: Value) -> Position:
-        return _position(value.shape, roles[value], at)
+        return _position(value.shape, labels[value], at)
 
     def read(value: Value, where: Sequence[Index]) -> str:
         return tiles.get(value) or writer.read(value, where)
 
-    for node in nodes:
+    for node in region.nodes:
         (result,) = node.outputs
         if node in dots:
             tile = _dot(writer, node, dots[node], position(result), axes)
@@ -84,65 +93,81 @@ def _write(
             if total.factor:
                 other = read(total.factor, [where[axis] for axis in total.factor_axes])
                 tile = writer.let(f"{tile} * {other}")
-            if role := next((x for x in "df" if x in _summed(total, roles)), None):
-                tile = writer.cleared(tile, at[role])
-                tile = writer.let(f"tl.sum({tile}, {'df'.index(role)}, keep_dims=True)")
+            if label := next((x for x in "df" if x in _summed(total, labels)), None):
+                tile = writer.cleared(tile, at[label])
+                tile = writer.let(f"tl.sum({tile}, {'df'.index(label)}, keep_dims=True)")
         elif text := formulas.formula(node):
             tile = writer.let(text.format(*(read(x, position(result)) for x in node.inputs)))
         else:
             tile = tiles[node.inputs[0]]
-        narrow = not any("f" in roles[x] for x in node.inputs if x in tiles)
-        if narrow and node not in dots and "f" in roles.get(result, ""):
+        narrow = not any("f" in labels[x] for x in node.inputs if x in tiles)
+        if narrow and node not in dots and "f" in labels.get(result, ""):
             tile = writer.let(f"tl.broadcast_to({tile}, (D, F))")
         tiles[result] = tile
-    for value in outputs:
-        over_directions = value not in roles
+    for value in region.outputs:
+        over_directions = value not in labels
         like = sums[value.node].operand if value.node and over_directions else value
-        kept = [x for x in "drf" if x == "r" or (x in roles[like] and (x != "d" or like is value))]
-        shape = tuple(axes[role].size for role in kept)
-        where = tuple(at[role] for role in kept)
+        kept = [x for x in "drf" if x == "r" or (x in labels[like] and (x != "d" or like is value))]
+        shape = tuple(axes[label].size for label in kept)
+        where = tuple(at[label] for label in kept)
         if len(kept) == 1:  # A scalar's address, for a tile of one element.
             tiles[value] = writer.let(f"tl.sum({tiles[value]})")
         writer.store(tiles[value], where, shape, axes["d"] if over_directions else None)
 
 
-def finisher(
-    value: Value, roles: Mapping[Value, Roles], sums: Mapping[Node, Sum]
+def after(region: RowRegion) -> Callable[[Sequence[Array], Sequence[Array]], list[Array]]:
+    """Return the function that turns what the kernel wrote into the region's outputs."""
+    restorers = [_restorer(x, region.labels, region.sums) for x in region.outputs]
+    return lambda written, _: [restore(y) for restore, y in zip(restorers, written, strict=True)]
+
+
+def _restorer(
+    value: Value, labels: Mapping[Value, Labels], sums: Mapping[Node, Sum]
 ) -> Callable[[Array], Array]:
-    """From what the kernel wrote to the output `value`. It keeps no part of the graph alive."""
-    if value in roles:
-        return partial(_restored, shape=value.shape, roles=roles[value])
+    """Return the function that turns one array which the kernel wrote into the output `value`.
+
+    It holds no reference to the graph, which may hold tracers.
+    """
+    if value in labels:
+        return partial(_restored, shape=value.shape, labels=labels[value])
     assert value.node
     operand, axes, kept, *_ = sums[value.node]
-    own, result = roles[operand], value.shape
+    own, result = labels[operand], value.shape
     shape = tuple(1 if x == "d" else n for x, n in zip(own, operand.shape, strict=True))
 
-    def finish(written: Array) -> Array:
+    def restore(written: Array) -> Array:
         rest = _restored(written, shape, own).sum(axes, keepdims=True)
         return rest.transpose(*axes, *kept).reshape(result)
 
-    return finish
+    return restore
 
 
-def _restored(written: Array, shape: Shape, roles: Roles) -> Array:
-    order = sorted(range(len(shape)), key=lambda axis: "-drf".index(roles[axis]))
+def _restored(written: Array, shape: Shape, labels: Labels) -> Array:
+    """Rearrange an array from the order `(d, r, f)` to the `shape` that has these `labels`."""
+    order = sorted(range(len(shape)), key=lambda axis: "-drf".index(labels[axis]))
     return written.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
-def _summed(total: Sum, roles: Mapping[Value, Roles]) -> set[str]:
-    return {roles[total.operand][axis] for axis in total.axes}
+def _summed(total: Sum, labels: Mapping[Value, Labels]) -> set[str]:
+    """Return the labels of the axes that a sum removes."""
+    return {labels[total.operand][axis] for axis in total.axes}
 
 
-def _position(shape: Shape, roles: Roles, at: Mapping[str, Index]) -> Position:
+def _position(shape: Shape, labels: Labels, at: Mapping[str, Index]) -> Position:
+    """Return the position in an array with these `labels`, given the index `at` each label.
+
+    If several axes have one label, as heads and their features do, its index is split among them.
+    """
     position = [Index()] * len(shape)
-    for role, index in at.items():
-        own = [axis for axis, x in enumerate(roles) if x == role]
+    for label, index in at.items():
+        own = [axis for axis, x in enumerate(labels) if x == label]
         for axis, part in zip(own, unravel(index, [shape[axis] for axis in own]), strict=True):
             position[axis] = part
     return tuple(position)
 
 
 def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str, Axis]) -> str:
+    """Write the loop for a dot whose operand `side` is the weights. Return its tile at `out`."""
     summed, batch = node.params["dimension_numbers"]
     sizes = [node.inputs[0].shape[axis] for axis in summed[0]]
     k, total = Axis("k", math.prod(sizes)), writer.zeros(axes["d"], axes["f"])
@@ -167,20 +192,26 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
     return total
 
 
-def _tilings(space: Space, uncut: bool, precise: bool) -> list[Tiling]:
-    """A tall tile reads the weights less often, and a wide one the Jacobian. The first two leave
-    room for a second block on the SM, whose dots run while the first one loads or stores."""
-    wide = padded(space.f) if uncut else min(padded(space.f), 256)
+def _tilings(sizes: Sizes, uncut: bool, precise: bool) -> list[Tiling]:
+    """Return the tilings to try, the most promising first. With `uncut`, a tile has all features.
+
+    A tall tile reads the weights less often, and a wide one the Jacobian. The first two leave room
+    for a second block on the multiprocessor, whose dots run while the first one loads or stores.
+    """
+    wide = padded(sizes.f) if uncut else min(padded(sizes.f), 256)
     narrow = wide if uncut else min(wide, 128)
 
     def height(f: int, area: int) -> int:
-        return min(max(area // f, SMALLEST_TILE), padded(space.d), 128)
+        """Return how many directions a tile of `f` features and about `area` elements has."""
+        return min(max(area // f, SMALLEST_TILE), padded(sizes.d), 128)
 
     def tiling(f: int, area: int, k: int, stages: int, most_warps: int = 8) -> Tiling:
+        """Return a tiling of `f` features, whose dots sum `k` elements in each step."""
         d = height(f, area)
         return Tiling.of({"d": d, "f": f, "k": k}, most_warps if d * f > _AREA // 4 else 4, stages)
 
     def paired(f: int) -> Tiling:
+        """Return a tiling of `f` features of which two blocks fit on a multiprocessor."""
         # Triton gives each warp 16 whole rows of dots that feed each other, as split ones do. On
         # 64 rows, 8 warps would compute them twice.
         warps = 4 if precise and height(f, _AREA) == 64 else 8

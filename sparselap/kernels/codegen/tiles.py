@@ -1,4 +1,15 @@
-"""Writing a kernel's statements: its loops, and the dots and stores of its tiles."""
+"""This file writes a kernel's statements: its loops, and the dots and stores of its tiles.
+
+A tile is known by the name of the Triton variable that holds it.
+
+>>> tiles = Tiles(Tiling.of({"i": 16}, warps=4, stages=1), [Axis("i", 20)], precise=False)
+>>> i = tiles.along(Axis("i", 20), 0)
+>>> tiles.store(tiles.zeros(Axis("i", 20)), (i,), (20,))
+>>> print(*tiles.code().lines, sep="\\n")
+t0 = i_step * I + tl.arange(0, I)[:, None]
+t1 = tl.zeros((I, 1), tl.float32)
+tl.store(y0 + t0, t1, (t0 < 20))
+"""
 
 import math
 from collections import ChainMap
@@ -16,10 +27,10 @@ Factor = tuple[str, ...]  # An operand of a dot: one tile, or its high and its l
 
 
 class Tiles:
-    """The body of a kernel for one tiling, while it is being written.
+    """This class collects the statements of a kernel for one tiling.
 
-    One program takes each step along the axes of `grid`, the last one fastest. Tiles have two
-    dimensions. Past the end of an axis they hold anything, unless they have been `cleared`.
+    One Triton program takes each step along the axes of `grid`, the last one fastest. Tiles have
+    two dimensions. Past the end of an axis they may hold anything, unless they have been `cleared`.
     """
 
     def __init__(self, tiling: Tiling, grid: Iterable[Axis], precise: bool) -> None:
@@ -33,24 +44,30 @@ class Tiles:
         self._dots: list[Dot] = []
 
     def code(self) -> Code:
+        """Return all that has been written."""
         return Code(tuple(self._blocks[0]), tuple(self._loads), tuple(self._dots))
 
     def line(self, text: str) -> None:
+        """Add a statement to the innermost open loop."""
         self._blocks[-1].append(text)
 
     def let(self, text: str) -> str:
-        """Assign to a new variable, and return its name."""
+        """Assign the expression `text` to a new variable, and return its name."""
         name = f"t{next(self._names)}"
         self.line(f"{name} = {text}")
         return name
 
     def zeros(self, rows: Axis, columns: Axis | None = None) -> str:
+        """Make a tile of zeros, by default of one column, and return its name."""
         sides = rows.name.upper(), columns.name.upper() if columns else "1"
         return self.let(f"tl.zeros(({', '.join(sides)}), tl.float32)")
 
     @contextmanager
     def loop(self, axis: Axis) -> Iterator[None]:
-        """Loop over the tiles along `axis`, unless one holds all of it."""
+        """Put the statements that are written inside into a loop over the tiles along `axis`.
+
+        There is no loop if one tile holds the whole axis.
+        """
         if self.is_uncut(axis):
             yield
             return
@@ -58,18 +75,19 @@ class Tiles:
             yield
 
     @contextmanager
-    def directions(self, shares: Axis) -> Iterator[Index]:
-        """Loop over this program's share of the directions, one at a time."""
-        axis, side = Axis(DIRECTIONS, shares.size), shares.name.upper()
-        start = f"{shares.name}_step * {side}"
+    def directions(self, groups: Axis) -> Iterator[Index]:
+        """Open a loop over this program's group of directions, and yield the current direction."""
+        axis, side = Axis(DIRECTIONS, groups.size), groups.name.upper()
+        start = f"{groups.name}_step * {side}"
         end = f"tl.minimum({start} + {side}, {axis.size})"
-        others = tuple(x for x in self._open if x != shares)
+        others = tuple(x for x in self._open if x != groups)
         # Hoisted out of this loop, addresses would fill the registers that the tiles need.
         with self._loop(axis, f"{start}, {end}, disable_licm=True", others):
             yield self.along(axis)
 
     @contextmanager
     def _loop(self, axis: Axis, bounds: str, around: tuple[Axis, ...]) -> Iterator[None]:
+        """Open a loop along `axis` with these `bounds`, inside loops along the axes `around`."""
         body: list[str] = []
         with self._scope([*self._blocks, body], self._known.new_child(), (*around, axis)):
             yield
@@ -81,6 +99,8 @@ class Tiles:
     def _scope(
         self, blocks: list[list[str]], known: ChainMap[Hashable, Any], axes: tuple[Axis, ...]
     ) -> Iterator[None]:
+        """For a while, write to the last of `blocks`, reuse what is `known`, and repeat along
+        `axes`."""
         outer = self._blocks, self._known, self._open
         self._blocks, self._known, self._open = blocks, known, axes
         yield
@@ -88,7 +108,11 @@ class Tiles:
 
     @contextmanager
     def hoisted(self, spans: Iterable[Span]) -> Iterator[None]:
-        """In a resident tiling, write ahead of all open loops if none of them moves `spans`."""
+        """Put the statements that are written inside ahead of all open loops, where that is right.
+
+        That is in a resident tiling, if they vary only along `spans` and no open loop runs along
+        those.
+        """
         loops = set(self._open) - set(self.grid)
         if not self.tiling.resident or any(span.axis in loops for span in spans):
             yield
@@ -97,10 +121,14 @@ class Tiles:
             yield
 
     def is_uncut(self, axis: Axis) -> bool:
+        """Return whether one tile holds all of `axis`."""
         return self.tiling.steps(axis) == 1
 
     def along(self, axis: Axis, dimension: int | None = None) -> Index:
-        """The current positions along `axis`, laid along a tile's `dimension`; None for one."""
+        """Return the current tile's positions along `axis`, laid out along the tile's `dimension`.
+
+        Without a dimension, return the single position of an axis that goes one element at a time.
+        """
         span, side = Span(axis, dimension), axis.name.upper()
         if dimension is None:
             return Index.of(Digit(f"{axis.name}_step", axis.size, frozenset([span]), frozenset()))
@@ -114,19 +142,22 @@ class Tiles:
         return Index.of(Digit(name, axis.size, frozenset([span]), guards))
 
     def cleared(self, tile: str, *indices: Index) -> str:
-        """`tile`, with zeros past the end of these axes."""
+        """Return `tile` with zeros wherever one of the `indices` is past the end of its axis."""
         mask = conjunction(guard for index in indices for guard in index.guards)
         return self.let(f"tl.where({mask}, {tile}, 0.0)") if mask else tile
 
     def filled(self, tile: str, rows: Index, columns: Index) -> str:
-        """`tile` at its full size, even if it is constant along an axis, and cleared."""
+        """Return `tile` broadcast to `rows` × `columns`, with zeros past the ends of both."""
         sides = (span.axis.name.upper() for index in (rows, columns) for span in index.spans)
         full = self.let(f"tl.broadcast_to({tile}, ({', '.join(sides)}))")
         return self.cleared(full, rows, columns)
 
     def factor(self, tile: str) -> Factor:
-        """`tile`, ready for a dot. Tensor cores would truncate it to TF32, which shrinks every sum
-        of squares, so it is rounded to nearest first."""
+        """Return `tile` as an operand for `dot`.
+
+        Tensor cores would truncate it to TF32, which shrinks every sum of squares, so it is rounded
+        to nearest first. A split tiling also keeps what that rounding lost.
+        """
         if self.precise and not self.tiling.split:
             return (tile,)
         high = self.let(f"to_tf32({tile})")
@@ -143,7 +174,11 @@ class Tiles:
     def store(
         self, tile: str, position: Position, shape: Shape, summed: Axis | None = None
     ) -> None:
-        """Add an output. With `summed`, it is the sum of all steps along that axis of the grid."""
+        """Store `tile` at `position` in a new output of this `shape`.
+
+        With `summed`, each step along that axis of the grid stores a partial sum for the caller to
+        add.
+        """
         address = f"y{len(self.outputs)} + {ravel(position, shape)}"
         if summed:
             address += f" + {summed.name}_step * {math.prod(shape)}"
@@ -155,4 +190,5 @@ class Tiles:
 
 
 def conjunction(conditions: Iterable[str]) -> str:
+    """Return the expression that all `conditions` hold, which is empty if there are none."""
     return " & ".join(sorted(set(conditions)))

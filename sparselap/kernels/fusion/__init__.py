@@ -1,1 +1,1 @@
-"""The pass that finds regions in a traced walk, and gives each a kernel."""
+"""This layer grows row regions in a traced walk, and gives every region its kernel."""

@@ -1,4 +1,14 @@
-"""Which axes of a value hold a row region's directions, rows and features, node by node."""
+"""This file labels each axis in a row region as directions (d), rows (r) or features (f).
+
+The labels start at a dot and follow the nodes behind it. With 12 directions, 4 rows and 6 features:
+
+    a = dot_general(J, w)    (12, 4, 6)       "drf"
+    b = reshape(a)           (12, 4, 2, 3)    "drff"
+    c = transpose(b)         (2, 12, 4, 3)    "fdrf"
+    s = reduce_sum(a, 2)     (12, 4)          "dr"
+
+A node that has no labels, such as a reshape to `(12, 24)`, cannot join the region.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,14 +16,14 @@ from itertools import groupby
 
 from sparselap.interpreter.graph import Node, Value
 from sparselap.kernels.codegen import formulas
-from sparselap.kernels.codegen.rows import WIDEST, Roles, Space, Sum
+from sparselap.kernels.codegen.rows import WIDEST, Labels, Sizes, Sum
 
 
 def weights_side(node: Node, slots: int) -> int | None:
-    """If `node` is a dot of a dense Jacobian with a matrix, which operand the matrix is.
+    """If `node` is a dot of a dense Jacobian with weights, return which operand the weights are.
 
-    A Jacobian is known by an axis of the size `slots`. Any other array of that shape is only a
-    poor choice for a region, never a wrong one.
+    A Jacobian is known by an axis of the size `slots`. Any other array of that shape is only a poor
+    choice for a region, never a wrong one.
     """
     if node.name != "dot_general":
         return None
@@ -28,13 +38,17 @@ def weights_side(node: Node, slots: int) -> int | None:
 
 
 def _directions_axis(node: Node, side: int, slots: int) -> int | None:
-    """It is the first axis, except in a batch of dots."""
+    """Return the axis of a dot's operand `side` that has `slots` directions, if it has one.
+
+    It has to be the first axis, except in a batch of dots.
+    """
     batched = bool(node.params["dimension_numbers"][1][0])
     axes = (a for a in free_axes(node, side) if batched or a == 0)
     return next((a for a in axes if node.inputs[side].shape[a] == slots), None)
 
 
-def of_dot(node: Node, side: int, slots: int) -> tuple[Space, Roles]:
+def of_dot(node: Node, side: int, slots: int) -> tuple[Sizes, Labels]:
+    """Return the sizes and labels of the result of a dot whose operand `side` is the weights."""
     batch = "r" * len(node.params["dimension_numbers"][1][0])
     axis = _directions_axis(node, 1 - side, slots)
     parts = [
@@ -42,38 +56,44 @@ def of_dot(node: Node, side: int, slots: int) -> tuple[Space, Roles]:
         "f" * len(free_axes(node, side)),
     ]
     shape = node.outputs[0].shape
-    roles = _tidy(batch + "".join(parts if side else parts[::-1]), shape)
-    return _space(shape, roles), roles
+    labels = _tidy(batch + "".join(parts if side else parts[::-1]), shape)
+    return _sizes(shape, labels), labels
 
 
-def of_node(node: Node, known: Mapping[Value, Roles], space: Space) -> Roles | None:
-    """For a node that keeps each element in its row and direction. `known` has those of its
-    inputs that the region holds."""
-    if len(node.outputs) != 1 or not formulas.is_elemental(node):
+def of_node(node: Node, known: Mapping[Value, Labels], sizes: Sizes) -> Labels | None:
+    """Return the labels of a node's result, or None unless each element keeps its row and
+    direction.
+
+    `known` has the labels of those operands that are in the region.
+    """
+    if len(node.outputs) != 1 or not formulas.can_inline(node):
         return None
     shape, first = node.outputs[0].shape, known.get(node.inputs[0], "")
-    roles: Roles | None = None
+    labels: Labels | None = None
     if formulas.formula(node):
         columns = [set(column) - {"-"} for column in zip(*known.values(), strict=True)]
         agree = all(len(column) < 2 for column in columns)
-        roles = "".join(min(column, default="f") for column in columns) if agree else None
+        labels = "".join(min(column, default="f") for column in columns) if agree else None
     elif node.name == "transpose":
-        roles = _picked(first, node.params["permutation"])
+        labels = _picked(first, node.params["permutation"])
     elif node.name == "broadcast_in_dim":
         kept = dict(zip(node.params["broadcast_dimensions"], first, strict=True))
-        roles = "".join(kept.get(axis, "-").replace("-", "f") for axis in range(len(shape)))
+        labels = "".join(kept.get(axis, "-").replace("-", "f") for axis in range(len(shape)))
     elif node.name in formulas.RESHAPES:
-        roles = _reshaped(first, node.inputs[0].shape, shape)
-    if roles is None:
+        labels = _reshaped(first, node.inputs[0].shape, shape)
+    if labels is None:
         return None
-    roles = _tidy(roles, shape)
-    return roles if _space(shape, roles) in (space, space._replace(f=1)) else None
+    labels = _tidy(labels, shape)
+    return labels if _sizes(shape, labels) in (sizes, sizes._replace(f=1)) else None
 
 
-def as_sum(node: Node, known: Mapping[Value, Roles], space: Space) -> tuple[Sum, Roles] | None:
-    """For a sum over the directions or over the features, and its result's roles. A sum over the
-    directions has none, since no program holds all of it."""
-    if not all(map(formulas.fits, (*node.inputs, *node.outputs))):
+def as_sum(node: Node, known: Mapping[Value, Labels], sizes: Sizes) -> tuple[Sum, Labels] | None:
+    """If a node sums over the directions or over the features, return that sum and its labels.
+
+    A dot with a vector counts as a sum. One over the directions has empty labels, so nothing can
+    follow it in the region: no single Triton program holds all of it.
+    """
+    if not all(map(formulas.is_addressable, (*node.inputs, *node.outputs))):
         return None
     if node.name == "reduce_sum":
         axes = tuple(map(int, node.params["axes"]))
@@ -90,54 +110,60 @@ def as_sum(node: Node, known: Mapping[Value, Roles], space: Space) -> tuple[Sum,
         return None
     if any(x.dtype != "float32" for x in (*node.inputs, *node.outputs)):
         return None
-    roles = known[total.operand]
+    labels = known[total.operand]
     held = known.get(total.factor) if total.factor else None
-    if held and held != _picked(roles, total.factor_axes):
+    if held and held != _picked(labels, total.factor_axes):
         return None
-    summed, left = ({roles[a] for a in axes} for axes in (total.axes, total.kept))
+    summed, left = ({labels[a] for a in axes} for axes in (total.axes, total.kept))
     if "d" in summed:
         return None if "d" in left else (total, "")
-    if "r" in summed or ("f" in summed and ("f" in left or space.f > WIDEST)):
+    if "r" in summed or ("f" in summed and ("f" in left or sizes.f > WIDEST)):
         return None
-    result = _picked(roles, total.kept)
+    result = _picked(labels, total.kept)
     return (total, result) if result else None
 
 
-def _vector_sides(node: Node, known: Mapping[Value, Roles]) -> tuple[int, int] | None:
+def _vector_sides(node: Node, known: Mapping[Value, Labels]) -> tuple[int, int] | None:
+    """For a dot of a `known` value with a vector, or a batch of them, return those two operands'
+    numbers."""
     sides = ((i, 1 - i) for i in range(2) if node.inputs[i] in known and not free_axes(node, 1 - i))
     return next(sides, None)
 
 
 def free_axes(node: Node, side: int) -> list[int]:
+    """Return the axes of a dot's operand `side` that are neither summed nor batch axes."""
     summed, batch = node.params["dimension_numbers"]
     return [
         a for a in range(len(node.inputs[side].shape)) if a not in (*summed[side], *batch[side])
     ]
 
 
-def _tidy(roles: Roles, shape: Sequence[int]) -> Roles:
-    return "".join("-" if n == 1 else role for role, n in zip(roles, shape, strict=True))
+def _tidy(labels: Labels, shape: Sequence[int]) -> Labels:
+    """Return `labels` with `-` for each axis of size 1."""
+    return "".join("-" if n == 1 else label for label, n in zip(labels, shape, strict=True))
 
 
-def _space(shape: Sequence[int], roles: Roles) -> Space:
-    pairs = list(zip(roles, shape, strict=True))
-    return Space(*(math.prod(n for own, n in pairs if own == role) for role in "drf"))
+def _sizes(shape: Sequence[int], labels: Labels) -> Sizes:
+    """Return the numbers of directions, rows and features for this shape and these labels."""
+    pairs = list(zip(labels, shape, strict=True))
+    return Sizes(*(math.prod(n for own, n in pairs if own == label) for label in "drf"))
 
 
-def _picked(roles: Roles, axes: Sequence[int]) -> Roles | None:
-    """The parts of one role must stay in order."""
-    parts = ([axis for axis in axes if roles[axis] == role] for role in "drf")
-    return "".join(roles[a] for a in axes) if all(x == sorted(x) for x in parts) else None
+def _picked(labels: Labels, axes: Sequence[int]) -> Labels | None:
+    """Return the labels of these `axes`, or None if that reorders the axes that have one label."""
+    parts = ([axis for axis in axes if labels[axis] == label] for label in "drf")
+    return "".join(labels[a] for a in axes) if all(x == sorted(x) for x in parts) else None
 
 
-def _reshaped(roles: Roles, old: Sequence[int], new: Sequence[int]) -> Roles | None:
-    long = [pair for pair in zip(roles, old, strict=True) if pair[0] != "-"]
-    runs = ((role, math.prod(n for _, n in run)) for role, run in groupby(long, lambda x: x[0]))
-    result, role, left = "", "-", 1
+def _reshaped(labels: Labels, old: Sequence[int], new: Sequence[int]) -> Labels | None:
+    """Return the labels after a reshape from `old` to `new`, or None if it mixes two labels."""
+    long = [pair for pair in zip(labels, old, strict=True) if pair[0] != "-"]
+    runs = ((label, math.prod(n for _, n in run)) for label, run in groupby(long, lambda x: x[0]))
+    result, label, left = "", "-", 1
     for n in new:
         if n > 1 and left == 1:
-            role, left = next(runs)
+            label, left = next(runs)
         if left % n:
             return None
-        result, left = result + role, left // n
+        result, left = result + label, left // n
     return result

@@ -1,279 +1,210 @@
-"""The pass that turns a walk's equations into regions, and runs the result."""
+"""This pass replaces parts of a traced walk by regions that have kernels, and runs the result.
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+For the layer `tanh(h @ w)`, where `h` has the dense Jacobian `J`, the walk makes
+
+    a = dot_general(J, w);  b = mul(a, a);  s = reduce_sum(b, over the directions)
+
+among other equations. The pass leaves `a, s = region(J, w)`, whose kernel never stores `b` and does
+not read `a` back. It also writes the kernels of the templates that rules have marked.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import jaxpr_as_fun
 
-from sparselap.interpreter import compat
 from sparselap.interpreter.graph import (
-    CONTROL_FLOW,
+    AnyJaxpr,
     Graph,
     Node,
     Value,
+    ancestors,
     attached,
     flatten,
     is_inexact,
+    new_inputs,
 )
-from sparselap.kernels.codegen import attention, determinant, formulas
+from sparselap.interpreter.primitives import Trait
+from sparselap.kernels.codegen import formulas
 from sparselap.kernels.codegen import rows as row_kernel
+from sparselap.kernels.codegen.rows import RowRegion
 from sparselap.kernels.codegen.source import Source
-from sparselap.kernels.codegen.writer import Kernel, is_concrete
+from sparselap.kernels.codegen.writer import SourceBuilder, is_concrete
 from sparselap.kernels.fusion import rows, siblings
+from sparselap.kernels.fusion.editing import merge_common_subexpressions, traced_at
 from sparselap.kernels.regions import primitive
-from sparselap.kernels.regions.kernel_call import Fused
-from sparselap.kernels.templates.template import Offer, Report
+from sparselap.kernels.regions.kernel import After, Kernel, Template
+from sparselap.kernels.templates.common import Report
 
-_OFFERED = {"attention": attention.source, "determinant": determinant.source}
 _CHEAP = 1.25  # Several kernels may each recompute a value that reads this many times its size.
 
 
-@dataclass(eq=False)
-class _Region:
-    """Stands in for the nodes that make `outputs`."""
+def run_fused(slots: int, report: Report, jaxpr: AnyJaxpr, *arrays: Array) -> list[Array]:
+    """Evaluate `jaxpr` on `arrays`, with kernels in place of some of its equations.
 
-    node: Node  # It lends its line.
-    inputs: list[Value]
-    outputs: Sequence[Value]
-    plan: Fused
-
-
-def rewritten(slots: int, report: Report, jaxpr: Any, *arrays: Array) -> list[Any]:
-    graph = flatten(jaxpr, [Value(var.aval) for var in compat.opened(jaxpr)[0].invars])
-    _drop_repeats(graph)
+    `slots` is the size of a dense Jacobian's first axis, by which the pass recognises one.
+    """
+    graph = flatten(jaxpr)
     for node in graph.nodes:
-        if node.name in CONTROL_FLOW:
-            params = jax.tree.map(partial(_nested, slots, report), node.eqn.params)
+        if node.has(Trait.CONTROL_FLOW):
+            params = jax.tree.map(partial(_fused_param, slots, report), node.eqn.params)
             node.eqn = node.eqn.replace(params=params)
-    made = {x: region for region in _regions(slots, report, graph) for x in region.outputs}
-    effects = [node for node in graph.nodes if node.eqn.effects]
-    steps = _in_order([*effects, *(made.get(x, x.node) for x in graph.outputs)], made)
-    read = [*(x for step in steps for x in step.inputs), *graph.outputs]
-    stored = list(dict.fromkeys(x for x in read if isinstance(x.constant, Array)))
+    _insert_regions(graph, slots, report)
+    closed_over = [x for x in graph.read() if isinstance(x.constant, Array)]
+    graph.inputs += closed_over
     # If the caller has no `jit`, this one frees arrays as it goes. It compiles on each call.
-    run = jax.jit(partial(_run, steps, [*graph.inputs, *stored], graph.outputs))
-    return run(*arrays, *(x.constant for x in stored))
+    return jax.jit(partial(Graph.evaluate, graph))(*arrays, *(x.constant for x in closed_over))
 
 
-def _nested(slots: int, report: Report, param: Any) -> Any:
+def _fused_param(slots: int, report: Report, param: AnyJaxpr) -> AnyJaxpr:
+    """Return a parameter of a loop or a branch, with regions in it if it is a jaxpr."""
     if not hasattr(param, "eqns"):
         return param
-    avals = [var.aval for var in compat.opened(param)[0].invars]
     # The `jit` keeps the constants inside, since the enclosing equation has no operands for them.
-    jaxpr = jax.make_jaxpr(jax.jit(partial(rewritten, slots, report, param)))(*avals)
+    fused = jax.jit(partial(run_fused, slots, report, param))
+    jaxpr = jax.make_jaxpr(fused)(*(x.aval for x in new_inputs(param)))
     return jaxpr if hasattr(param, "consts") else jaxpr.jaxpr
 
 
-def _drop_repeats(graph: Graph) -> None:
-    """Rules multiply out one lazy term again for each use, and a region would store each copy."""
-    seen: dict[Hashable, Sequence[Value]] = {}
-    same: dict[Value, Value] = {}
-    nodes = []
-
-    def key(value: Value) -> Hashable:
-        scalar = is_concrete(value) and not value.shape
-        if scalar:
-            return value.aval, np.asarray(value.constant, value.dtype).tobytes()
-        return value if value.constant is None else id(value.constant)
-
-    for node in graph.nodes:
-        node.inputs = [same.get(x, x) for x in node.inputs]
-        if formulas.is_elemental(node):
-            name = node.name, repr(node.params), *map(key, node.inputs)
-            if (first := seen.setdefault(name, node.outputs)) is not node.outputs:
-                same.update(zip(node.outputs, first, strict=True))
-                continue
-        nodes.append(node)
-    graph.nodes, graph.outputs = nodes, [same.get(x, x) for x in graph.outputs]
-    for value in (x for node in nodes for x in (*node.inputs, *node.outputs)):
-        value.users = []
-    for user, values in (*((node, node.inputs) for node in nodes), (None, graph.outputs)):
-        for value in dict.fromkeys(values):
-            value.users.append(user)
-
-
-def _regions(slots: int, report: Report, graph: Graph) -> Iterable[_Region]:
-    nodes = graph.nodes
-    found = rows.find(
-        nodes,
-        slots,
-        _reads(nodes, set()).__getitem__,
-        lambda node, reason: report(node, False, reason),
-    )
-    stored = {x for region in found for x in region.outputs}
+def _insert_regions(graph: Graph, slots: int, report: Report) -> None:
+    """Edit `graph`, so that each row region and each template is one node with a kernel."""
+    merge_common_subexpressions(graph)
+    found = rows.find(graph.nodes, slots, _read_costs(graph.nodes, ()), report)
+    outputs = {x for region in found for x in region.outputs}
     inside = {node for region in found for node in region.nodes}
-    reads = _reads(nodes, stored)
+    reads = _read_costs(graph.nodes, outputs)
 
     def is_stored(value: Value) -> bool:
-        shared = len(value.users) > 1 and value.node not in inside and value in reads
-        return value in stored or (shared and reads[value] > _CHEAP * formulas.numbers(value))
+        """Return whether kernels are to load `value`, and not compute it from its operands."""
+        shared = len(value.users) > 1 and value.node not in inside
+        return value in outputs or (shared and reads(value) > _CHEAP * formulas.scalar_count(value))
 
-    bare = [region for region in found if _is_bare(region, is_stored)]
-    for region in bare:  # XLA's own precise dot does not use the tensor cores.
+    lone = [region for region in found if _is_lone_dot(region, is_stored)]
+    for region in lone:  # XLA's own precise dot does not use the tensor cores.
         reason = "nothing follows this dot, so XLA's own is as fast"
         report(region.nodes[0], region.precise, "rows" if region.precise else reason)
-    if siblings.join(graph, {dot: side for x in bare for dot, side in x.dots.items()}):
-        _drop_repeats(graph)
-        yield from _regions(slots, report, graph)
-        return
-    for region in (x for x in found if x.precise or x not in bare):
-        first = region.nodes[0]
-        kernel = Kernel("sparselap_rows", region.precise, is_stored)
-        parts = region.roles, region.nodes, region.dots, region.sums, region.outputs
-        source = row_kernel.source(kernel, region.space, *parts)
-        for node in _computed([*region.nodes, *kernel.absorbed]):
+    if siblings.join(graph, {dot: side for x in lone for dot, side in x.dots.items()}):
+        return _insert_regions(graph, slots, report)
+    # A kernel takes these constants as operands, and autotuning replaces them by random numbers.
+    # Any other, such as a mask, an index or a constant of a template's own, stays inside.
+    weights = {x for x in graph.read() if is_concrete(x) and x.shape and is_inexact(x.aval)}
+    new: dict[Value, Value] = {}
+    for region in (x for x in found if x.precise or x not in lone):
+        builder = SourceBuilder("sparselap_rows", region.precise, is_stored)
+        source, first = row_kernel.source(builder, region), region.nodes[0]
+        for node in _arithmetic([*region.nodes, *builder.inlined]):
             report(node, True, "rows")
-        finishers = [row_kernel.finisher(x, region.roles, region.sums) for x in region.outputs]
-        after = partial(_finish_rows, finishers)
-        yield _region(
-            first, kernel, source, region.nodes, region.outputs, [], after, first.location
-        )
-    for node in nodes:
-        if node.name == primitive.NAME and isinstance(offer := node.params["plan"], Offer):
-            prepared = attached(offer.prepare, node.inputs, node)
-            count = len(prepared.outputs) - offer.kept
-            if node.params["mapped"] or not all(
-                map(formulas.fits, prepared.outputs + node.outputs)
-            ):
-                report(node, False, "an array has over 2³¹ elements for one walker")
-                continue
-            kernel = Kernel(f"sparselap_{offer.kernel}", offer.precise, is_stored)
-            source = _OFFERED[offer.kernel](kernel, prepared.outputs[:count])
-            for taken in _computed([node, *kernel.absorbed.difference(prepared.nodes)]):
-                report(taken, True, offer.kernel)
-            kept = prepared.outputs[count:]
-            yield _region(
-                node,
-                kernel,
-                source,
-                [node, *prepared.nodes],
-                node.outputs,
-                kept,
-                offer.finish,
-                offer.location,
-            )
+        work, after = Graph([], region.nodes, region.outputs), row_kernel.after(region)
+        results = _region_outputs(first, work, builder, source, [], after, first.location, weights)
+        new.update(zip(region.outputs, results, strict=True))
+    for node in graph.nodes:
+        if node.name == primitive.NAME and isinstance(node.params["kernel"], Template):
+            results = _template_outputs(node, is_stored, weights, report)
+            new.update(zip(node.outputs, results, strict=True))
+    graph.substitute(new)
 
 
-def _is_bare(region: rows.Rows, is_stored: Callable[[Value], bool]) -> bool:
-    """Whether it is one dot, with nothing to compute before or after."""
-    dot, *others = (node for node in region.nodes if node.name not in formulas.MOVES)
+def _template_outputs(
+    node: Node, is_stored: Callable[[Value], bool], weights: Collection[Value], report: Report
+) -> list[Value]:
+    """Write the kernel that `node` is marked for, and return the values that replace its outputs.
+
+    They are its own outputs if no kernel can be written.
+    """
+    template: Template = node.params["kernel"]
+    body, before = (attached(x, node.inputs, node) for x in (*node.params["body"], template.before))
+    addressable = all(map(formulas.is_addressable, before.outputs + node.outputs))
+    if node.params["batched"] or not addressable:
+        report(node, False, "an array has over 2³¹ elements for one walker")
+        return node.outputs
+    for added in (*body.nodes, *before.nodes):  # They come after all that `node` reads.
+        added.position += node.position
+    count = len(before.outputs) - template.kept
+    builder = SourceBuilder(f"sparselap_{template.name}", template.precise, is_stored)
+    source, kept = template.write(builder, before.outputs[:count]), before.outputs[count:]
+    for taken in _arithmetic([node, *builder.inlined.difference(before.nodes)]):
+        report(taken, True, template.name)
+    body.nodes += before.nodes
+    return _region_outputs(
+        node, body, builder, source, kept, template.after, template.location, weights
+    )
+
+
+def _region_outputs(
+    node: Node,
+    work: Graph,
+    builder: SourceBuilder,
+    source: Source,
+    kept: Sequence[Value],
+    after: After,
+    location: str,
+    weights: Collection[Value],
+) -> list[Value]:
+    """Make a region that computes the outputs of `work` with `source`, and return its outputs.
+
+    The region holds the nodes of `work` and those that `builder` has inlined. Its operands are the
+    values that they read from outside, and of their constants only the `weights`.
+    """
+    inside = {*work.nodes, *builder.inlined}
+    loaded = [operand.value for operand in builder.operands]
+    body, before = (
+        Graph([], ancestors(wanted, through=inside.__contains__), wanted)
+        for wanted in (work.outputs, [*loaded, *kept])
+    )
+    outside = (x for x in dict.fromkeys(body.read() + before.read()) if x.node not in inside)
+    body.inputs = before.inputs = inputs = [
+        x for x in outside if x in weights or not is_concrete(x)
+    ]
+
+    def prepare(*arrays: Array) -> list[Array]:
+        values = before.evaluate(*arrays)
+        pairs = zip(values, builder.operands, strict=False)
+        return [*(jnp.transpose(x, how.order) for x, how in pairs), *values[len(loaded) :]]
+
+    avals = [x.aval for x in inputs]
+    plain, first = (jax.make_jaxpr(fn)(*avals) for fn in (partial(Graph.evaluate, body), prepare))
+    kernel = Kernel(source, plain, first, after, location)
+    return traced_at(node, lambda *xs: primitive.bind(plain, kernel, xs), inputs)
+
+
+def _is_lone_dot(region: RowRegion, is_stored: Callable[[Value], bool]) -> bool:
+    """Return whether a region is one dot, with no arithmetic to fuse before or after it."""
+    dot, *others = (node for node in region.nodes if node.name not in formulas.VIEWS)
     if others:
         return False
     value = dot.inputs[1 - region.dots[dot]]
-    while value.node and formulas.is_elemental(value.node) and not is_stored(value):
-        if value.node.name not in formulas.MOVES:
+    while value.node and formulas.can_inline(value.node) and not is_stored(value):
+        if value.node.name not in formulas.VIEWS:
             return False
         value = value.node.inputs[0]
     return True
 
 
-def _computed(nodes: Iterable[Node]) -> Iterable[Node]:
-    """Yield those that do arithmetic on floats. Masks are shared between unrelated lines."""
-    rest = (node for node in nodes if node.name not in formulas.MOVES)
+def _arithmetic(nodes: Iterable[Node]) -> Iterable[Node]:
+    """Yield the nodes that do arithmetic on floats, which are those that `explain` lists as fused.
+
+    A node that computes a mask may be shared between unrelated lines.
+    """
+    rest = (node for node in nodes if node.name not in formulas.VIEWS)
     return (node for node in rest if any(is_inexact(x.aval) for x in node.inputs))
 
 
-def _finish_rows(finishers: Sequence[Any], written: Sequence[Array], _: Any) -> list[Array]:
-    return [finish(y) for finish, y in zip(finishers, written, strict=True)]
+def _read_costs(nodes: Iterable[Node], stored: Collection[Value]) -> Callable[[Value], int]:
+    """Return a function that counts the numbers that a kernel has to load to get a value.
 
-
-class _Reads(dict[Value, int]):
-    def __missing__(self, value: Value) -> int:
-        return formulas.numbers(value)
-
-
-def _reads(nodes: Iterable[Node], stored: set[Value]) -> Mapping[Value, int]:
-    """How many numbers come from memory if a value is recomputed as far back as it can be."""
+    The kernel is taken to inline nodes as far back as it can, but not past the `stored` values. So
+    `x[:, None] * y` for two vectors of size n costs 2 n, and the result of a dot costs its size.
+    """
     leaves: dict[Value, frozenset[Value]] = {}
-    reads = _Reads()
-    for node in filter(formulas.is_elemental, nodes):
+    reads: dict[Value, int] = {}
+    for node in filter(formulas.can_inline, nodes):
         own = frozenset().union(*(leaves.get(x, [x]) for x in node.inputs))
-        count = sum(map(formulas.numbers, own))
-        for value in set(node.outputs) - stored:
-            size = formulas.numbers(value)
-            reads[value] = min(count, size) if node.name in formulas.MOVES else count
+        count = sum(map(formulas.scalar_count, own))
+        for value in (x for x in node.outputs if x not in stored):
+            size = formulas.scalar_count(value)
+            reads[value] = min(count, size) if node.name in formulas.VIEWS else count
             if count <= _CHEAP * size or len(value.users) == 1:
                 leaves[value] = own
-    return reads
-
-
-def _region(
-    node: Node,
-    kernel: Kernel,
-    source: Source,
-    nodes: Sequence[Node],
-    outputs: Sequence[Value],
-    kept: Sequence[Value],
-    after: Callable[..., Sequence[Array]],
-    location: str,
-) -> _Region:
-    inside = {*nodes, *kernel.absorbed}
-    loaded = [operand.value for operand in kernel.operands]
-    body, before = (
-        _in_order([x.node for x in wanted], {}, inside) for wanted in (outputs, [*loaded, *kept])
-    )
-    read = [*(x for step in (*body, *before) for x in step.inputs), *loaded, *kept]
-    # Masks and indices stay inside, where a trial on random operands leaves them alone. So do the
-    # constants of an offer's `prepare`, of which its body has copies.
-    own = {x for step in nodes if node.name == primitive.NAME for x in step.inputs} - {*node.inputs}
-    fixed = {
-        x for x in read if is_concrete(x) and (x in own or not (x.shape and is_inexact(x.aval)))
-    }
-    inputs = list(dict.fromkeys(x for x in read if x.node not in inside and x not in fixed))
-
-    def prepare(*arrays: Array) -> list[Array]:
-        values = _run(before, inputs, [*loaded, *kept], *arrays)
-        pairs = zip(values, kernel.operands, strict=False)
-        return [*(jax.numpy.transpose(x, how.order) for x, how in pairs), *values[len(loaded) :]]
-
-    plain, prepared = (
-        jax.make_jaxpr(fn)(*(x.aval for x in inputs))
-        for fn in (partial(_run, body, inputs, outputs, opened=True), prepare)
-    )
-    return _Region(node, inputs, outputs, Fused(source, plain, prepared, after, location))
-
-
-def _in_order(
-    last: Sequence[Node | _Region | None],
-    made: Mapping[Value, _Region],
-    within: set[Node] | None = None,
-) -> list[Any]:
-    """`last`, each after all that it needs."""
-    done: dict[Node | _Region, None] = {}
-    pending = [(step, False) for step in reversed(last)]
-    while pending:
-        step, ready = pending.pop()
-        if step is None or step in done or (within is not None and step not in within):
-            continue
-        if ready:
-            done[step] = None
-        else:
-            pending += [(step, True), *((made.get(x, x.node), False) for x in step.inputs[::-1])]
-    return list(done)
-
-
-def _run(
-    steps: Iterable[Node | _Region],
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    *arrays: Array,
-    opened: bool = False,
-) -> list[Any]:
-    """With `opened`, an offer runs as its body."""
-    env = dict(zip(inputs, arrays, strict=True))
-    for step in steps:
-        args = [env.get(x, x.constant) for x in step.inputs]
-        with (step.node if isinstance(step, _Region) else step).source():
-            if isinstance(step, _Region):
-                results = primitive.bind(step.plan.body, step.plan, args)
-            elif opened and step.name == primitive.NAME:
-                results = jaxpr_as_fun(step.params["body"])(*args)
-            else:
-                results = step.bind(*args)
-        env.update(zip(step.outputs, results, strict=True))
-    return [env.get(x, x.constant) for x in outputs]
+    return lambda value: reads.get(value, formulas.scalar_count(value))

@@ -1,57 +1,50 @@
-"""Growing a row region behind each dot of a dense Jacobian, and choosing what it stores.
+"""This file grows a row region behind each dot of a dense Jacobian, and chooses what it stores.
 
 Nothing here knows what a layer norm is. A node joins a region if it keeps each element in its row
-and direction, or sums over one of the two axes of the region's tile.
+and direction, or if it sums over the directions or over the features. For `h + tanh(h @ w)`:
+
+    a = J @ w           starts a region
+    s = Σ_d a * a       joins it, and is stored: the Laplacian needs it
+    b = J + slope * a   joins it, and is stored in place of `a`
+    c = b @ u           starts the next region
+
+Two regions merge at a node that reads both, as the two halves of a gate do.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 
 from sparselap.interpreter.graph import Node, Value, ancestors
 from sparselap.kernels.codegen import formulas
-from sparselap.kernels.codegen.rows import Roles, Space, Sum
-from sparselap.kernels.fusion import labels as axes
-from sparselap.kernels.templates.template import is_precise
+from sparselap.kernels.codegen.rows import Labels, RowRegion
+from sparselap.kernels.fusion import labels as labelling
+from sparselap.kernels.templates.common import Report, is_precise
 
 _MOST_NODES, _MOST_DOTS = 200, 3  # More would spill registers.
 _SMALL = 4  # An array is small beside one of this many times its size.
 
 
-@dataclass(eq=False)
-class Rows:
-    space: Space
-    precise: bool
-    nodes: list[Node]
-    dots: dict[Node, int]
-    roles: dict[Value, Roles]
-    sums: dict[Node, Sum] = field(default_factory=dict)
-    outputs: list[Value] = field(default_factory=list)
-    # The regions whose outputs it reads, directly or through nodes outside any region.
-    needs: set["Rows"] = field(default_factory=set)
-
-
 def find(
-    nodes: Sequence[Node],
-    slots: int,
-    reads: Callable[[Value], int],
-    decline: Callable[[Node, str], None],
-) -> list[Rows]:
-    """`reads(value)` counts the elements that must come from memory to have `value`."""
+    nodes: Sequence[Node], slots: int, reads: Callable[[Value], int], report: Report
+) -> list[RowRegion]:
+    """Return the row regions among `nodes`, for dense Jacobians with `slots` directions.
+
+    `reads(value)` counts the numbers that a kernel has to load to get `value`.
+    """
     growth = _Growth()
     for node in nodes:
         if node.has_side_effect:  # A region runs at one time, so it cannot span an effect.
             growth.open.clear()
-        if (side := axes.weights_side(node, slots)) is None:
+        if (side := labelling.weights_side(node, slots)) is None:
             growth.extend(node)
         elif other := {str(x.dtype) for x in (*node.inputs, *node.outputs)} - {"float32"}:
-            decline(node, f"its kernel takes float32, not {min(other)}")
+            report(node, False, f"its kernel takes float32, not {min(other)}")
             growth.skip(node)
-        elif all(map(formulas.fits, (*node.inputs, *node.outputs))):
+        elif all(map(formulas.is_addressable, (*node.inputs, *node.outputs))):
             growth.start(node, side, slots)
         else:
-            decline(node, "an array is empty, or has over 2³¹ elements for one walker")
+            report(node, False, "an array is empty, or has over 2³¹ elements for one walker")
             growth.skip(node)
     for region in growth.regions:
         _choose_outputs(region, reads)
@@ -59,68 +52,81 @@ def find(
 
 
 class _Growth:
+    """This class holds the regions while they grow, as the nodes are visited in program order."""
+
     def __init__(self) -> None:
-        self.regions: list[Rows] = []
-        self.open: dict[Value, Rows] = {}  # For the values that have roles.
-        self._behind: dict[Value, frozenset[Rows]] = {}  # The nearest regions on each path.
-        self._merged: dict[Rows, Rows] = {}
+        self.regions: list[RowRegion] = []
+        self.open: dict[Value, RowRegion] = {}  # For each value that a further node may follow.
+        self._behind: dict[Value, frozenset[RowRegion]] = {}  # The nearest regions on each path.
+        self._merged: dict[RowRegion, RowRegion] = {}
 
     def skip(self, node: Node) -> None:
+        """Leave `node` outside all regions, but remember which of them its outputs depend on."""
         self._behind |= dict.fromkeys(node.outputs, self._nearest(node.inputs))
 
     def start(self, node: Node, side: int, slots: int) -> None:
-        space, roles = axes.of_dot(node, side, slots)
-        self.regions.append(region := Rows(space, is_precise(node), [], {node: side}, {}))
-        self._add(region, node, roles, node.inputs)
+        """Start a region at a dot whose operand `side` is the weights."""
+        sizes, labels = labelling.of_dot(node, side, slots)
+        self.regions.append(region := RowRegion(sizes, is_precise(node), [], {node: side}, {}))
+        self._add(region, node, labels, node.inputs)
 
     def extend(self, node: Node) -> None:
-        """Join all the regions of the node's inputs if that can be, and otherwise one of them."""
+        """Add `node` to the regions of its operands, merged if possible, or else to one of them."""
         near = list(dict.fromkeys(self.open[x] for x in node.inputs if x in self.open))
         groups = [near] * (len(near) > 1) + [[region] for region in near]
         if not any(self._join(node, group) for group in groups):
             self.skip(node)
 
-    def _join(self, node: Node, group: Sequence[Rows]) -> bool:
+    def _join(self, node: Node, group: Sequence[RowRegion]) -> bool:
+        """Merge the regions in `group` and add `node` to the result, if possible. Return whether it
+        was.
+
+        They must match in sizes and precision and stay small, and the result must not depend on
+        itself.
+        """
         first, *rest = group
-        known = {x: r.roles[x] for x in node.inputs if (r := self.open.get(x)) and r in group}
+        known = {x: r.labels[x] for x in node.inputs if (r := self.open.get(x)) and r in group}
         outside = [x for x in node.inputs if x not in known]
         needs = self._nearest(outside).union(*(region.needs for region in group))
         if (
-            any((region.space, region.precise) != (first.space, first.precise) for region in rest)
+            any((region.sizes, region.precise) != (first.sizes, first.precise) for region in rest)
             or sum(len(region.nodes) for region in group) >= _MOST_NODES
             or sum(len(region.dots) for region in group) > _MOST_DOTS
             or not self._upstream(needs).isdisjoint(group)
         ):
             return False
-        summed = axes.as_sum(node, known, first.space)
-        if (roles := summed[1] if summed else axes.of_node(node, known, first.space)) is None:
+        summed = labelling.as_sum(node, known, first.sizes)
+        if (labels := summed[1] if summed else labelling.of_node(node, known, first.sizes)) is None:
             return False
         for region in rest:
             self._merged[region] = first
             self.regions.remove(region)
-            self.open |= dict.fromkeys(region.roles, first)
+            self.open |= dict.fromkeys(region.labels, first)
             first.nodes += region.nodes
             first.dots |= region.dots
-            first.roles |= region.roles
+            first.labels |= region.labels
             first.sums |= region.sums
             first.needs |= region.needs
         if summed:
             first.sums[node] = summed[0]
-        self._add(first, node, roles, outside)
+        self._add(first, node, labels, outside)
         return True
 
-    def _add(self, region: Rows, node: Node, roles: Roles, outside: Iterable[Value]) -> None:
+    def _add(self, region: RowRegion, node: Node, labels: Labels, outside: Iterable[Value]) -> None:
+        """Enter `node` in `region`. `outside` are its operands that come from elsewhere."""
         (result,) = node.outputs
         region.nodes.append(node)
         region.needs |= self._nearest(outside)
         self._behind[result] = frozenset([region])
-        if roles:
-            region.roles[result], self.open[result] = roles, region
+        if labels:
+            region.labels[result], self.open[result] = labels, region
 
-    def _nearest(self, values: Iterable[Value]) -> frozenset[Rows]:
+    def _nearest(self, values: Iterable[Value]) -> frozenset[RowRegion]:
+        """Return the regions that `values` depend on with no other region in between."""
         return frozenset().union(*(self._behind.get(value, ()) for value in values))
 
-    def _upstream(self, regions: Iterable[Rows]) -> set[Rows]:
+    def _upstream(self, regions: Iterable[RowRegion]) -> set[RowRegion]:
+        """Return `regions`, and all the regions that they depend on."""
         pending, found = list(regions), set()
         while pending:
             if (region := pending.pop()) in self._merged:
@@ -131,19 +137,27 @@ class _Growth:
         return found
 
 
-def _choose_outputs(region: Rows, reads: Callable[[Value], int]) -> None:
-    """Store few full-size values. Whoever needs another recomputes it from one that is stored,
-    inside a kernel of ours or a fusion of XLA's."""
-    members, full = set(region.nodes), math.prod(region.space)
+def _choose_outputs(region: RowRegion, reads: Callable[[Value], int]) -> None:
+    """Set the outputs of `region` to few full-size values, and drop the nodes that those do not
+    need.
+
+    Whoever needs another value recomputes it from a stored one, inside a kernel of ours or a fusion
+    of XLA's.
+    """
+    members, full = set(region.nodes), math.prod(region.sizes)
     made = [node.outputs[0] for node in sorted(members, key=lambda node: node.position)]
-    large = [x for x in made if "f" in region.roles.get(x, "")]
+    large = [x for x in made if "f" in region.labels.get(x, "")]
 
     def unmoved(value: Value) -> Value:
+        """Return the value of which `value` is only a reshape or a transpose."""
         assert value.node
         return unmoved(value.node.inputs[0]) if value.node.name in formulas.REORDERINGS else value
 
     def sources(values: Iterable[Value], stored: Iterable[Value]) -> set[Value] | None:
-        """What must be stored to have `values` cheaply, if no large one beyond `stored` is."""
+        """Return what must be stored so that `values` are cheap to recompute.
+
+        Return None if that would take a full-size value other than those `stored`.
+        """
         kept = set(stored)
 
         @cache

@@ -1,4 +1,4 @@
-"""Joining dots that read the same Jacobian, so that it comes from memory once.
+"""This file joins dots that read the same Jacobian, so that it comes from memory once.
 
 `q = J @ Wq; k = J @ Wk` becomes `q, k = split(J @ concatenate([Wq, Wk]))`. A kernel that reads `q`
 takes its columns from the joined result, so the split copies nothing.
@@ -7,16 +7,18 @@ takes its columns from the joined result, so the split copies nothing.
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-import jax
 from jax import Array, lax
 
-from sparselap.interpreter.graph import Graph, Node, Value, ancestors, attached
+from sparselap.interpreter.graph import Graph, Node, ancestors
+from sparselap.kernels.fusion.editing import traced_at
 from sparselap.kernels.fusion.labels import free_axes
 
 
 def join(graph: Graph, dots: Mapping[Node, int]) -> bool:
-    """Edit `graph`, and return whether it changed. `dots` says which operand is the weights. The
-    values' lists of users are left for the caller to renew."""
+    """Join those `dots` of `graph` that read one Jacobian in one way. Return whether any were.
+
+    `dots` says for each which operand is the weights.
+    """
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node, side in dots.items():
         shape = list(node.inputs[side].shape)
@@ -27,6 +29,10 @@ def join(graph: Graph, dots: Mapping[Node, int]) -> bool:
 
 
 def _join(graph: Graph, group: Sequence[Node], side: int) -> bool:
+    """Replace the dots in `group` by one and a split, and return whether that was possible.
+
+    It is not if one dot's weights depend on another dot, or on an effect between them.
+    """
     first = min(group, key=lambda node: node.position)
     operands = [first.inputs[1 - side], *(node.inputs[side] for node in group)]
     early = ancestors(operands, through=lambda node: node.position >= first.position)
@@ -42,14 +48,6 @@ def _join(graph: Graph, group: Sequence[Node], side: int) -> bool:
         (result,) = first.bind(*(pair if side else pair[::-1]))
         return lax.split(result, [x.shape[axis] for x in weights], result_axis)
 
-    new = attached(jax.make_jaxpr(joined)(*(x.aval for x in operands)), operands, first)
-    for node in new.nodes:
-        node.eqn = node.eqn.replace(source_info=first.eqn.source_info)
-    gone, at = {*group, *early}, graph.nodes.index(first)
-    rest = (node for node in graph.nodes[at:] if node not in gone)
-    graph.nodes[at:] = [*early, *new.nodes, *rest]
-    same: dict[Value, Value] = dict(zip((x.outputs[0] for x in group), new.outputs, strict=True))
-    for position, node in enumerate(graph.nodes):
-        node.position, node.inputs = position, [same.get(x, x) for x in node.inputs]
-    graph.outputs = [same.get(x, x) for x in graph.outputs]
+    results = traced_at(first, joined, operands)
+    graph.substitute(dict(zip((node.outputs[0] for node in group), results, strict=True)))
     return True

@@ -1,62 +1,83 @@
-"""The trial of a kernel on a GPU: each tiling runs beside the body, on random numbers."""
+"""Autotuning runs each tiling of a kernel beside the region's body, on a GPU and on random numbers.
+
+A tiling has to agree with the body, and the fastest that does has to beat it. If the body takes 5
+ms, and three tilings take 4 ms, 2 ms with wrong numbers, and 3 ms, the third is chosen. The manual
+calls this a kernel's trial.
+"""
 
 import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from sparselap.interpreter import compat
-from sparselap.kernels.codegen.source import Source
+from sparselap.kernels.codegen.source import Source, Tiling
 from sparselap.kernels.runtime.build import build
-from sparselap.kernels.runtime.chips import Chip
+from sparselap.kernels.runtime.chips import Chip, Device
 from sparselap.kernels.runtime.launch import Launch
+from sparselap.kernels.runtime.partition import ArrayFunction
 from sparselap.kernels.verdicts import Attempt, Verdict
 
-_BLOCKS = 16  # For each SM: eight waves of two, so that the last wave's idle SMs count for little.
+_BLOCKS = 16  # For each multiprocessor: eight waves of two, so that the last counts for little.
 _BYTES = 2**29  # Moving these takes a GPU several times as long as a call takes the host.
-_MOST_REPEATS = 128  # Within one call, of a launch that moves fewer.
+_MOST_REPEATS = 128  # A launch that moves fewer bytes is repeated within a call, up to this often.
 _MEMORY_SHARE = 16  # Operands and outputs get this part of the memory. The body needs more.
-# Of the largest difference, over the largest element. An error in an index is of order 1.
+# The relative error that is allowed, by whether the body is precise. A wrong index gives about 1.
 _TOLERANCE = {False: 1e-2, True: 2e-4}
 _seeds = itertools.count()
+Carry = tuple[Sequence[Array], Sequence[Array]]  # A function's operands, and its last outputs.
 
 
 class Candidate(NamedTuple):
+    """A candidate is a kernel that is to be autotuned, with the plain JAX that it must match."""
+
     source: Source
-    mapped: tuple[bool, ...]  # Which of the kernel's inputs differ between walkers.
-    operands: tuple[tuple[Any, bool], ...]  # The type of each for one walker, and if it differs.
-    body: Callable[..., Sequence[Array]]  # Over one axis of walkers, if any operand has it.
-    run: Callable[..., Sequence[Array]]  # `run(launch, (walkers,), *operands)` does the same.
-    identity: str  # Equal for equal bodies.
+    batched: tuple[bool, ...]  # Which of the source's inputs differ between walkers.
+    operands: tuple[tuple[ShapedArray, bool], ...]  # Each one's type, and whether it is batched.
+    body: ArrayFunction  # The plain JAX, over one batch axis if any operand is batched.
+    run: ArrayFunction  # `run(launch, (walkers,), *operands)` does the same.
+    identity: str  # It is equal for equal bodies.
     precise: bool  # All the body's dots are at the highest precision.
     location: str
 
+    def __str__(self) -> str:
+        return f"{self.location}: the {self.source.kind} kernel"
+
+    def verdict(
+        self, walkers: int, plain: float | None, attempts: Sequence[Attempt], chosen: int | None
+    ) -> Verdict:
+        """Return a verdict on this kernel. The arguments are the other fields of `Verdict`."""
+        return Verdict(self.source.kind, self.location, walkers, plain, tuple(attempts), chosen)
+
     @property
     def bytes_per_walker(self) -> int:
+        """These are the bytes that the region reads and writes for one more walker."""
         read = sum(x.size * x.dtype.itemsize for x, own in self.operands if own)
         return read + 4 * sum(self.source.written(self.source.tilings[0]))
 
     def types(self, walkers: int) -> list[jax.ShapeDtypeStruct]:
+        """Return the shapes and dtypes of the region's operands, for a batch of so many walkers."""
         shapes = (((walkers,) * own + x.shape, x.dtype) for x, own in self.operands)
         return list(itertools.starmap(jax.ShapeDtypeStruct, shapes))
 
     def launch(self, number: int, chip: Chip) -> Launch:
-        """Build the tiling with this number."""
+        """Compile the tiling with this number for `chip`, and return it ready to be called."""
         source, tiling = self.source, self.source.tilings[number]
-        built = build(source, tiling, self.mapped, chip.capability)
-        return Launch(source, tiling, self.mapped, built)
+        built = build(source, tiling, self.batched, chip.capability)
+        return Launch(source, tiling, self.batched, built)
 
-    def alone(self, launch: Launch | None, walkers: int) -> Callable[..., Sequence[Array]]:
+    def alone(self, launch: Launch | None, walkers: int) -> ArrayFunction:
         """Return the region as a program of its own, with `launch` or else as its body.
 
         XLA fuses a program's arguments into a dot, but not its intermediates. The barrier makes the
@@ -74,8 +95,17 @@ class DeviceLost(RuntimeError):
         self.number = number
 
 
-def walkers_to_try(candidate: Candidate, chip: Chip, device: Any, real: int) -> int:
-    """Take enough of the `real` walkers to fill the device in every tiling."""
+def failure(tiling: Tiling | str, error: Exception) -> Attempt:
+    """Return the record of a tiling that raised `error` while it was built or run."""
+    return Attempt(str(tiling), "fails", str(error).strip()[-300:])
+
+
+def walkers_to_try(candidate: Candidate, chip: Chip, device: Device, real: int) -> int:
+    """Return how many of the program's `real` walkers to autotune on.
+
+    They should fill the device in every tiling and take long enough to time, within a part of its
+    memory.
+    """
     source, each = candidate.source, candidate.bytes_per_walker
     blocks = min(tiling.steps(*source.grid) for tiling in source.tilings)
     wanted = max(math.ceil(_BLOCKS * chip.cores / blocks), math.ceil(_BYTES / each))
@@ -83,18 +113,26 @@ def walkers_to_try(candidate: Candidate, chip: Chip, device: Any, real: int) -> 
     return int(min(real, wanted, max(2, memory / _MEMORY_SHARE / each)))
 
 
-def try_out(
-    candidate: Candidate, chip: Chip, device: Any, walkers: int, timed: bool, fatal: Collection[int]
+def try_tilings(
+    candidate: Candidate,
+    chip: Chip,
+    device: Device,
+    walkers: int,
+    timed: bool,
+    crashed: Collection[int],
 ) -> Verdict:
-    """Choose the fastest tiling that agrees with the body, if it beats the body. If nothing is
-    `timed`, choose the first that agrees and does not spill. The `fatal` ones are left out."""
+    """Run each tiling on `device`, and choose the fastest that agrees with the body and beats it.
+
+    If nothing is `timed`, choose the first that agrees and spills no registers. The tilings that
+    have `crashed` the GPU before are left out. Raise `DeviceLost` if another one does.
+    """
     types, names = candidate.types(walkers), list(map(str, candidate.source.tilings))
     repeats = min(math.ceil(_BYTES / walkers / candidate.bytes_per_walker), _MOST_REPEATS)
     repeats, wide = repeats if timed else 1, jax.config.read("jax_enable_x64")
 
     @contextmanager
     def settings() -> Iterator[None]:
-        """The user's global checks are meant for the user's program."""
+        """Turn off the user's global checks, which are meant for the user's program."""
         with (
             compat.x64(wide),
             jax.default_device(device),
@@ -106,16 +144,18 @@ def try_out(
             yield
 
     @settings()
-    def compiled(fn: Callable[..., Any]) -> Any:
+    def compiled(fn: ArrayFunction) -> jax.stages.Compiled:
         return jax.jit(partial(_repeated, fn, repeats)).lower(*types).compile()
 
-    def prepared(number: int) -> Any:
-        if number in fatal:
+    def prepared(number: int) -> jax.stages.Compiled | str:
+        """Return the compiled program for one tiling, or the reason to skip that tiling."""
+        if number in crashed:
             return "crashed this GPU in an earlier trial"
         launch = candidate.launch(number, chip)
-        return chip.objection(launch, timed) or compiled(candidate.alone(launch, walkers))
+        return chip.why_unusable(launch, timed) or compiled(candidate.alone(launch, walkers))
 
     def attempt(number: int) -> Attempt:
+        """Compare one tiling with the body, and time it if they agree."""
         if isinstance(kernel := programs[number].result(), str):
             return Attempt(names[number], "skipped", kernel)
         # XLA hands out used buffers. With new operands, and the body second, none of them holds
@@ -131,6 +171,7 @@ def try_out(
 
     @settings()
     def judged() -> Verdict:
+        """Time the body, attempt each tiling, and choose."""
         plain = _seconds(body.result(), fresh(next(_seeds))) / repeats if timed else None
         attempts: list[Attempt] = []
         for number, name in enumerate(names):
@@ -142,11 +183,10 @@ def try_out(
             except Exception as error:
                 if not _is_alive():
                     raise DeviceLost(number) from error
-                attempts.append(Attempt(name, "fails", str(error).strip()[-300:]))
+                attempts.append(failure(name, error))
         times = {i: x.seconds or 0 for i, x in enumerate(attempts) if x.outcome == "agrees"}
         faster = [i for i in sorted(times, key=times.__getitem__) if times[i] < (plain or math.inf)]
-        found = walkers, plain, tuple(attempts), next(iter(faster), None)
-        return Verdict(candidate.source.kind, candidate.location, *found)
+        return candidate.verdict(walkers, plain, attempts, next(iter(faster), None))
 
     fresh = jax.jit(partial(random_operands, types))
     # A new thread is inside no trace and no mesh. Nothing compiles while the clock runs.
@@ -157,10 +197,13 @@ def try_out(
         return thread.submit(judged).result()
 
 
-def random_operands(types: Sequence[Any], seed: Array) -> list[Array]:
-    """Floats keep away from zero, since some are divisors. Integers may be positions, so are 0."""
+def random_operands(types: Sequence[jax.ShapeDtypeStruct], seed: Array) -> list[Array]:
+    """Return random arrays of these `types`.
 
-    def draw(key: Array, like: Any) -> Array:
+    Floats keep away from zero, since some are divisors. Integers may be indices, so they are all 0.
+    """
+
+    def draw(key: Array, like: jax.ShapeDtypeStruct) -> Array:
         x = jax.random.uniform(key, (1 + (like.dtype.kind == "c"), *like.shape), np.float32, -1, 1)
         away = x + jnp.copysign(np.float32(0.5), x)
         kinds = {"f": away[0], "c": lax.complex(away[0], away[-1]), "b": x[0] < 0.5}
@@ -171,7 +214,10 @@ def random_operands(types: Sequence[Any], seed: Array) -> list[Array]:
 
 @jax.jit
 def difference(got: Sequence[Array], expected: Sequence[Array]) -> Array:
-    """Return the largest error of any output, which is infinite where only one is finite."""
+    """Return the largest error of any output, relative to that output's largest element.
+
+    It is infinite if an element is finite on one side only.
+    """
 
     def error(x: Array, y: Array) -> Array:
         finite = jnp.isfinite(y)
@@ -182,12 +228,12 @@ def difference(got: Sequence[Array], expected: Sequence[Array]) -> Array:
     return jnp.stack(list(map(error, got, expected))).max()
 
 
-def _repeated(fn: Callable[..., Any], count: int, *operands: Array) -> list[Array]:
-    """Run `fn` `count` times. The barrier makes each run wait for the one before."""
+def _repeated(fn: ArrayFunction, count: int, *operands: Array) -> list[Array]:
+    """Run `fn(*operands)` `count` times in one program. A barrier keeps the runs in order."""
     if count == 1:
         return list(fn(*operands))
 
-    def step(_: Array, carry: Any) -> Any:
+    def step(_: Array, carry: Carry) -> Carry:
         operands, _ = lax.optimization_barrier(carry)
         return operands, list(fn(*operands))
 
@@ -195,7 +241,9 @@ def _repeated(fn: Callable[..., Any], count: int, *operands: Array) -> list[Arra
     return lax.fori_loop(0, count, step, (operands, unset))[1]
 
 
-def _seconds(fn: Callable[..., Any], operands: Sequence[Array], calls: int = 3) -> float:
+def _seconds(fn: ArrayFunction, operands: Sequence[Array], calls: int = 3) -> float:
+    """Return the time of one call of `fn`, as the best of five rounds of several `calls`."""
+
     def once() -> float:
         start = time.perf_counter()
         for _ in range(calls):  # The device runs them in order, while the host is a call ahead.
@@ -207,6 +255,7 @@ def _seconds(fn: Callable[..., Any], operands: Sequence[Array], calls: int = 3) 
 
 
 def _is_alive() -> bool:
+    """Return whether the default device can still compute."""
     try:
         return bool(jnp.ones(2).sum() == 2)
     except Exception:

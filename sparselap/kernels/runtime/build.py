@@ -1,4 +1,4 @@
-"""From a kernel's text to PTX, which needs no GPU."""
+"""This file compiles a kernel's text to PTX, which needs no GPU."""
 
 import os
 import re
@@ -21,6 +21,8 @@ _MOST_SPILLED = 512  # Bytes for each thread: as much as its share of the larges
 
 
 class Built(NamedTuple):
+    """This is one tiling's PTX, with its shared memory and whether it spills too many registers."""
+
     name: str
     ptx: str
     capability: int
@@ -30,8 +32,11 @@ class Built(NamedTuple):
 
 @contextmanager
 def cache_folder() -> Iterator[None]:
-    """Importing jax-triton empties the name of Triton's cache, without which nothing builds. The
-    name is global, so whoever starts several builds at once must enter this around them all."""
+    """Make sure that Triton has a cache folder while the context is open.
+
+    Importing jax-triton empties the folder's name, without which nothing compiles. The name is
+    global, so whoever starts several builds at once must enter this around them all.
+    """
     settings = triton.knobs.cache
     if settings.dir:
         yield
@@ -42,10 +47,11 @@ def cache_folder() -> Iterator[None]:
 
 
 @cache
-def build(source: Source, tiling: Tiling, mapped: tuple[bool, ...], capability: int) -> Built:
+def build(source: Source, tiling: Tiling, batched: tuple[bool, ...], capability: int) -> Built:
+    """Compile one tiling for GPUs of this compute capability. The `batched` inputs have walkers."""
     signature = source.signature(tiling)
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(signature))}
-    kernel = functions.function(source.text(tiling, mapped), source.name, functions.COMPILED)
+    kernel = functions.function(source.text(tiling, batched), source.name, functions.COMPILED)
     options = {
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
@@ -71,13 +77,14 @@ def _synchronous(ptx: str) -> str:
 
 
 def _spills(cubin: bytes) -> bool:
-    """Whether registers spill in an innermost loop of products, or by more than a few anywhere."""
+    """Return whether registers spill in an innermost loop of dots, or in large numbers anywhere."""
     stack = int(re.findall(r"STACK:(\d+)", _dumped(cubin, "-res-usage"))[0])
     if not 0 < stack <= _MOST_SPILLED:
         return bool(stack)
     code = disassembled(cubin)
 
     def addresses(pattern: str) -> set[int]:
+        """Return the addresses of the instructions that match the regular expression `pattern`."""
         return {at for at, text in code if re.search(pattern, text)}
 
     jumps = ((at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in code)
@@ -88,12 +95,13 @@ def _spills(cubin: bytes) -> bool:
 
 
 def disassembled(cubin: bytes) -> list[tuple[int, str]]:
-    """Return the address and the text of each instruction."""
+    """Return the address and the text of each instruction in a compiled kernel."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dumped(cubin, "-sass"))
     return [(int(at, 16), text.strip()) for at, text in lines]
 
 
 def _dumped(cubin: bytes, option: str) -> str:
+    """Return what `cuobjdump` prints about a compiled kernel under `option`."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

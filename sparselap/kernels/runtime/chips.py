@@ -1,27 +1,32 @@
-"""What a GPU offers a kernel, and which compiled tilings it cannot be trusted with."""
+"""This file describes a kind of GPU, and says which compiled tilings must not run on it."""
 
 from typing import Any, NamedTuple
 
 from sparselap.kernels.runtime.launch import Launch
 
+Device = Any  # A `jax.Device`, which has no static type, and whose attributes vary by platform.
 OLDEST = 80  # As a compute capability. Older chips have no TF32.
 
 
 class Chip(NamedTuple):
+    """A chip is a kind of NVIDIA GPU, with the limits that matter to a kernel."""
+
     name: str
     capability: int
     cores: int  # Streaming multiprocessors.
     shared_bytes: int  # The most that one block may have.
 
     @classmethod
-    def of(cls, device: Any) -> "Chip":
+    def of(cls, device: Device) -> "Chip":
         capability = int(device.compute_capability.replace(".", ""))
         shared = device.shared_memory_per_block_optin
         return cls(device.device_kind, capability, device.core_count, shared)
 
-    def objection(self, launch: Launch, spilling: bool) -> str | None:
-        """Say why this chip must not run `launch`, if it must not. Only a clock can tell whether
-        `spilling` registers pays."""
+    def why_unusable(self, launch: Launch, spilling: bool) -> str | None:
+        """Return why this chip must not run `launch`, or None if it may.
+
+        `spilling` allows a tiling that spills registers, since timing can tell whether that pays.
+        """
         if not (built := launch.built):
             return None
         if built.shared_bytes > self.shared_bytes:

@@ -1,7 +1,10 @@
-"""From a kernel's text to a Triton function, with the helpers that the text calls.
+"""This file turns a kernel's text into a Triton function, and defines the helpers that it calls.
 
 `steps` is the range of a loop. `to_tf32` rounds to nearest, `tf32_dot` is one product on the tensor
 cores, which truncate their operands, and `precise_dot` has the accuracy of float32.
+
+The helpers come in three sets: `COMPILED` for a GPU, and for Triton's interpreter `EXACT`, or
+`ROUNDING` to imitate the tensor cores.
 """
 
 import hashlib
@@ -57,7 +60,10 @@ def tf32_dot(a, b, onto):
 
 @cache
 def function(text: str, name: str, helpers: str) -> Any:
-    """Triton reads a function's source with `inspect`, which finds it in `linecache`."""
+    """Return the Triton function `name` that `text` defines, with one of the sets of `helpers`.
+
+    Triton reads a function's source with `inspect`, so the text is entered in `linecache`.
+    """
     module = f"{_HEAD}{helpers}\n@triton.jit\n{text}"
     path = f"<sparselap {name} {hashlib.sha256(module.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = len(module), None, module.splitlines(keepends=True), path

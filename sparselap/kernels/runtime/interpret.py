@@ -1,8 +1,7 @@
-"""Running a kernel in Triton's interpreter, on NumPy arrays."""
+"""This file runs a kernel on NumPy arrays in Triton's interpreter, for tests without a GPU."""
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import triton
@@ -14,31 +13,35 @@ _interpreting = threading.Lock()  # The interpreter keeps its state in the modul
 
 
 def is_interpreted() -> bool:
+    """Return whether `TRITON_INTERPRET=1` has turned Triton's interpreter on."""
     return triton.knobs.runtime.interpret
 
 
 def interpret(
     source: Source,
     tiling: Tiling,
-    mapped: Sequence[bool],
+    batched: Sequence[bool],
     walkers: int,
-    arrays: Sequence[Any],
+    arrays: Sequence[np.ndarray],
     rounds: bool,
 ) -> list[np.ndarray]:
-    """Return what the kernel writes, as `(walkers, size)`. What it leaves alone is NaN. If it
-    `rounds`, its dots lose what those of the tensor cores do."""
+    """Run one tiling on `arrays`, and return each output with the shape `(walkers, size)`.
+
+    An element that the kernel does not write is NaN. If it `rounds`, its dots lose as many digits
+    as those of the tensor cores do.
+    """
     stored = {"b": np.int8, "c": np.float32}
     inputs = [np.array(x, order="C").view(stored.get(x.dtype.kind, x.dtype)) for x in arrays]
     outputs = [np.full((walkers, size), np.nan, np.float32) for size in source.written(tiling)]
     helpers = functions.ROUNDING if rounds else functions.EXACT
     with _interpreting, np.errstate(all="ignore"):
-        kernel = functions.function(source.text(tiling, mapped), source.name, helpers)
+        kernel = functions.function(source.text(tiling, batched), source.name, helpers)
         kernel[(walkers * tiling.steps(*source.grid),)](*map(_Tensor, (*inputs, *outputs)))
     return outputs
 
 
 class _Tensor:
-    """A NumPy array, with the methods of a torch tensor that the interpreter calls."""
+    """This wraps a NumPy array in the methods of a torch tensor that the interpreter calls."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.dtype = array, array.dtype.name
@@ -46,7 +49,7 @@ class _Tensor:
     def data_ptr(self) -> int:
         return self.array.ctypes.data
 
-    def _itself(self, *_: Any, **__: Any) -> "_Tensor":
+    def _itself(self, *_: object, **__: object) -> "_Tensor":
         return self
 
     untyped_storage = cpu = new_empty = set_ = copy_ = storage_offset = size = stride = _itself

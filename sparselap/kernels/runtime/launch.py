@@ -1,4 +1,9 @@
-"""Launching a kernel from a JAX program. This is the one file that uses `jaxlib.gpu_triton`."""
+"""This file launches a kernel from a JAX program. It is the only one to use `jaxlib.gpu_triton`.
+
+That module is not public, but the public ways do not serve: Pallas on Triton ends with JAX 0.12.1,
+Mosaic GPU has no float32 product on an A100, and jax-triton has no rule for `vmap`. A test checks
+that our call equals jax-triton's.
+"""
 
 import math
 import zlib
@@ -8,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding
 
 from sparselap.interpreter import compat
 from sparselap.kernels.codegen.source import Part, Shape, Source, Tiling
@@ -20,22 +26,29 @@ COST = "sparselap_cost"
 
 
 class Launch(NamedTuple):
+    """A launch is one tiling of a kernel, which can be called on JAX arrays."""
+
     source: Source
     tiling: Tiling
-    mapped: tuple[bool, ...]  # Which inputs have the walkers' axes in front.
+    batched: tuple[bool, ...]  # Which inputs have the walkers' axes in front.
     built: Built | None  # None runs Triton's interpreter.
-    rounds: bool = True  # The interpreter can also give TF32 products float32's accuracy.
-    sharding: Any = None  # Of the walkers' axes, if it is known.
+    rounds: bool = True  # If false, the interpreter gives TF32 products float32's accuracy.
+    sharding: NamedSharding | None = None  # That of the batch axes, if it is known.
 
     def __call__(self, walkers: Shape, arrays: Sequence[Array]) -> list[Array]:
-        """Return the outputs, with the walkers' axes in front and their parts added up."""
+        """Run the kernel on the source's inputs, for batch axes of the sizes `walkers`.
+
+        Return its outputs, with those axes in front and with partial sums added up.
+        """
         flat, read = [], self.source.read(self.tiling)
         for i in read:
             part = self.source.inputs[i].part if self.rounds else "whole"
-            flat.append(_part(arrays[i], part).reshape(*(walkers if self.mapped[i] else ()), -1))
-        own = [self.mapped[i] for i in read]
+            flat.append(_part(arrays[i], part).reshape(*(walkers if self.batched[i] else ()), -1))
+        own = [self.batched[i] for i in read]
         if not any(own):  # Only the plain body reads what differs between walkers.
-            written = [lax.broadcast(y, walkers) for y in self._on_one_device(*flat)]
+            written: Sequence[Array] = [
+                lax.broadcast(y, walkers) for y in self._on_one_device(*flat)
+            ]
         elif not self.built:  # A partitioned call cannot hold a callback.
             written = self._on_one_device(*flat)
         else:
@@ -51,28 +64,32 @@ class Launch(NamedTuple):
         ]
 
     def _on_one_device(self, *arrays: Array) -> list[Array]:
-        source, tiling, mapped, built, rounds, _ = self
+        """Run the kernel on one device's walkers. Inputs and outputs are flat for each walker."""
+        source, tiling, batched, built, rounds, _ = self
         walkers = max((array.shape[:-1] for array in arrays), key=len)
         count = math.prod(walkers)
         types = [jax.ShapeDtypeStruct((*walkers, n), np.float32) for n in source.written(tiling)]
         if built is None:
             # In one array, since JAX 0.7 cannot return several from a callback inside `shard_map`.
-            def run(*arrays: Any) -> np.ndarray:
-                outputs = interpret(source, tiling, mapped, count, arrays, rounds)
+            def run(*arrays: np.ndarray) -> np.ndarray:
+                outputs = interpret(source, tiling, batched, count, arrays, rounds)
                 return np.concatenate(outputs, 1).reshape(*walkers, -1)
 
             sizes = source.written(tiling)
             joined = jax.ShapeDtypeStruct((*walkers, sum(sizes)), np.float32)
             return list(lax.split(jax.pure_callback(run, joined, *arrays), sizes, len(walkers)))
         programs = count * tiling.steps(*source.grid)
-        cost = "_".join(str(int(x)) for x in source.cost(tiling, mapped, count))
+        cost = "_".join(str(int(x)) for x in source.cost(tiling, batched, count))
         call = opaque(built, tiling.warps, programs, len(arrays) + len(types))
         with jax.named_scope(f"{source.name}/{COST}_{cost}"):
             return list(compat.triton_call(types, call)(*arrays))
 
 
 def opaque(built: Built, warps: int, programs: int, arrays: int) -> bytes:
-    """What jaxlib's handler needs to run `built`, on arrays that are aligned to 16 bytes."""
+    """Return the description of a launch that jaxlib's Triton handler takes.
+
+    It runs so many `programs`, on so many `arrays` that are aligned to 16 bytes.
+    """
     from jaxlib import gpu_triton  # It has these names only with JAX's CUDA plugin.
 
     api: Any = gpu_triton
@@ -85,6 +102,7 @@ def opaque(built: Built, warps: int, programs: int, arrays: int) -> bytes:
 
 
 def _part(array: Array, part: Part) -> Array:
+    """Return `array` whole, or rounded to TF32 ("high"), or what that rounding lost ("low")."""
     if part == "whole":
         return array
     high = lax.reduce_precision(array, 8, 10)

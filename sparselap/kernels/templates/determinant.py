@@ -1,8 +1,10 @@
-"""A determinant's traces, offered to a kernel."""
+"""This rule hands the traces of `slogdet` and `det` to a kernel, if the Jacobian is dense.
+
+The rest of their closed forms stays as `custom_hessian/determinants.py` has it.
+"""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,35 +15,42 @@ from sparselap.custom_hessian import determinants
 from sparselap.custom_hessian.traces import Traces, local_axis
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.walk import Match, Site
-from sparselap.kernels.templates.template import Report, obstacle, offered
+from sparselap.kernels.codegen.determinant import source
+from sparselap.kernels.templates.common import Prepared, Report, bind_template, why_unsupported
 from sparselap.sparsity import Jacobian
 
 _LARGEST = 128  # A matrix and its transpose must fit in one program's registers.
 
 
 def match(report: Report, node: Node) -> Match | None:
+    """Match `slogdet` or `det` as usual, but with a rule that computes its traces in a region."""
     traces = partial(_traces, report)
     return determinants.match_slogdet(node, traces) or determinants.match_det(node, traces)
 
 
 def _traces(report: Report, site: Site, jacobian: Jacobian, *factors: Array) -> Traces:
-    """`Traces.of`, whose arguments it takes, offered to a kernel."""
+    """Return `Traces.of(site, jacobian, *factors)`, from a region if a kernel can take them."""
     interpreter, (*batch, n, _) = site.interpreter, jacobian.shape
     if not (n != 1 and sparsity.is_dense(jacobian)):
         return Traces.of(site, jacobian, *factors)
     too_large = f"a matrix has more than {_LARGEST} rows"
-    if reason := obstacle(site, [jacobian], "float32", "complex64") or (n > _LARGEST and too_large):
+    if reason := why_unsupported(site, [jacobian], "float32", "complex64") or (
+        n > _LARGEST and too_large
+    ):
         report(site.node, False, reason)
         return Traces.of(site, jacobian, *factors)
     directions = interpreter.directions
 
     def body(site: Site, jacobians: list[Jacobian], arrays: list[Array]) -> Sequence[Array]:
+        """Compute the traces in plain JAX, with the batch of matrices flattened as the kernel has
+        it."""
         g, h, square = Traces.of(site, jacobians[0], *arrays)
         assert square is not None
         rows = (sparsity.densify(j).reshape(directions.slots, -1) for j in (g, h))
         return [*rows, jnp.broadcast_to(square, batch).reshape(-1)]
 
-    def prepare(jacobians: list[Jacobian], arrays: list[Array]) -> Any:
+    def before(jacobians: list[Jacobian], arrays: list[Array]) -> Prepared:
+        """Return the arrays that `codegen/determinant.py` reads."""
         g, v, w, alpha, *_ = *arrays, jnp.ones(batch, jacobian.dtype)
         dense, outer = _with_outer_product(*jacobians)
         flat = [dense.reshape(directions.slots, -1, n, n), v.reshape(-1, n), w.reshape(-1, n)]
@@ -53,23 +62,24 @@ def _traces(report: Report, site: Site, jacobian: Jacobian, *factors: Array) -> 
             flat += [a, times("dbk,bkj->dbj", b, g), (b * v).sum(-1)]
         return flat, []
 
-    def finish(written: Sequence[Array], _: Any) -> Sequence[Array]:
+    def after(written: Sequence[Array], _: Sequence[Array]) -> Sequence[Array]:
+        """Join the real and the imaginary parts that the kernel wrote."""
         if len(written) == len(Traces._fields):
             return written
         return list(map(lax.complex, written[::2], written[1::2]))
 
     operands = [jacobian], factors
-    *rows, square = offered(site, "determinant", True, operands, body, prepare, finish)
+    *rows, square = bind_template(site, "determinant", source, True, operands, body, before, after)
     g, h = (sparsity.from_dense(directions, x.reshape(-1, *batch)) for x in rows)
     return Traces(g, h, directions.over_all_windows(square.reshape(batch)))
 
 
 def _with_outer_product(jacobian: Jacobian) -> tuple[Array, list[Array]]:
-    """A dense array and, if there are any, two vectors for each direction whose outer product is to
-    be added to it.
+    """Split a matrix's Jacobian into a dense array and an outer product a bᵀ for each direction.
 
-    An envelope's sparse terms move one row for each direction. As an outer product, they need not
-    be spread over the matrix and sent through the kernel's dot.
+    Return the array and `[a, b]`, or the whole Jacobian and `[]` if it has no such part. An
+    envelope's sparse terms move one row for each direction. As an outer product, they need not be
+    spread over the matrix and sent through the kernel's dot.
     """
     dense, sparse = sparsity.partition(jacobian)
     if sparse.is_zero or not (axis := local_axis(sparse)):
