@@ -1,30 +1,24 @@
-"""Softmax and logsumexp in centred form, which stays accurate when the softmax saturates.
+"""The rules for softmax and logsumexp, in a centred form that stays accurate when they saturate.
 
-The mean Σⱼ pⱼ Jⱼ is constant along the softmax's axis. For sparse logits it is therefore one small
-dense term beside their narrow ones, and a later product with V contracts only that term's scale.
-This is the two-step softmax: no array of directions × rows × columns exists at any point.
+With the weights p = softmax(a), and the Jacobian J and the Laplacian L of the logits a:
+
+    m = Σⱼ pⱼ Jⱼ        c = J - m        t = L + Σ_d c[d]²
+
+The mean m is constant along the softmax's axis. For sparse logits it is therefore one small dense
+term beside their narrow ones, and a later product with V contracts only that term's scale. This is
+the two-step softmax: no array of directions × rows × columns exists at any point.
 """
 
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.custom_hessian.softmax_graph import (
-    Axes,
-    Softmax,
-    custom_softmax,
-    is_unary_custom,
-    other_factor,
-    softmax_of,
-    sum_behind,
-)
+from sparselap.custom_hessian.softmax_graph import Axes, find_logsumexp, find_softmax
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, total
 from sparselap.interpreter.magnitudes import unless_flat
-from sparselap.interpreter.pushforwards import derivative_graph
 from sparselap.interpreter.walk import Match, Site
 from sparselap.sparsity import Jacobian
 
@@ -32,7 +26,7 @@ from sparselap.sparsity import Jacobian
 def _centred(
     site: Site, logits: Jet, p: Array, axes: Axes
 ) -> tuple[Jacobian, Jacobian, Array | None]:
-    """m = Σ p J,  c = J - m,  t = L + Σ c²."""
+    """Return the mean m = Σ p J over `axes`, the centred Jacobian c = J - m, and t = L + Σ c²."""
     shape = logits.jacobian.shape
     mean = sparsity.sum_over(logits.jacobian, axes, p)
     kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -45,7 +39,7 @@ def _centred(
 
 
 def _softmax(site: Site, logits: Jet, *, axes: Axes, order: Axes) -> Jet:
-    """J = p c,  L = p (t - Σ p t)."""
+    """A softmax has J = p c and L = p (t - Σ p t). The logits are first transposed by `order`."""
     p = site.value
     if order:
         moved = None if logits.laplacian is None else logits.laplacian.transpose(order)
@@ -58,7 +52,7 @@ def _softmax(site: Site, logits: Jet, *, axes: Axes, order: Axes) -> Jet:
 
 
 def _logsumexp(site: Site, logits: Jet, *, axes: Axes) -> Jet:
-    """J = m,  L = Σ p t."""
+    """A logsumexp has J = m and L = Σ p t."""
     p = jax.nn.softmax(logits.value, axes)
     mean, _, t = _centred(site, logits, p, axes)
     laplacian = None if t is None else (p * t).sum(axes).reshape(site.shape)
@@ -66,28 +60,12 @@ def _logsumexp(site: Site, logits: Jet, *, axes: Axes) -> Jet:
 
 
 def match_softmax(node: Node) -> Match | None:
-    found = softmax_of(node)
+    """Return the softmax rule, applied to the logits, if `node` is the last step of a softmax."""
+    found = find_softmax(node)
     return found and Match(partial(_softmax, axes=found.axes, order=found.order), [found.operand])
 
 
 def match_logsumexp(node: Node) -> Match | None:
-    """log Σ exp(a), or a `custom_jvp` function whose rule is Σ softmax(a) t."""
-    if node.name == "log" and jnp.issubdtype(node.outputs[0].dtype, jnp.floating):
-        absolute = node.inputs[0].made_by("abs")
-        summed = sum_behind((absolute or node).inputs[0], keepdims=False)
-        exp = summed and summed.operand.made_by("exp")
-        if summed and exp and exp.outputs[0].dtype == node.outputs[0].dtype:
-            return Match(partial(_logsumexp, axes=summed.axes), exp.inputs)
-    elif is_unary_custom(node):
-        graph = derivative_graph(node, [0])
-        summed = sum_behind(graph.outputs[0], keepdims=False)
-        p = summed and other_factor(summed.operand, graph.inputs[1])
-        if (
-            summed
-            and p
-            and p.node
-            and p.node.inputs == graph.inputs[:1]
-            and custom_softmax(p.node) == Softmax(graph.inputs[0], summed.axes)
-        ):
-            return Match(partial(_logsumexp, axes=summed.axes), node.inputs)
-    return None
+    """Return the logsumexp rule, applied to the logits, if `node` is the last step of one."""
+    found = find_logsumexp(node)
+    return found and Match(partial(_logsumexp, axes=found.axes), [found.operand])

@@ -1,10 +1,26 @@
-"""Recognising a softmax and a logsumexp by what they compute, with or without a mask."""
+"""Recognising a softmax or a logsumexp in a graph by what it computes, with or without a mask.
+
+A softmax is either written out, or is a `custom_jvp` function. In that case the body, the rule and
+the rule of the call inside that rule all have to match, since they give the value and the first and
+second derivatives. A softmax that is missed still comes out right, only more slowly.
+
+>>> import jax
+>>> from sparselap.interpreter.graph import flatten
+>>> def by_hand(a):
+...     e = jnp.exp(a - a.max(1, keepdims=True))
+...     return e / e.sum(1, keepdims=True)
+>>> graph = flatten(jax.make_jaxpr(by_hand)(jnp.ones((2, 3))))
+>>> found = find_softmax(graph.nodes[-1])
+>>> found.operand is graph.inputs[0], found.axes
+(True, (1,))
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.patterns import Behind, Bindings, Either, Pattern
 from sparselap.interpreter.pushforwards import derivative_graph
 from sparselap.interpreter.rules.derivatives import body
 from sparselap.interpreter.static import static_value
@@ -12,204 +28,207 @@ from sparselap.interpreter.static import static_value
 Axes = tuple[int, ...]
 
 
+class Broadcast(NamedTuple):
+    """A broadcast describes an array as copies of a smaller one, `base`."""
+
+    base: Value
+    along: dict[int, int]  # For each axis along which the array varies, that axis of `base`.
+
+
 class Softmax(NamedTuple):
+    """This describes a softmax that was found, or the softmax that weights a logsumexp's slope."""
+
     operand: Value
-    axes: Axes  # Of the result.
+    axes: Axes  # The axes of the result that sum to 1.
     order: Axes = ()  # `vmap` may transpose the operand inside a `custom_jvp` function.
+    mask: Broadcast | None = None  # The result is zero where this is false.
 
 
-def softmax_of(node: Node) -> Softmax | None:
-    """exp(a) / Σ exp(a), or a `custom_jvp` function with that body and a softmax's rule."""
-    spelled = _spelled_softmax(node)
-    return Softmax(*spelled) if spelled else custom_softmax(node)
+def as_broadcast(value: Value) -> Broadcast:
+    """Look through the broadcasts that made `value`, and reshapes that add or drop axes of size 1.
 
-
-class _Sum(NamedTuple):
-    operand: Value
-    axes: Axes
-
-
-def sum_behind(value: Value, keepdims: bool) -> _Sum | None:
-    """The `reduce_sum` that `value` is, but for axes of size 1. With `keepdims`, it must line up
-    with the sum's operand, and may be broadcast to that."""
-    base, along = origins(value)
-    if not (node := base.made_by("reduce_sum")):
-        return None
-    operand, axes = node.inputs[0], tuple(map(int, node.params["axes"]))
-    kept = [axis for axis in range(len(operand.shape)) if axis not in axes]
-    if keepdims:
-        fits = along == {kept[axis]: axis for axis, size in enumerate(base.shape) if size != 1}
-        fits = fits and len(value.shape) in (0, len(operand.shape))
-    else:
-        long = [axis for axis, size in enumerate(value.shape) if size != 1]
-        fits = sorted(along) == long and [along[axis] for axis in long] == sorted(along.values())
-    return _Sum(operand, axes) if fits else None
-
-
-def _spelled_softmax(node: Node) -> _Sum | None:
-    """The logits and the axes, if `node` is exp(a) / Σ exp(a)."""
-    if node.name == "div" and (exp := node.inputs[0].made_by("exp")):
-        summed = sum_behind(node.inputs[1], keepdims=True)
-        if (
-            summed
-            and summed.operand is node.inputs[0]
-            and node.outputs[0].shape == summed.operand.shape
-        ):
-            return _Sum(unshifted(exp.inputs[0], summed.axes), summed.axes)
-    return None
-
-
-def origins(value: Value) -> tuple[Value, dict[int, int]]:
-    """What `value` is a broadcast of, and the axis there of each axis along which it varies."""
+    For `x[None, :]` with `x` of shape (5,), this returns `x` and `{1: 0}`.
+    """
     long = [axis for axis, size in enumerate(value.shape) if size != 1]
     if node := value.made_by("broadcast_in_dim", "reshape"):
         (operand,) = node.inputs
         before = [axis for axis, size in enumerate(operand.shape) if size != 1]
-        base, along = origins(operand)
+        base, along = as_broadcast(operand)
         if node.name == "broadcast_in_dim":
-            return base, {int(node.params["broadcast_dimensions"][a]): o for a, o in along.items()}
+            moved = node.params["broadcast_dimensions"]
+            return Broadcast(base, {int(moved[axis]): own for axis, own in along.items()})
         same = [operand.shape[axis] for axis in before] == [value.shape[axis] for axis in long]
         if same and node.params["dimensions"] is None:
-            return base, {long[before.index(axis)]: origin for axis, origin in along.items()}
-    return value, {axis: axis for axis in long}
+            return Broadcast(base, {long[before.index(axis)]: own for axis, own in along.items()})
+    return Broadcast(value, {axis: axis for axis in long})
 
 
-def unshifted(logits: Value, axes: Axes) -> Value:
-    """A softmax ignores a shift, such as the maximum, so its derivatives are never needed."""
-    if not (sub := logits.made_by("sub")) or sub.inputs[0].shape != logits.shape:
-        return logits
-    return sub.inputs[0] if set(axes).isdisjoint(origins(sub.inputs[1])[1]) else logits
+def _sum_of(summand: Pattern) -> Pattern:
+    """Return the pattern of a sum over some axes, which may have been broadcast again."""
+    return Behind(lambda value: as_broadcast(value).base, Pattern("reduce_sum", summand))
 
 
-def is_unary_custom(node: Node) -> bool:
-    """A cheap filter before any rule is traced: one real operand, and an `exp` in the body."""
-    if node.name != "custom_jvp_call" or len(node.inputs) != 1 or len(node.outputs) != 1:
-        return False
-    real = all(jnp.issubdtype(v.dtype, jnp.floating) for v in (*node.inputs, *node.outputs))
-    names = {nested.name for nested in body(node).nodes}
-    return real and not node.params["num_consts"] and {"exp", "reduce_sum"} <= names
+def _maybe_masked(inner: Pattern) -> Pattern:
+    """Return the pattern of `inner`, or of `where(mask, inner, other)`."""
+    return Either(Pattern("select_n", Pattern(), Pattern(), inner), inner)
 
 
-def _order(value: Value, base: Value) -> Axes | None:
-    """The order of `base`'s axes in `value`, if that is `base` or a transpose of it."""
-    if (node := value.made_by("transpose")) and node.inputs[0] is base:
-        return tuple(map(int, node.params["permutation"]))
-    return () if value is base else None
+_LOGITS, _P, _T = Pattern(), Pattern(), Pattern()
+_EXP = Pattern("exp", _LOGITS)
+_TOTAL = _sum_of(_maybe_masked(_EXP))
+_SOFTMAX = _maybe_masked(Pattern("div", _EXP, _TOTAL))
+# A softmax's rule is p (t - Σ p t). Since p is zero outside a mask, any part of it may be masked.
+_TANGENTS = [Either(Pattern("transpose", _T), _maybe_masked(_T)) for _ in range(2)]
+_MEAN = _sum_of(_maybe_masked(Pattern("mul", _P, _TANGENTS[0])))
+_SOFTMAX_RULE = _maybe_masked(Pattern("mul", _P, Pattern("sub", _TANGENTS[1], _MEAN)))
+
+_PLAIN_TOTAL = _sum_of(_EXP)
+_LOGSUMEXP = Pattern("log", Either(Pattern("abs", _PLAIN_TOTAL), _PLAIN_TOTAL))
+_LOGSUMEXP_RULE = _sum_of(Pattern("mul", _P, _T))
 
 
-def other_factor(product: Value, factor: Value, order: Axes = ()) -> Value | None:
-    node = product.made_by("mul")
-    for own, other in (node.inputs, node.inputs[::-1]) if node else ():
-        if _order(own, factor) == order and other.shape == own.shape:
-            return other
-    return None
+def find_softmax(node: Node, masked: bool = False) -> Softmax | None:
+    """Return the softmax whose last step is `node`, if there is one.
+
+    With `masked`, it may also be `jax.nn.softmax(a, where=mask)`.
+    """
+    if node.name == "custom_jvp_call":
+        return _custom_softmax(node) if len(node.inputs) <= 1 + masked else None
+    found = _written_softmax(node.outputs[0])
+    return found if found and (masked or not found.mask) else None
 
 
-def _softmax_rule(node: Node) -> tuple[Node, Softmax] | None:
-    """If the rule is p (t - Σ p t), with p a call on the same operand: that call, and the softmax
-    that the rule is of."""
-    if not is_unary_custom(node):
+def find_logsumexp(node: Node) -> Softmax | None:
+    """Return the operand and the axes if `node` is the last step of a real log Σ exp(a), or is a
+    `custom_jvp` function whose rule is Σ softmax(a) t."""
+    for found in _LOGSUMEXP.matches(node.outputs[0]):
+        axes = _summed_axes(found[_PLAIN_TOTAL], keepdims=False)
+        if axes is not None and _is_real(found[_EXP]):
+            return Softmax(found[_LOGITS], axes)
+    if not (_is_real_custom_call(node) and len(node.inputs) == 1):
         return None
+    if not {"exp", "reduce_sum"} <= {step.name for step in body(node).nodes}:
+        return None  # This saves tracing the rule.
     graph = derivative_graph(node, [0])
-    x, t = graph.inputs
-    product = graph.outputs[0].made_by("mul")
-    for p, centred in (product.inputs, product.inputs[::-1]) if product else ():
-        if (
-            (sub := centred.made_by("sub"))
-            and (order := _order(sub.inputs[0], t)) is not None
-            and p.node
-            and p.node.inputs == [x]
-        ):
-            summed = sum_behind(sub.inputs[1], keepdims=True)
-            if summed and other_factor(summed.operand, t, order) is p and same_body(node, p.node):
-                return p.node, Softmax(node.inputs[0], summed.axes, order)
+    (x, t), (tangent,) = graph.inputs, graph.outputs
+    for found in _LOGSUMEXP_RULE.matches(tangent, {_T: t}):
+        axes, call = _summed_axes(tangent, keepdims=False), found[_P].node
+        if axes is not None and call and _custom_softmax(call) == Softmax(x, axes):
+            return Softmax(node.inputs[0], axes)
     return None
 
 
-def same_body(a: Node, b: Node) -> bool:
-    return a.name == b.name and str(a.params["call_jaxpr"]) == str(b.params["call_jaxpr"])
+def _written_softmax(value: Value) -> Softmax | None:
+    """Return the softmax if `value` is e / Σ e with e = exp(a), or its masked form
+    where(mask, e / Σ where(mask, e, 0), 0)."""
+    for found in _SOFTMAX.matches(value):
+        axes, masks = _summed_axes(found[_TOTAL], keepdims=True), _masks(found)
+        if axes is None or masks is None or value.shape != found[_EXP].shape:
+            continue
+        if masks[:1] == masks[1:]:  # No mask, or the same one twice.
+            return Softmax(_unshifted(found[_LOGITS], axes), axes, mask=next(iter(masks), None))
+    return None
 
 
-def custom_softmax(node: Node) -> Softmax | None:
-    """If the body is a softmax (the closed form needs Σ p = 1), and so are the rule and the rule
-    of the call inside it, which give the first and the second derivative."""
-    if not (first := _softmax_rule(node)):
-        return None
-    (call, found), graph = first, body(node)
-    last, second = graph.outputs[0].node, _softmax_rule(call)
-    if not (second and last and (spelled := _spelled_softmax(last))):
-        return None
-    in_body = spelled.axes, _order(spelled.operand, graph.inputs[0])
-    return found if found[1:] == second[1][1:] == in_body else None
-
-
-class Masked(NamedTuple):
-    operand: Value
-    axes: Axes
-    mask: Value
-    along: dict[int, int]  # The mask's axis for each axis of the result along which it varies.
-
-
-def masked_softmax(node: Node) -> Masked | None:
-    """`jax.nn.softmax(a, where=mask)`, which is zero outside its mask."""
-    if node.name != "custom_jvp_call":
-        return _spelled_masked(node.outputs[0])
-    if len(node.inputs) != 2 or node.inputs[1].dtype != bool or len(node.outputs) != 1:
+def _custom_softmax(node: Node) -> Softmax | None:
+    """Return the softmax if `node` calls a `custom_jvp` function of the logits, and perhaps of a
+    mask, that has a softmax's value and first two derivatives."""
+    if not _is_real_custom_call(node):
         return None
     graph = body(node)
-    if not (found := _spelled_masked(graph.outputs[0])):
+    if not (found := _written_softmax(graph.outputs[0])):
         return None
-    mask, along = origins(found.mask)
-    if mask is not graph.inputs[1] or _kept(found.operand, mask, along) is not graph.inputs[0]:
+    logits, mask = found.operand, found.mask
+    if mask and (select := logits.made_by("select_n")) and as_broadcast(select.inputs[0]) == mask:
+        logits = select.inputs[2]
+    elif not mask and (transpose := logits.made_by("transpose")):
+        logits = transpose.inputs[0]
+    if graph.inputs != ([logits, mask.base] if mask else [logits]):
         return None
-    found = Masked(node.inputs[0], found.axes, node.inputs[1], along)
-    call = _call_in_rule(node, found)
-    return found if call and _call_in_rule(call, found) else None
+    outer_mask = mask and Broadcast(node.inputs[1], mask.along)
+    softmax = Softmax(node.inputs[0], found.axes, _permutation(found.operand), outer_mask)
+    call = _call_in_rule(node, softmax)
+    return softmax if call and _call_in_rule(call, softmax) else None
 
 
-def _kept(value: Value, mask: Value, along: dict[int, int], zero: bool = False) -> Value | None:
-    """What `value` is inside the mask. With `zero`, it must be zero outside."""
-    if not (node := value.made_by("select_n")) or len(node.inputs) != 3:
-        return None
-    outside = static_value(origins(node.inputs[1])[0])
-    cleared = outside is not None and not outside.any()
-    return (
-        node.inputs[2]
-        if origins(node.inputs[0]) == (mask, along) and (cleared or not zero)
-        else None
-    )
+def _call_in_rule(node: Node, softmax: Softmax) -> Node | None:
+    """If the node's rule is p (t - Σ p t), where p calls the same function again, return that call.
 
-
-def _spelled_masked(value: Value) -> Masked | None:
-    """where(mask, e / Σ where(mask, e, 0), 0), with e = exp(a)."""
-    if not (select := value.made_by("select_n")) or select.inputs[0].dtype != bool:
-        return None
-    mask = select.inputs[0]
-    inside = _kept(value, *origins(mask), zero=True)
-    if not (inside and (div := inside.made_by("div")) and (exp := div.inputs[0].made_by("exp"))):
-        return None
-    summed = sum_behind(div.inputs[1], keepdims=True)
-    if not summed or _kept(summed.operand, *origins(mask), zero=True) is not div.inputs[0]:
-        return None
-    along = {axis: axis for axis, size in enumerate(mask.shape) if size != 1}
-    return Masked(unshifted(exp.inputs[0], summed.axes), summed.axes, mask, along)
-
-
-def _call_in_rule(node: Node, found: Masked) -> Node | None:
-    """If the rule is p (t - Σ p t), with p the same call again: that call. Since p is zero outside
-    the mask, any part of the rule may be cleared there."""
+    The rule has to use the axes, the order and the mask of `softmax`.
+    """
     graph = derivative_graph(node, [0])
-    x, mask, t = graph.inputs
-
-    def inside(value: Value) -> Value:
-        return _kept(value, mask, found.along, zero=True) or value
-
-    product = inside(graph.outputs[0]).made_by("mul")
-    for p, centred in (product.inputs, product.inputs[::-1]) if product else ():
-        sub = centred.made_by("sub")
-        if sub and inside(sub.inputs[0]) is t and p.node and p.node.inputs == [x, mask]:
-            summed = sum_behind(sub.inputs[1], keepdims=True)
-            mean = summed and summed.axes == found.axes and inside(summed.operand)
-            if mean and other_factor(mean, sub.inputs[0]) is p and same_body(node, p.node):
-                return p.node
+    *operands, t = graph.inputs
+    mask = softmax.mask and Broadcast(operands[1], softmax.mask.along)
+    for found in _SOFTMAX_RULE.matches(graph.outputs[0], {_T: t}):
+        call, masks = found[_P].made_by(node.name), _masks(found)
+        if (
+            call
+            and call.inputs == operands
+            and _summed_axes(found[_MEAN], keepdims=True) == softmax.axes
+            and all(_permutation(found[tangent]) == softmax.order for tangent in _TANGENTS)
+            and masks is not None
+            and all(other == mask for other in masks)
+            and str(call.params["call_jaxpr"]) == str(node.params["call_jaxpr"])
+        ):
+            return call
     return None
+
+
+def _masks(found: Bindings) -> list[Broadcast] | None:
+    """Return the mask of each `where` in a match, or None unless all are `where(mask, ..., 0)`."""
+    masks = []
+    for pattern, value in found.items():
+        if pattern.name == "select_n" and value.node:
+            mask, outside, _ = map(as_broadcast, value.node.inputs)
+            fill = static_value(outside.base)
+            if mask.base.dtype != bool or fill is None or fill.any():
+                return None
+            masks.append(mask)
+    return masks
+
+
+def _summed_axes(total: Value, keepdims: bool) -> Axes | None:
+    """Return the axes that `total`, a broadcast of a `reduce_sum`, was summed over.
+
+    With `keepdims`, each axis that was kept must be back in its place. Without, `total` may only
+    have gained or lost axes of size 1. Otherwise this returns None.
+    """
+    base, along = as_broadcast(total)
+    assert base.node
+    rank, axes = len(base.node.inputs[0].shape), tuple(map(int, base.node.params["axes"]))
+    if keepdims:
+        kept = [axis for axis in range(rank) if axis not in axes]
+        fits = along == {kept[axis]: axis for axis, size in enumerate(base.shape) if size != 1}
+        fits = fits and len(total.shape) in (0, rank)
+    else:
+        long = [axis for axis, size in enumerate(total.shape) if size != 1]
+        fits = sorted(along) == long and [along[axis] for axis in long] == sorted(along.values())
+    return axes if fits else None
+
+
+def _unshifted(logits: Value, axes: Axes) -> Value:
+    """Return `a` if `logits` is `a - shift`, for a shift that is constant along `axes`.
+
+    A softmax ignores such a shift, which is usually the maximum, so it needs no derivatives.
+    """
+    if not (sub := logits.made_by("sub")) or sub.inputs[0].shape != logits.shape:
+        return logits
+    return sub.inputs[0] if set(axes).isdisjoint(as_broadcast(sub.inputs[1]).along) else logits
+
+
+def _permutation(value: Value) -> Axes:
+    """Return the permutation of the transpose that made `value`, or () if none did."""
+    node = value.made_by("transpose")
+    return tuple(map(int, node.params["permutation"])) if node else ()
+
+
+def _is_real(value: Value) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _is_real_custom_call(node: Node) -> bool:
+    """Return whether `node` calls a `custom_jvp` function that closes over nothing, and that has a
+    real first operand and one real output."""
+    if node.name != "custom_jvp_call" or node.params["num_consts"] or len(node.outputs) != 1:
+        return False
+    return bool(node.inputs) and _is_real(node.inputs[0]) and _is_real(node.outputs[0])

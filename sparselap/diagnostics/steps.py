@@ -1,8 +1,14 @@
-"""Watching a walk: the Jacobian after each rule, and why it turned dense where it did."""
+"""Recording a walk for `explain`: how wide each rule's Jacobian is, and why it turned dense.
+
+The recorder wraps each rule. It names the rule's equations with a scope, so that the FLOPs of the
+traced program can be counted by line. A rule that widens a Jacobian for lack of knowledge says why
+in its result's `loss`. Where any other rule gives a dense Jacobian, the recorder applies it again
+without a threshold. If `x.sum(1)` then has 8 directions of 64 for each element, the threshold was
+the cause. If it still has 64, the result is truly dense.
+"""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,9 +17,7 @@ import jax
 
 from sparselap import sparsity
 from sparselap.diagnostics.attribution import Origin, Place, is_transformed, origin
-from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Jet, Loss, Result, is_jet
-from sparselap.interpreter.pushforwards import derivative_graph
 from sparselap.interpreter.walk import Apply, Interpreter, Site
 from sparselap.sparsity import Directions, Jacobian
 
@@ -21,7 +25,7 @@ SCOPE = re.compile(r"sparselap\.step(\d+)")
 
 
 class End(NamedTuple):
-    """A loss of sparsity, from `before` inputs for each element to `after`."""
+    """An end is a loss of sparsity, from `before` directions for each element to `after`."""
 
     cause: Loss | Literal["dense", "threshold", "loop", "off", "seed"]
     before: int
@@ -32,7 +36,7 @@ class End(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """One application of a rule. Its equations carry its position among all steps as a scope."""
+    """A step is one application of a rule. Its equations carry its number as a name scope."""
 
     origin: Origin
     width: int = 0
@@ -43,7 +47,7 @@ class Step:
 
 
 class Recorder:
-    """Adapts an interpreter to record its `steps`, those of discarded trial traces too."""
+    """A recorder collects the `steps` of a walk, including those of traces that were discarded."""
 
     def __init__(self, seeded: bool) -> None:
         self.steps: list[Step] = []
@@ -54,11 +58,12 @@ class Recorder:
         self._inflation: WeakKeyDictionary[Jacobian, End] = WeakKeyDictionary()
 
     def __call__(self, interpreter: Interpreter) -> Interpreter:
+        """Return `interpreter`, changed to report to this recorder."""
         self.count = interpreter.directions.count
-        rules = replace(interpreter.rules, patterns=(_trace_rule, *interpreter.rules.patterns))
-        return replace(interpreter, rules=rules, observe=self._observe)
+        return replace(interpreter, observe=self._observe, lines_in_rules=True)
 
     def _observe(self, apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
+        """Apply a rule, and record its step with any loss of sparsity."""
         self.nested = self.nested or is_transformed(site.node)
         given = _jacobians(operands)
         earlier = *map(self._inflation.get, given), *(outer.inflation for outer in self._open)
@@ -92,7 +97,10 @@ class Recorder:
     def _why_dense(
         self, step: Step, apply: Apply, site: Site, operands: Sequence[Jet], stored_dense: bool
     ) -> End | None:
-        """Applies the rule again without a threshold, to see how wide the result really is."""
+        """Return why a rule's result is dense, by applying the rule again without a threshold.
+
+        Return None if a step inside this one already has the cause.
+        """
         ended = [(nested, nested.end.cause) for nested in step.nested if nested.end]
         here = step.origin.place
         if any(s.origin.place != here or why not in ("dense", "threshold") for s, why in ended):
@@ -119,19 +127,12 @@ class Recorder:
         return End("dense", before, self.count)
 
 
-def _trace_rule(node: Node) -> None:
-    """A node keeps its `custom_jvp` rule's first trace. Made here, it has the rule's own lines, and
-    not that of the call, which every equation gets once the node's rule is running."""
-    if node.name == "custom_jvp_call":
-        with suppress(Exception):  # The node's rule reports it.
-            derivative_graph(node, [i for i, value in enumerate(node.inputs) if value.tracked])
-
-
 def _jacobians(items: Sequence[Result]) -> list[Jacobian]:
     return [item.jacobian for item in items if isinstance(item, Jet)]
 
 
 def _width(jacobians: Sequence[Jacobian]) -> int:
+    """Return the most directions that an element of any of `jacobians` has."""
     return max(map(sparsity.width, jacobians), default=0)
 
 

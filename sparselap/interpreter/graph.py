@@ -119,7 +119,7 @@ class Node:
         """Whether the node has to run even if nothing reads its outputs."""
         return bool(self.eqn.effects) or self.has_reference
 
-    def bind(self, *args: ArrayLike) -> list[Any]:
+    def bind(self, *args: ArrayLike) -> list[Array]:
         """Apply the node's primitive, with its parameters, to `args`."""
         with self.eqn.ctx.manager, holding((*self.inputs, *self.outputs)):
             return compat.bind(self.eqn, args)

@@ -1,4 +1,4 @@
-"""What the interpreter carries for each array."""
+"""The jet, which the interpreter carries for each array, and arithmetic in which None is zero."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from sparselap import sparsity
 from sparselap.interpreter.live_masks import NOWHERE, Live, traced
@@ -16,12 +17,13 @@ from sparselap.sparsity import Jacobian
 # Why a rule's Jacobians may be wider than the true ones: an index or an order that is known only at
 # run time, a primitive without a sparse rule, or a user's rule.
 Loss = Literal["index", "order", "primitive", "custom"]
+_Static = tuple[bool, bool, Loss | None]  # The fields of a jet that are no arrays.
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class _Fixed:
-    """Hides a NumPy mask from JAX's transforms, which would trace it."""
+    """This wrapper hides a NumPy mask from JAX's transforms, which would trace it."""
 
     live: np.ndarray
 
@@ -29,38 +31,41 @@ class _Fixed:
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False)
 class Jet:
-    """A value, its sparse Jacobian, and its Laplacian (None: zero).
+    """A jet is an array's value with its sparse Jacobian and its Laplacian.
 
-    A rule gets a jet for every operand. A constant's is not `tracked` and has zero derivatives,
-    so the same formula serves both.
+    A rule gets a jet for every operand. A constant's is not `tracked` and has zero derivatives, so
+    one formula serves all cases. A rule need set only the first three fields of its result.
     """
 
-    value: Any
+    value: Array  # For an integer operand, this may also be a NumPy array or a literal.
     jacobian: Jacobian
-    laplacian: Array | None = None
-    tracked: bool = True
-    vanishes: bool = False  # The value is zero, as a tangent's is in a derivative rule.
-    live: Live = None  # False where a mask has made it constant.
-    loss: Loss | None = None  # In a rule's result, for `explain`.
+    laplacian: Array | None = None  # None stands for zero.
+    tracked: bool = True  # It may have derivatives.
+    vanishes: bool = False  # The value is known to be zero, as a tangent's is in a derivative rule.
+    live: Live = None  # The activity mask: false where a selection has made an element constant.
+    loss: Loss | None = None  # In a rule's result, this tells `explain` why sparsity was lost.
 
     def full_laplacian(self) -> Array:
+        """Return the Laplacian as an array, even if it is zero."""
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
 
     def full_live(self) -> Array:
+        """Return the activity mask as a JAX array of the value's shape."""
         return jnp.ones_like(self.value, bool) & traced(self.live if self.tracked else NOWHERE)
 
-    def tree_flatten(self) -> tuple[Any, Any]:
+    def tree_flatten(self) -> tuple[tuple[object, ...], _Static]:
         live = _Fixed(self.live) if isinstance(self.live, np.ndarray) else self.live
         arrays = self.value, self.jacobian, self.laplacian, live
         return arrays, (self.tracked, self.vanishes, self.loss)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, arrays: Any) -> "Jet":
+    def tree_unflatten(cls, static: _Static, arrays: Sequence[Any]) -> "Jet":
         (tracked, vanishes, loss), (value, jacobian, laplacian, live) = static, arrays
         live = live.live if isinstance(live, _Fixed) else live
         return cls(value, jacobian, laplacian, tracked, vanishes, live, loss)
 
     def astype(self, dtype: np.dtype) -> "Jet":
+        """Return the jet with its value and derivatives converted to `dtype`."""
         if dtype == self.jacobian.dtype:
             return self
         return replace(
@@ -71,32 +76,35 @@ class Jet:
         )
 
 
-# For one output of a node: a plain array if it has no derivatives.
+# The result for one output of a node is a jet, or a plain array if it has no derivatives.
 Result = Jet | Array
 
 
 def lossy(loss: Loss | None, results: Sequence[Result]) -> list[Result]:
+    """Return `results`, with `loss` as the reason why their Jacobians may be too wide."""
     return [replace(y, loss=loss) if isinstance(y, Jet) else y for y in results]
 
 
-def is_jet(item: Any) -> TypeGuard[Jet]:
+def is_jet(item: object) -> TypeGuard[Jet]:
     return isinstance(item, Jet)
 
 
-def value_of(item: Result) -> Any:
+def value_of(item: Result) -> Array:
+    """Return a jet's value, or a plain array itself."""
     return item.value if isinstance(item, Jet) else item
 
 
 def laplacian_of(item: Jet | Array) -> Array:
+    """Return a jet's Laplacian as an array, or zeros for a plain array."""
     return item.full_laplacian() if isinstance(item, Jet) else jnp.zeros_like(item)
 
 
 def total(*parts: Array | None) -> Array | None:
-    """A sum in which None is zero."""
+    """Return the sum of `parts`, in which None stands for zero."""
     present = [part for part in parts if part is not None]
     return sum(present[1:], present[0]) if present else None
 
 
-def times(factor: Any, part: Array | None) -> Array | None:
-    """A product in which None is zero."""
+def times(factor: ArrayLike, part: Array | None) -> Array | None:
+    """Return `factor * part`, in which None stands for zero."""
     return None if part is None else factor * part

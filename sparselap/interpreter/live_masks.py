@@ -1,10 +1,14 @@
-"""Live masks as data, and the logic on them. `liveness.py` says what they are for.
+"""The forms that an activity mask takes, and the logic on them. `liveness.py` has their purpose.
 
-A mask broadcasts to its array's shape. It is a NumPy array if it is known while tracing, and None
-if it is known to be true everywhere.
+A mask broadcasts to its array's shape. It is a JAX array in general, a NumPy array if it is known
+at trace time, and None if it is known to be true everywhere, as after the first dense layer.
 
 No mask may reach XLA as a constant beside a traced one. XLA would simplify `true | traced` to a
-constant for all walkers, and fold each later step on the host, element by element.
+constant for the whole batch, and fold each later step on the host, element by element. So a known
+mask goes behind an optimization barrier where it meets a traced one, or enters a loop or a branch.
+
+>>> either([np.array([True, False]), np.array([False, True])]) is None
+True
 """
 
 from collections.abc import Sequence
@@ -21,28 +25,30 @@ NOWHERE = np.zeros((), bool)
 
 
 def is_known(live: Live) -> bool:
+    """Return whether the mask is known at trace time."""
     return live is None or isinstance(live, np.ndarray)
 
 
 def known_mask(array: np.ndarray | np.generic) -> Live:
-    """The mask that is true where `array` is not zero, in its smallest form."""
+    """Return the mask that is true where `array` is not zero, in its smallest form."""
     live = np.asarray(sparsity.shrink(np.asarray(array), 0) != 0)
     return None if live.all() else live
 
 
 def traced(live: Live) -> Array:
-    """As a JAX array, which XLA does not take for a constant."""
+    """Return the mask as a JAX array that XLA does not take for a constant."""
     if live is None or isinstance(live, np.ndarray):
         return lax.optimization_barrier(masked(jnp.array(True), live))
     return live
 
 
 def masked(array: Array, live: Live) -> Array:
-    """`array`, with zeros where `live` is false."""
+    """Return `array` with zeros where the mask is false, even in place of NaN."""
     return array if live is None else sparsity.keep(array, live)
 
 
 def both(a: Live, b: Live) -> Live:
+    """Return the mask that is true where both masks are."""
     if a is None or b is None:
         return b if a is None else a
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
@@ -51,6 +57,7 @@ def both(a: Live, b: Live) -> Live:
 
 
 def either(lives: Sequence[Live]) -> Live:
+    """Return the mask that is true where any of the masks is."""
     if any(live is None for live in lives):
         return None
     fixed = known_mask(reduce(np.logical_or, filter(is_known, lives), NOWHERE))  # type: ignore[arg-type]
@@ -62,4 +69,5 @@ def either(lives: Sequence[Live]) -> Live:
 
 
 def _is_nowhere(live: Live) -> bool:
+    """Return whether the mask is known to be false everywhere."""
     return isinstance(live, np.ndarray) and not live.any()

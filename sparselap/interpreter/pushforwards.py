@@ -1,8 +1,13 @@
-"""Ways to get f′(x) t out of JAX. `fn` maps arrays to a list of arrays."""
+"""Ways to get a derivative f′(x) t out of JAX, as arrays or as a graph.
+
+A *pushforward* takes a function `fn` from arrays to a list of arrays, the point `xs` and the
+tangents `ts`, and returns the outputs' tangents. There are several, since JAX has no forward mode
+for a `custom_vjp`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +15,27 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact, new_inputs
 
+T = TypeVar("T")
 Arrays = tuple[Array, ...]
 Function = Callable[..., list[Array]]
 Pushforward = Callable[[Function, Arrays, Arrays], list[Array]]
 
 
-def replaced(items: Iterable[Any], positions: Iterable[int], new: Iterable[Any]) -> list[Any]:
-    """`items`, with `new` ones at `positions`."""
+def replaced(items: Iterable[T], positions: Iterable[int], new: Iterable[T]) -> list[T]:
+    """Return `items` with `new` ones at `positions`."""
     changed = dict(zip(positions, new, strict=True))
     return [changed.get(i, item) for i, item in enumerate(items)]
 
 
 def forward(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
+    """Return f′(xs) ts by JAX's forward mode."""
     return jax.jvp(fn, xs, ts)[1]
 
 
-def jvp_of(fn: Function, primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp`, for tangents of which some are JAX's symbolic zeros."""
+def jvp_of(fn: Function, primals: Sequence[Array], tangents: Sequence[Array | ad.Zero | SymbolicZero]) -> tuple[list[Array], list[Array]]:
+    """Do what `jax.jvp` does, for tangents of which some are JAX's symbolic zeros."""
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)]
     return jax.jvp(
         lambda *xs: fn(*replaced(primals, moving, xs)),
@@ -38,17 +45,17 @@ def jvp_of(fn: Function, primals: Sequence[Array], tangents: Sequence[Any]) -> A
 
 
 def transposed(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
-    """For a `custom_vjp`. It raises unless the backward rule is made of linear primitives."""
+    """Return f′(xs) ts by transposing the pullback. Raise unless all its primitives are linear."""
     ys, pullback = jax.vjp(fn, *xs)
     return jax.linear_transpose(pullback, ys)(ts)[0]
 
 
 def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
-    """For any `custom_vjp`, at the price of one backward pass for each output element."""
+    """Return f′(xs) ts for any `custom_vjp`, by one backward pass for each output element."""
     ys, pullback = jax.vjp(fn, *xs)
 
     def tangent(k: int, y: Array) -> Array:
-        def entry(unit: Array) -> Any:
+        def entry(unit: Array) -> Array | int:
             units = [
                 unit.reshape(y.shape) if i == k else jnp.zeros_like(z) for i, z in enumerate(ys)
             ]
@@ -64,11 +71,11 @@ def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
 
 
 def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
-    """Forward mode, in which each call of a `custom_vjp` outside control flow goes `by_rows`."""
+    """Return f′(xs) ts in forward mode, with `by_rows` for each `custom_vjp` outside control flow."""
     jaxpr = jax.make_jaxpr(fn)(*xs)
-    graph = flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals])
+    graph = flatten(jaxpr, new_inputs(jaxpr, tracked=True))
 
-    def bind(node: Node, *args: Any) -> list[Any]:
+    def bind(node: Node, *args: Array) -> list[Array]:
         moving = [i for i, value in enumerate(node.inputs) if value.tracked]
         if node.name != "custom_vjp_call" or not moving:
             return node.bind(*args)
@@ -76,13 +83,13 @@ def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
         floating = [k for k, value in enumerate(node.outputs) if is_inexact(value.aval)]
 
         @jax.custom_jvp
-        def call(args: Sequence[Any], ys: list[Array]) -> list[Array]:
+        def call(args: Sequence[Array], ys: list[Array]) -> list[Array]:
             return ys
 
         @call.defjvp
-        def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+        def _(primals: Sequence[Arrays], tangents: Sequence[Arrays]) -> tuple[list[Array], list[Array]]:
             at, along = (tuple(part[0][i] for i in moving) for part in (primals, tangents))
-            return call(*primals), by_rows(restricted(node, moving, primals[0]), at, along)
+            return call(primals[0], list(primals[1])), by_rows(restricted(node, moving, primals[0]), at, along)
 
         return replaced(results, floating, call(args, [results[k] for k in floating]))
 
@@ -90,9 +97,12 @@ def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
 
 
 def restricted(
-    node: Node, moving: Sequence[int], args: Sequence[Any]
+    node: Node, moving: Sequence[int], args: Sequence[Array]
 ) -> Callable[..., list[Array]]:
-    """The node's floating outputs, as a function of its operands at the positions `moving`."""
+    """Return the node's floating outputs as a function of its operands at the positions `moving`.
+
+    Its other operands are fixed at `args`.
+    """
 
     def fn(*xs: Array) -> list[Array]:
         results = node.bind(*replaced(args, moving, xs))
@@ -104,9 +114,13 @@ def restricted(
 def derivative_graph(
     node: Node, moving: Sequence[int], pushforward: Pushforward = forward
 ) -> Graph:
-    """T(x, t): from all operands and the tangents of those in `moving` to output tangents."""
+    """Return the graph of the node's derivative rule T(x, t) = f′(x) t.
 
-    def rule(args: list[Any], tangents: tuple[Array, ...]) -> list[Array]:
+    Its inputs are all the operands, and then the tangents of those at the positions `moving`. Its
+    outputs are the tangents of the floating outputs.
+    """
+
+    def rule(args: list[Array], tangents: tuple[Array, ...]) -> list[Array]:
         return pushforward(restricted(node, moving, args), tuple(args[i] for i in moving), tangents)
 
     avals = [value.aval for value in node.inputs]
@@ -118,9 +132,13 @@ def derivative_graph(
 
 
 def pullback_graph(node: Node, moving: Sequence[int]) -> Graph:
-    """From all operands and the floating outputs' cotangents to those of the `moving` operands."""
+    """Return the graph of the node's backward rule.
 
-    def rule(args: list[Any], cotangents: list[Array]) -> tuple[Array, ...]:
+    Its inputs are all the operands, and then the cotangents of the floating outputs. Its outputs
+    are the cotangents of the operands at the positions `moving`.
+    """
+
+    def rule(args: list[Array], cotangents: list[Array]) -> tuple[Array, ...]:
         return jax.vjp(restricted(node, moving, args), *(args[i] for i in moving))[1](cotangents)
 
     outputs = [value.aval for value in node.outputs if is_inexact(value.aval)]

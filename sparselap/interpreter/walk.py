@@ -1,11 +1,17 @@
-"""The walk over a graph's nodes, and what a rule sees of it."""
+"""The interpreter, which walks a graph and applies a rule to each node that needs derivatives.
+
+A walk first goes backwards from the outputs, and picks the rules. Then it goes forwards. Take
+`sin(x) * floor(x)`. The product and the sine get rules, which turn their operands' jets into their
+own. `floor` has no derivatives, so it is applied to the value alone, and the product's rule sees
+its result as a jet with a zero Jacobian.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,25 +22,48 @@ from jax.extend.core import Primitive
 
 from sparselap import sparsity
 from sparselap.interpreter import compat, liveness
-from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import AnyJaxpr, Graph, Node, Params, Value, flatten, is_inexact, new_inputs
 from sparselap.interpreter.jet import Jet, Result, lossy, value_of
+from sparselap.interpreter.live_masks import Live
+from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.static import pin, static_value
 from sparselap.sparsity import Contraction, Directions, Jacobian
 
-# `rule(site, *operands)` returns a jet, or a list with a jet or a plain array for each output.
-Rule = Callable[..., Jet | Sequence[Result]]
+# A rule returns a jet, or a list with a jet or a plain array for each output.
+Outputs = Jet | Sequence[Result]
+
+
+class _VariadicRule(Protocol):
+    def __call__(self, site: "Site", /, *operands: Jet) -> Outputs: ...
+
+
+# A rule takes the site of a node, and a jet for each operand.
+Rule = (
+    Callable[["Site", Jet], Outputs]
+    | Callable[["Site", Jet, Jet], Outputs]
+    | Callable[["Site", Jet, Jet, Jet], Outputs]
+    | _VariadicRule
+)
+# Applies the rule that was chosen for a site, and returns a result for each output.
 Apply = Callable[["Site", Sequence[Jet]], list[Result]]
+Observer = Callable[[Apply, "Site", Sequence[Jet]], list[Result]]
+# Runs a given interpreter over the user's function, and returns a result for each output.
+Walk = Callable[["Interpreter"], list[Result]]
 
 
 class Match(NamedTuple):
-    """A rule for a node, and the values that it takes as operands. Those may lie further
-    upstream than the node's inputs; the nodes in between then compute only their values."""
+    """A match is the rule for a node, with the values that the rule takes as operands.
+
+    Those may lie further upstream than the node's inputs. The nodes in between then compute only
+    their values.
+    """
 
     rule: Rule
     operands: Sequence[Value]
 
 
-Pattern = Callable[[Node], Match | None]
+# Looks upstream of a node for steps that one rule can take together, such as a softmax.
+Matcher = Callable[[Node], Match | None]
 
 
 class PrimitiveWithRule(Primitive):
@@ -47,34 +76,39 @@ class PrimitiveWithRule(Primitive):
 
 @dataclass(frozen=True)
 class RuleSet:
-    """Patterns are tried in order, then the rule for the primitive's name, then the fallback."""
+    """A rule set holds all the rules that an interpreter chooses from."""
 
-    patterns: Sequence[Pattern]
+    patterns: Sequence[Matcher]
     by_name: Mapping[str, Rule]
     fallback: Rule
 
     def match(self, node: Node) -> Match:
+        """Choose the node's rule: the first matcher's, else its primitive's, else the fallback."""
         if isinstance(node.eqn.primitive, PrimitiveWithRule):
             return Match(node.eqn.primitive.rule, node.inputs)
-        found = next(filter(None, (pattern(node) for pattern in self.patterns)), None)
+        found = next(filter(None, (matcher(node) for matcher in self.patterns)), None)
         return found or Match(self.by_name.get(node.name, self.fallback), node.inputs)
 
 
 @dataclass(frozen=True)
 class Interpreter:
+    """An interpreter is a set of rules with the settings of one walk. `run` does the walk."""
+
     rules: RuleSet
     directions: Directions
     jacobian_precision: str | None = None  # For products of a Jacobian with a constant matrix.
     # `observe(apply, site, operands)` runs each rule, as `apply(site, operands)`.
-    observe: Callable[..., list[Result]] = lambda apply, *args: apply(*args)
-    effects: bool = True  # Otherwise someone else has the values and prints of nested jaxprs.
-    second_order: bool = True  # Otherwise only Jacobians are needed.
+    observe: Observer = lambda apply, *args: apply(*args)
+    # Whether the equations of a `custom_jvp` rule keep that rule's lines, or take the call's.
+    lines_in_rules: bool = False
+    effects: bool = True  # If false, nested jaxprs drop their prints, since they also run elsewhere.
+    second_order: bool = True  # If false, only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
     copies: int = 1  # How many times the unrolled loops around this walk repeat it.
     # `hook(walk, interpreter)` runs in place of `walk(interpreter)`, the walk of the user's whole
     # function. It may add rules, and rewrite the equations that the walk makes.
-    hook: Callable[..., list[Result]] | None = None
+    hook: Callable[[Walk, "Interpreter"], list[Result]] | None = None
     most_bytes: float = math.inf  # A larger Jacobian is refused.
 
     def run(
@@ -82,18 +116,18 @@ class Interpreter:
         graph: Graph,
         inputs: Sequence[Result],
         first_order: frozenset[Node] = frozenset(),
-        vanishing: frozenset[Value] = frozenset(),
+        zeros: frozenset[Value] = frozenset(),
         wanted: Sequence[Value] | None = None,
         nested: bool = False,
     ) -> list[Result]:
-        """A jet for each output that has derivatives, and a plain array for each other one.
+        """Walk `graph`. Return a jet for each output that has derivatives, and else a plain array.
 
-        Nodes in `first_order` skip their Laplacians, values in `vanishing` are known to be zero,
-        and only the outputs in `wanted` (by default, all) need derivatives. The jets that a
-        graph `nested` in control flow returns have their live masks.
+        Nodes in `first_order` skip their Laplacians, values in `zeros` are known to be zero, and
+        only the outputs in `wanted` (by default, all) need derivatives. If the graph is `nested` in
+        control flow, the jets that it returns keep their activity masks.
         """
         for node in sorted(graph.nodes, key=lambda node: node.name != "Scan3"):
-            _refuse_references(node)
+            _refuse_mutable_arrays(node)
         matches = self._plan(graph, set(graph.outputs if wanted is None else wanted))
         reads = {
             node: [*node.inputs, *matches.get(node, _NO_MATCH).operands] for node in graph.nodes
@@ -104,25 +138,26 @@ class Interpreter:
         following = liveness.needed(graph, nested)
         lives = {value: item.live for value, item in env.items() if isinstance(item, Jet)}
 
-        def read(value: Value) -> Any:
+        def read(value: Value) -> Result:
             return env[value] if value.constant is None else value.constant
 
         for node in graph.nodes:
             values = [value_of(read(value)) for value in node.inputs]
             rule, operands = matches.get(node, _NO_MATCH)
-            with node.source(), node.blamed():
+            with_line = not (self.lines_in_rules and node.name == "custom_jvp_call")
+            with node.source(with_line), node.blamed():
                 if node in following:
                     known = {value: lives.get(value) for value in node.inputs if value.tracked}
                     found = liveness.of_outputs(node, values, known)
                     lives.update(zip(node.outputs, found, strict=True))
                 if any(isinstance(read(value), Jet) for value in operands):
-                    jets = [self.as_jet(read(v), v, v in vanishing, lives.get(v)) for v in operands]
+                    jets = [self.as_jet(read(v), v, v in zeros, lives.get(v)) for v in operands]
                     own = replace(self, second_order=False) if node in first_order else self
-                    results = self.observe(partial(_apply, rule), Site(own, node, values), jets)
+                    results: Sequence[Result] = self.observe(partial(_apply, rule), Site(own, node, values), jets)
                 else:
                     results = node.bind(*values)
             env.update(zip(node.outputs, lossy(None, results), strict=True))
-            if node.name in CONTROL_FLOW:
+            if node.has(Trait.CONTROL_FLOW):
                 lives |= {v: y.live for v in node.outputs if isinstance(y := env[v], Jet)}
             for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
                 if last_read[value] is node:
@@ -134,15 +169,16 @@ class Interpreter:
         ]
 
     def as_jet(
-        self, item: Result, like: Value, vanishes: bool = False, live: liveness.Live = None
+        self, item: Result, like: Value, vanishes: bool = False, live: Live = None
     ) -> Jet:
+        """Return `item` as a jet. A plain array gets zero derivatives, and the type of `like`."""
         if not isinstance(item, Jet):
             value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
             item = Jet(value, Jacobian(self.directions, like.shape, like.dtype), tracked=False)
         return replace(item, vanishes=vanishes or item.vanishes, live=live)
 
     def _plan(self, graph: Graph, wanted: set[Value]) -> dict[Node, Match]:
-        """The rule for each node whose derivatives reach a wanted value."""
+        """Choose the rule for each node whose derivatives reach a wanted value."""
         matches = {}
         for node in reversed(graph.nodes):
             if any(value.tracked and value in wanted for value in node.outputs):
@@ -153,6 +189,8 @@ class Interpreter:
 
 
 def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Result]:
+    """Apply `rule`, and bring each result's derivatives to the shape and type of its output."""
+
     def finished(result: Result, output: Value) -> Result:
         if not (isinstance(result, Jet) and result.tracked and output.tracked):
             return value_of(result)
@@ -181,75 +219,89 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Result]:
     return [finished(*pair) for pair in zip(results, site.node.outputs, strict=True)]
 
 
-_NO_MATCH = Match(lambda: (), ())
+_NO_MATCH = Match(lambda *_: (), ())
 
 
 @dataclass(frozen=True)
 class Site:
-    """One node, as its rule sees it."""
+    """A site is one node as its rule sees it: with its inputs' values, and the interpreter."""
 
     interpreter: Interpreter
     node: Node
-    arguments: list[Any] = field(repr=False)  # The values of the node's inputs.
+    arguments: list[Array] = field(repr=False)  # The values of the node's inputs.
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Params:
+        """The equation's parameters."""
         return self.node.params
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the first output."""
         return self.node.outputs[0].shape
 
     @cached_property
-    def values(self) -> list[Any]:
+    def values(self) -> list[Array]:
         """The outputs, from the user's own equation, so that an outer `grad` sees their rules."""
         return self.node.bind(*self.arguments)
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Array:
+        """The first output."""
         return self.values[0]
 
     def static(self, position: int) -> np.ndarray | None:
-        """The node's input at `position`, if it is known at trace time."""
+        """Return the node's input at `position` if it is known at trace time, and else None."""
         return static_value(self.node.inputs[position])
 
     def inner(self, a: Jacobian, b: Jacobian, form: Contraction | None = None) -> Array | None:
+        """Return Σ_d a[d] b[d] over the directions, element by element or as the einsum `form`.
+
+        Return None, which stands for zero, if that is zero or if only Jacobians are needed.
+        """
         return sparsity.inner(a, b, form) if self.interpreter.second_order else None
 
-    def interpret(self, fn: Callable[..., Any], *operands: Jet) -> list[Result]:
-        """Walk `fn`, another way of writing this node, in its place."""
+    def interpret(self, fn: Callable[..., object], *operands: Jet) -> list[Result]:
+        """Differentiate `fn`, another way of writing this node, in the node's place."""
         jaxpr = jax.make_jaxpr(fn)(*(value.aval for value in self.node.inputs))
         return self.call(jaxpr, [plain(jet) for jet in operands], self.node.inputs)
 
     def rewritten(self, fn: Callable[..., Array], *operands: Jet) -> Jet:
-        """`interpret` for a single output, which keeps the node's own value."""
+        """Do what `interpret` does for a single output, but keep the node's own value."""
         (result,) = self.interpret(fn, *operands)
         assert isinstance(result, Jet)
         return Jet(self.value, result.jacobian, result.laplacian)
 
     def call(
-        self, jaxpr: Any, inputs: Sequence[Result], same: Sequence[Value] = ()
+        self, jaxpr: AnyJaxpr, inputs: Sequence[Result], same: Sequence[Value] = ()
     ) -> list[Result]:
-        """Walk a nested jaxpr. Its first inputs are the values `same` of this graph."""
-        graph = self.flatten(jaxpr, inputs, same)
-        return self.interpreter.run(graph, inputs, nested=self.node.name in CONTROL_FLOW)
+        """Walk a nested jaxpr on `inputs`.
 
-    def flatten(self, jaxpr: Any, inputs: Sequence[Result], same: Sequence[Value] = ()) -> Graph:
-        values = [value.as_input() for value in same]
-        values += [Value(var.aval) for var in compat.opened(jaxpr)[0].invars[len(same) :]]
+        Its first inputs are the values `same` of this graph, so they are static if those are.
+        """
+        graph = self.flatten(jaxpr, inputs, same)
+        return self.interpreter.run(graph, inputs, nested=self.node.has(Trait.CONTROL_FLOW))
+
+    def flatten(self, jaxpr: AnyJaxpr, inputs: Sequence[Result], same: Sequence[Value] = ()) -> Graph:
+        """Return the graph that `call` would walk."""
+        values = [*(value.as_input() for value in same), *new_inputs(jaxpr)[len(same) :]]
         for value, item in zip(values, inputs, strict=True):
             value.tracked = isinstance(item, Jet)
         graph = flatten(jaxpr, values, self.node, self.interpreter.effects)
         return pin(graph) if self.interpreter.effects else graph
 
     def error(self, cause: str, remedy: str) -> NotImplementedError:
+        """Return an error that names the user's line, the cause and the remedy."""
         return NotImplementedError(f"{self.node.location}: {cause}. {remedy}")
 
 
 @contextmanager
 def default_settings() -> Iterator[None]:
-    """The user's code is traced under their settings, but our rules rely on JAX's defaults. Indices
-    and masks are worked out on the host, which is no transfer of the user's data."""
+    """Restore JAX's default promotion rules, which our rules rely on, and allow transfers.
+
+    Only the user's code is traced under their settings. Indices and masks are worked out on the
+    host, which is no transfer of the user's data.
+    """
     with (
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
@@ -259,7 +311,7 @@ def default_settings() -> Iterator[None]:
 
 
 def plain(jet: Jet) -> Result:
-    """The inverse of `Interpreter.as_jet`."""
+    """Return the jet itself if it may have derivatives, and else its plain value."""
     return jet if jet.tracked else jet.value
 
 
@@ -275,14 +327,15 @@ def _refuse_a_huge_jacobian(site: Site, jacobian: Jacobian) -> None:
 
 
 def unsound_scan(location: str, what: str) -> NotImplementedError:
+    """Return the error for `what`, which needs a scan although `jax_scan3` is on."""
     return NotImplementedError(
         f"{location}: {what} needs `lax.scan`, but under `jax_scan3` JAX can drop a scan from the "
         "compiled program, and cannot batch one. Turn `jax_scan3` off."
     )
 
 
-def _refuse_references(node: Node) -> None:
-    """What is written to a mutable array would come back without its derivatives."""
+def _refuse_mutable_arrays(node: Node) -> None:
+    """Raise if `node` writes derivatives to a mutable array, which would lose them."""
     names = (
         map(compat.name, compat.equations(node.eqn)) if compat.scan_is_unsound() else [node.name]
     )

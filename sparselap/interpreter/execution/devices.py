@@ -1,14 +1,17 @@
-"""Windows of directions on the devices along a named axis.
+"""Splitting the windows of directions over the devices along a named axis.
+
+With 12 directions and two devices, the first takes the directions 0-5 and the second 6-11. Each
+runs its windows to the end. Then the Jacobians' rows are joined and the Laplacians are averaged, so
+that every device has the whole result.
 
 The user's function was traced for arrays that are the same on all those devices, and `shard_map`
-would refuse to mix them with a window's. So a device's share keeps the types of a single device,
-and only its borders say what really varies.
+would refuse to mix them with a window's. So a device's work keeps the types of a single device, and
+only what goes in and what comes out is retyped to say that it varies.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +22,11 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, is_inexact, named_axes
 from sparselap.interpreter.location import user_line
 
-# A value, and this device's rows of its Jacobian and its part of the Laplacian, if it has those.
-Share = tuple[Any, Any, Any]
+# One output's value, with one device's rows of its Jacobian and that device's estimate of its
+# Laplacian. The last two are None if the output has no derivatives.
+Partial = tuple[Array, Array | None, Array | None]
+# Computes a device's results from its position along the axis and the traced constants.
+OnDevice = Callable[[Array, list[Array]], list[Partial]]
 
 _retype = sparsity.identity(
     "retype",
@@ -31,11 +37,14 @@ _retype = sparsity.identity(
 
 @dataclass(frozen=True)
 class Devices:
+    """These are the `count` devices along the mesh axes `names`, which split the directions."""
+
     names: tuple[Hashable, ...]
     count: int
 
     @classmethod
     def along(cls, axis_name: Hashable, graph: Graph) -> "Devices":
+        """Return the devices along `axis_name`. Refuse an axis that `graph` itself uses."""
         names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
         try:
             count = lax.axis_size(names)
@@ -53,10 +62,8 @@ class Devices:
                 )
         return cls(names, count)
 
-    def combined(
-        self, constants: Sequence[Array], share: Callable[[Array, list[Array]], list[Share]]
-    ) -> list[Share]:
-        """All devices' results on each, from `share(its position, constants)`."""
+    def combined(self, constants: Sequence[Array], on_device: OnDevice) -> list[Partial]:
+        """Run `on_device` on each device, and give every one of them the results of all."""
         if any(compat.varying(jax.typeof(x)).intersection(self.names) for x in constants):
             raise ValueError(
                 f"{user_line()}: an argument differs between the devices along "
@@ -64,18 +71,19 @@ class Devices:
                 "Leave that axis out of `in_specs`, and shard walkers over another axis."
             )
         # Outside `jit`, `shard_map` would act on the types of the intermediate arrays.
-        return jax.jit(partial(self._combined, share))(list(constants))
+        return jax.jit(partial(self._combined, on_device))(list(constants))
 
-    def _combined(self, share: Callable[..., list[Share]], constants: list[Array]) -> list[Share]:
+    def _combined(self, on_device: OnDevice, constants: list[Array]) -> list[Partial]:
+        """Do the work of `combined`, inside a `jit`."""
         position = lax.axis_index(self.names)
         axes = compat.varying(jax.typeof(position))  # None under `pmap` or `check_vma=False`.
 
-        def retyped(x: Array, change: Callable[..., frozenset[Any]]) -> Array:
+        def retyped(x: Array, change: Callable[..., frozenset[Hashable]]) -> Array:
             old = compat.varying(jax.typeof(x))
             return _retype.bind(x, old=old, new=change(old, axes)) if axes else x
 
         def entered(x: Array) -> Array:
-            """`x`, with a gradient that takes in the shares of all devices."""
+            """Return `x`, with a gradient that takes in the work of all devices."""
             if not is_inexact(jax.typeof(x)):
                 return x
             if not axes:
@@ -90,14 +98,14 @@ class Devices:
         def first(x: Array) -> Array:
             return total(jnp.where(local == 0, x, 0)) if is_inexact(jax.typeof(x)) else x
 
-        def of_all(value: Any, rows: Array | None, laplacian: Array) -> Share:
-            if rows is None:
+        def of_all(value: Array, rows: Array | None, laplacian: Array | None) -> Partial:
+            if rows is None or laplacian is None:
                 return first(value), None, None
             here = (jnp.arange(self.count) == local).reshape(-1, *(1,) * rows.ndim)
             joined = total(jnp.where(here, rows, 0)).reshape(self.count * len(rows), *value.shape)
             return first(value), joined, total(laplacian / self.count)
 
-        results = [of_all(*parts) for parts in share(local, list(map(entered, constants)))]
+        results = [of_all(*parts) for parts in on_device(local, list(map(entered, constants)))]
         if axes or not constants:
             return results
         # Without types, different arguments show only at run time. They must not give a number.
@@ -109,12 +117,12 @@ class Devices:
 
 
 def _nan_unless(good: Array, y: Array) -> Array:
-    """It is made as 0 / 0, since a NaN constant would trip `jax_debug_nans`."""
+    """Return `y` if `good`, and else NaN, as 0 / 0: a NaN constant would trip `jax_debug_nans`."""
     return y * good.astype(y.dtype) / good if is_inexact(jax.typeof(y)) else y
 
 
 def _checksum(x: Array) -> tuple[Array, Array]:
-    """A weighted sum, and how far rounding, which need not repeat between GPUs, may move it."""
+    """Return a weighted sum of `x`, and how far rounding may move that between two GPUs."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     if not is_inexact(jax.typeof(x)):  # Exact, in two halves that float32 can hold.
@@ -129,6 +137,7 @@ def _checksum(x: Array) -> tuple[Array, Array]:
 
 @partial(jax.custom_jvp, nondiff_argnums=[0])
 def _averaging_tangents(names: tuple[Hashable, ...], x: Array) -> Array:
+    """Return `x`. Its tangent is the mean over the devices along `names`."""
     return x
 
 

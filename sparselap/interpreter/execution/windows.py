@@ -1,16 +1,26 @@
-"""A loop over windows of directions, which holds only the work that differs between windows.
+"""A loop over windows of directions, which bounds the memory of dense Jacobians.
 
-The walk is traced once, for a window whose start is unknown, and its equations are then sorted:
+With 12 directions and `chunk_size=4`, a dense term holds only the directions 0-3, 4-7 or 8-11: one
+*window*. Indexed terms stay whole. `inner` multiplies a sum over one window by the number of
+windows, here 3, and marks the result. Every Laplacian is linear in those sums, so it is right in
+the mean over the windows.
 
-- Those that ignore the start, such as values and sparse terms, run once, ahead of the loop.
-- Dense Jacobians and their sums over directions run in the loop, which averages those sums.
-- A Laplacian is linear in the sums, so what only follows from them runs once, after the loop.
+The walk is traced once, for a window whose start is unknown, and is then split in three:
+
+| Equations that | Run |
+|---|---|
+| Ignore the start: values and sparse terms | Once, ahead of the loop |
+| Lead from the start to a marked sum: dense Jacobians | In the loop, which averages those sums |
+| Follow from marked sums alone: the Laplacians | Once, after the loop |
+
+A loop in the user's function, or a user's rule, takes Jacobians and Laplacians together. The
+Laplacians that lead up to it then run in our loop as well, on one window's sums, and the mean is
+taken later.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,24 +29,12 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from sparselap import sparsity
-from sparselap.interpreter.execution.devices import Devices, Share
-from sparselap.interpreter.graph import (
-    CONTROL_FLOW,
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    downstream,
-    flatten,
-    holding,
-    replay,
-)
+from sparselap.interpreter.execution.devices import Devices, Partial
+from sparselap.interpreter.graph import Graph, Node, Value, downstream, flatten, holding, split
 from sparselap.interpreter.jet import Jet, Result
-from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site
+from sparselap.interpreter.primitives import Trait, named
+from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site, Walk
 from sparselap.sparsity import Window
-
-# From an interpreter, to a jet or a plain array for each output.
-Walk = Callable[[Interpreter], list[Result]]
 
 
 def in_windows(
@@ -46,22 +44,27 @@ def in_windows(
     devices: Devices | None = None,
     keep_dots: Callable[[], bool] = bool,
 ) -> list[Result]:
-    """`walk(interpreter)`, with at most `most` directions in any dense term. If, after the
-    walk, `keep_dots()`, a backward pass stores the products' results and repeats only the rest."""
-    directions, rules = interpreter.directions, interpreter.rules
-    sharing = devices.count if devices else 1
-    grain = directions.metric.grain if directions.metric else 1
-    steps = -(-directions.count // (max(most - most % grain, grain) * sharing))
-    count = steps * sharing
-    size = -(-directions.count // (count * grain)) * grain
-    apart = {name: partial(_values_apart, rules.by_name[name], rules) for name in CONTROL_FLOW}
+    """Return `walk(interpreter)`, computed with at most `most` directions in any dense term.
 
-    def one(start: Array) -> list[tuple[Any, Any, Any]]:
+    With `devices`, each of them takes some of the windows. `keep_dots()` is asked after the walk.
+    If it is true, an outer `grad` stores the results of dots, and recomputes only the rest.
+    """
+    directions, rules = interpreter.directions, interpreter.rules
+    device_count = devices.count if devices else 1
+    grain = directions.metric.grain if directions.metric else 1
+    steps = -(-directions.count // (max(most - most % grain, grain) * device_count))
+    count = steps * device_count
+    size = -(-directions.count // (count * grain)) * grain
+    silenced = {
+        name: partial(_silenced, rules.by_name[name], rules) for name in named(Trait.CONTROL_FLOW)
+    }
+
+    def one(start: Array) -> list[Partial]:
         within = replace(directions, window=Window(start, size, count))
         results = walk(
             replace(
                 interpreter,
-                rules=replace(rules, by_name={**rules.by_name, **apart}),
+                rules=replace(rules, by_name={**rules.by_name, **silenced}),
                 directions=within,
             )
         )
@@ -74,35 +77,41 @@ def in_windows(
             ]
 
     jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0))
-    graph = flatten(jaxpr, [Value(aval) for aval in jaxpr.in_avals])
+    graph = flatten(jaxpr)
     outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
-    read = [*(value for node in graph.nodes for value in node.inputs), *graph.outputs]
     traced = graph.traced_constants()
-    stacked = [j for _, j, _ in outputs if j]
-    constants = [value.constant for value in traced]
-
+    graph.inputs += traced
     policy = jax.checkpoint_policies.dots_saveable if keep_dots() else None
 
-    def share(position: Array | int, constants: Sequence[Array]) -> list[Share]:
+    def on_device(position: Array | int, constants: Sequence[Array]) -> list[Partial]:
         starts = (np.arange(steps, dtype=np.int32) + position * steps) * size
-        env = _run(graph, dict(zip(traced, constants, strict=True)), starts, stacked, policy)
-        return [
-            (env[y], j and env[j, "stacked"].reshape(steps * size, *y.shape), lap and env[lap])
-            for y, j, lap in outputs
-        ]
+        arrays, stacks = _over_windows(graph, starts, constants, policy)
 
-    def result(value: Any, rows: Array | None, laplacian: Array | None) -> Result:
+        def rows(jacobian: Value) -> Array:
+            stack = stacks.get(jacobian)
+            if stack is None:  # It is the same in all windows, as a zero Jacobian is.
+                stack = lax.broadcast(arrays[jacobian], [steps])
+            return stack.reshape(steps * size, *jacobian.shape[1:])
+
+        return [(arrays[y], j and rows(j), lap and arrays[lap]) for y, j, lap in outputs]
+
+    def result(value: Array, rows: Array | None, laplacian: Array | None) -> Result:
         if rows is None:
             return value
         return Jet(value, sparsity.from_dense(directions, rows[: directions.count]), laplacian)
 
-    with holding(read):
-        shares = devices.combined(constants, share) if devices else share(0, constants)
-        return [result(*parts) for parts in shares]
+    with holding(graph.read()):
+        constants = [value.constant for value in traced]
+        results = devices.combined(constants, on_device) if devices else on_device(0, constants)
+        return [result(*parts) for parts in results]
 
 
-def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> list[Result]:
-    """Control flow on jets repeats in each window, so values and prints come from the plain one."""
+def _silenced(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> list[Result]:
+    """Apply `rule` to a loop or a branch without its effects, and with the original's values.
+
+    Control flow that carries Jacobians runs once per window. So the user's own equation runs once
+    too, for its values and its prints, and the copies are silenced. Inside them, `rules` apply.
+    """
     restored = replace(site.interpreter.rules, by_name=rules.by_name)
     quiet = replace(site.interpreter, rules=restored, effects=False)
     results = rule(replace(site, interpreter=quiet), *operands)
@@ -113,58 +122,63 @@ def _values_apart(rule: Rule, rules: RuleSet, site: Site, *operands: Jet) -> lis
     ]
 
 
-def _run(
-    graph: Graph, env: dict[Any, Any], starts: Any, stacked: Sequence[Value], policy: Any
-) -> dict[Any, Any]:
-    """The graph's outputs; for those in `stacked`, all windows' under `(value, "stacked")`."""
-    varying = downstream(graph.nodes, graph.inputs)
-    if node := next(
-        (node for node in graph.nodes if node in varying and node.has_side_effect), None
-    ):
+def _over_windows(
+    graph: Graph,
+    starts: Array | np.ndarray,
+    constants: Sequence[Array],
+    policy: Callable[..., bool] | None,
+) -> tuple[dict[Value, Array], dict[Value, Array]]:
+    """Evaluate `graph`, a function of a window's start and of `constants`, for all `starts`.
+
+    Return the array of each output, which for a Laplacian is the mean over the windows. Return also
+    all windows' arrays, stacked, for each output that the loop makes. `policy` is the loop's, for
+    `jax.checkpoint`.
+    """
+    varying = downstream(graph.nodes, graph.inputs[:1])
+    if node := next((n for n in graph.nodes if n in varying and n.has_side_effect), None):
         raise NotImplementedError(
             f"{node.location}: `{node.label}` has a side effect on derivatives, of which "
             "`chunk_size` and `axis_name` hold only a window. Remove the effect, or the option."
         )
     if len(starts) == 1:
-        results = replay(graph.nodes, env | {graph.inputs[0]: starts[0]}, graph.outputs)
-        env = dict(zip(graph.outputs, results, strict=True))
-        return env | {(value, "stacked"): env[value] for value in stacked}
-    direct, sums = set(graph.inputs), set[Value]()
-    for node in graph.nodes:
-        if not direct.isdisjoint(node.inputs):
-            (sums if _is_average(node) else direct).update(node.outputs)
-
-    once = [value for value in graph.outputs if value not in direct]
-    after = ancestors(once, through=lambda node: node in varying and sums.isdisjoint(node.outputs))
-    read = [*once, *(value for node in after for value in node.inputs)]
-    averaged = list(dict.fromkeys(value for value in read if value in sums))
-    each = list(dict.fromkeys([*stacked, *(value for value in graph.outputs if value in direct)]))
+        arrays = dict(zip(graph.outputs, graph.evaluate(starts[0], *constants), strict=True))
+        return arrays, arrays
     # A broadcast would be stored at its full size if it were made ahead of the loop.
-    inside = ancestors(
-        averaged + each, through=lambda n: n in varying or n.name == "broadcast_in_dim"
-    )
+    ahead, rest = split(graph, lambda node: node in varying or node.name == "broadcast_in_dim")
+    looped = _before_averaging(graph)
+    loop, after = split(rest, lambda node: node not in looped)
+    averaged = [value for value in loop.outputs if value.node and _is_marked_sum(value.node)]
+    each = [value for value in loop.outputs if value not in averaged]
+    fixed = [*constants, *ahead.evaluate(np.int32(0), *constants)]
 
-    ahead = [node for node in graph.nodes if node not in varying]
-    made = [value for node in ahead for value in node.outputs]
-    env = env | dict(zip(made, replay(ahead, env, made), strict=True))
-
-    # Or `grad` would store every window's Jacobians.
+    # Without a checkpoint, `grad` would store every window's Jacobians.
     @partial(jax.checkpoint, prevent_cse=False, policy=policy)
-    def window(start: Array) -> list[Any]:
-        return replay(inside, env | {graph.inputs[0]: start}, averaged + each)
+    def window(start: Array) -> list[Array]:
+        return replace(loop, outputs=averaged + each).evaluate(start, *fixed)
 
     def step(totals: list[Array], start: Array) -> tuple[list[Array], list[Array]]:
         results = window(start)
         return list(map(jnp.add, totals, results)), results[len(totals) :]
 
     zeros = [ad.zeros_like_aval(value.aval) for value in averaged]
-    totals, stacks = lax.scan(step, zeros, jnp.asarray(starts))
-    env |= {value: total / len(starts) for value, total in zip(averaged, totals, strict=True)}
-    env |= dict(zip(once, replay(after, env, once), strict=True))
-    for value, stack in zip(each, stacks, strict=True):
-        env |= {value: stack[0], (value, "stacked"): stack}
-    return env
+    totals, stacked = lax.scan(step, zeros, jnp.asarray(starts))
+    stacks = dict(zip(each, stacked, strict=True))
+    made = {value: total / len(starts) for value, total in zip(averaged, totals, strict=True)}
+    made |= {value: stack[0] for value, stack in stacks.items()}
+    results = after.evaluate(np.int32(0), *fixed, *(made[value] for value in loop.outputs))
+    return dict(zip(graph.outputs, results, strict=True)), stacks
 
 
-def _is_average(node: Node) -> bool:
+def _before_averaging(graph: Graph) -> set[Node]:
+    """Return the nodes that depend on the window's start other than through a marked sum."""
+    varying, found = set(graph.inputs[:1]), set()
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs):
+            found.add(node)
+            varying.update(() if _is_marked_sum(node) else node.outputs)
+    return found
+
+
+def _is_marked_sum(node: Node) -> bool:
+    """Return whether `node` marks a sum over one window, which is to be averaged over all."""
     return node.name == "name" and node.params["name"] == Window.AVERAGED

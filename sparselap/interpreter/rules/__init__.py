@@ -1,4 +1,9 @@
-"""Rules by primitive name, a file to a family."""
+"""The rules, with one file for each family of primitives.
+
+A rule turns the jets of a node's operands into those of its outputs. Each file lists its rules by
+primitive name in a table `RULES`, and this one joins the tables. A matcher looks upstream of a node
+for several steps that one rule can take together.
+"""
 
 from sparselap.interpreter.rules import (
     arithmetic,
@@ -19,6 +24,7 @@ from sparselap.interpreter.rules import (
     reductions,
     scatters,
 )
+from sparselap.interpreter.primitives import Trait, named
 
 _FAMILIES = (
     arithmetic,
@@ -37,7 +43,7 @@ _FAMILIES = (
 )
 BY_NAME = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 assert len(BY_NAME) == sum(len(family.RULES) for family in _FAMILIES), "A name has two rules."
-BY_NAME |= {name: comparing.on_one_copy(BY_NAME[name]) for name in comparing.COMPARING}
+BY_NAME |= {name: comparing.on_one_copy(BY_NAME[name]) for name in named(Trait.EXTREMUM)}
 PATTERNS = (
     concatenated.through_slice,
     concatenated.through_dot,

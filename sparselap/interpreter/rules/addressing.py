@@ -1,16 +1,25 @@
-"""Which element of the operand each element of a gather's output, or of an update, belongs to."""
+"""Working out which element of the operand a gather reads, or a scatter writes, at each position.
+
+For `x[i]`, with `x` of shape (5, 3) and `i = [4, 0]`, the output has the shape (2, 3). Axis 1 of
+`x` is taken whole, so it is *uncut*. Along axis 0, the coordinates are `[[4], [0]]`.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 Shape = tuple[int, ...]
+Indices = Array | np.ndarray  # In NumPy if they are static.
 
 
 class Addressing(NamedTuple):
-    """How a gather's output, or a scatter's updates, of `shape` map into the operand."""
+    """An addressing maps a gather's output, or a scatter's updates, of `shape` into the operand.
+
+    The fields after the two shapes are JAX's dimension numbers, in their order.
+    """
 
     operand: Shape
     shape: Shape
@@ -22,33 +31,36 @@ class Addressing(NamedTuple):
 
     @property
     def spans(self) -> dict[int, int]:
-        """For each operand axis that a block extends along, its axis in `shape`."""
+        """The axis in `shape` of each operand axis that a slice extends along."""
         gone = (*self.collapsed, *self.operand_batch)
         axes = [axis for axis in range(len(self.operand)) if axis not in gone]
         return dict(zip(axes, map(int, self.offsets), strict=True))
 
     @property
     def uncut(self) -> dict[int, int]:
+        """The axis in `shape` of each operand axis that is taken whole."""
         return {a: to for a, to in self.spans.items() if self.shape[to] == self.operand[a]}
 
     @property
     def batch(self) -> list[int]:
+        """The axes in `shape` that the indices run along."""
         return [axis for axis in range(len(self.shape)) if axis not in self.offsets]
 
     @property
     def independent(self) -> dict[int, int]:
+        """The axis in `shape` of each operand axis along which no element changes its position."""
         batch = (self.batch[axis] for axis in self.index_batch)
         return self.uncut | dict(zip(map(int, self.operand_batch), batch, strict=True))
 
-    def role(self, axis: int) -> Hashable:
-        """Equal for axes to which the same indices give the same coordinates, in the same order."""
+    def axis_key(self, axis: int) -> Hashable:
+        """Return a key that is equal for axes to which equal indices give equal coordinates."""
         if axis in self.indexed and axis in self.collapsed:
             return self.indexed.index(axis), self.operand[axis]
         return axis, repr(self)
 
-    def locate(self, indices: Any) -> tuple[dict[int, Any], Any]:
-        """The clamped operand coordinates along the axes that are not `uncut`, and whether the
-        block was in range. All broadcast to `shape`, and are static where the indices allow it."""
+    def locate(self, indices: Indices) -> tuple[dict[int, Indices], Indices]:
+        """Return the clamped coordinates along each operand axis that is not `uncut`, and where the
+        slice was in range. All broadcast to `shape`, and are static where the indices allow it."""
         grid = np.indices(self.shape, sparse=True)
         starts: Any
         if isinstance(indices, np.ndarray):
@@ -72,6 +84,6 @@ class Addressing(NamedTuple):
         return {axis: _as_array(at) for axis, at in coordinates.items()}, _as_array(inside)
 
 
-def _as_array(x: Any) -> Any:
-    """NumPy turns an array of rank 0 into a scalar, which would not count as static."""
+def _as_array(x: Indices | np.generic) -> Indices:
+    """Return `x` as an array. NumPy makes scalars of rank 0, which would not count as static."""
     return np.asarray(x) if isinstance(x, np.generic) else x

@@ -1,25 +1,26 @@
-"""`cond`, `switch` and `checkpoint`."""
+"""The rules for `cond`, `switch` and `checkpoint`, each of which stays what it is."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Node, flatten, is_inexact, replay
+from sparselap.interpreter.graph import Node, downstream, flatten, is_inexact, split
 from sparselap.interpreter.jet import Jet, Result
+from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.rules.ports import Packed, Port, pack, traced, unpack, widened
 from sparselap.interpreter.walk import Rule, Site, plain
 
-_MOVES = ("broadcast_in_dim", "dynamic_slice", "gather", "pad", "pvary", "reshape", "squeeze")
+Branch = Callable[[], list[Packed]]
 
 
 def _cond(site: Site, index: Jet, *operands: Jet) -> list[Result]:
-    """Each output's mask is the union over the branches."""
+    """Walk each branch that can be taken. An output gets the union of their sparsity patterns."""
     branches, platforms = site.params["branches"], site.params.get("branches_platforms")
 
     def run(k: int) -> list[Result]:
@@ -51,7 +52,7 @@ def _cond(site: Site, index: Jet, *operands: Jet) -> list[Result]:
 
 
 def _checkpoint(site: Site, *operands: Jet) -> list[Result]:
-    """An outer `grad` recomputes the Jacobians too, and they are most of the memory."""
+    """Walk the body inside a new checkpoint, so that an outer `grad` recomputes Jacobians too."""
     run = partial(
         site.call, site.params["jaxpr"], [plain(jet) for jet in operands], site.node.inputs
     )
@@ -59,42 +60,42 @@ def _checkpoint(site: Site, *operands: Jet) -> list[Result]:
     return jax.checkpoint(lambda: run(), prevent_cse=prevent_cse, policy=site.params["policy"])()
 
 
-def _switch(index: Array, branches: Sequence[Callable[[], Any]]) -> Any:
-    """`lax.switch` for sharded walkers.
+def _switch(index: Array, branches: Sequence[Branch]) -> list[Packed]:
+    """Do what `lax.switch` does, even if the index belongs to a batch that is sharded.
 
-    To batch the index, JAX gives each array that a branch closes over the index's type, and
-    fails on one that has no mesh or is the same on all devices."""
+    To batch the index, JAX gives each array that a branch closes over the index's type, and fails
+    on one that has no mesh or is the same on all devices.
+    """
     aval = jax.typeof(index)
     if compat.varying(aval) or aval.sharding.mesh.explicit_axes:
         branches = [_with_constants_ahead(branch, aval) for branch in branches]
     return lax.switch(index, branches)
 
 
-def _with_constants_ahead(branch: Callable[[], Any], like: Any) -> Callable[[], Any]:
+def _with_constants_ahead(branch: Branch, like: ShapedArray) -> Branch:
+    """Return `branch`, with what it makes from constants computed now, on the mesh of `like`."""
     jaxpr, shapes = jax.make_jaxpr(branch, return_shape=True)()
-    graph = flatten(jaxpr, [])
-    ahead: dict[Node, None] = {}
-    for node in graph.nodes:
-        if all(v.node is None or v.node in ahead for v in node.inputs) and _is_harmless(node):
-            ahead[node] = None
-    inside = [node for node in graph.nodes if node not in ahead]
-    read = [*(value for node in inside for value in node.inputs), *graph.outputs]
-    closed = [value for value in read if value.node is None or value.node in ahead]
-    env = {v: _on_mesh(x, like) for v, x in zip(closed, replay(ahead, {}, closed), strict=True)}
-    rebuilt = partial(jax.tree.unflatten, jax.tree.structure(shapes))
-    return lambda: rebuilt(replay(inside, env, graph.outputs))
+    graph = flatten(jaxpr)
+    graph.inputs = [value for value in graph.read() if value.node is None]
+    staying = {node for node in graph.nodes if not _can_run_ahead(node)}
+    staying |= downstream(graph.nodes, (value for node in staying for value in node.outputs))
+    ahead, inside = split(graph, staying.__contains__)
+    constants = [value.constant for value in graph.inputs]
+    arrays = [_on_mesh(x, like) for x in (*constants, *ahead.evaluate(*constants))]
+    return lambda: jax.tree.unflatten(jax.tree.structure(shapes), inside.evaluate(*arrays))
 
 
-def _is_harmless(node: Node) -> bool:
-    """Whether it is the same for all walkers, and safe to run although its branch is not taken."""
+def _can_run_ahead(node: Node) -> bool:
+    """Return whether `node` is the same on all devices, and harmless if its branch is not taken."""
     if node.eqn.effects or any(compat.varying(v.aval) for v in node.inputs):
         return False
     _, *nested = compat.equations(node.eqn)
     exact = not (nested or any(is_inexact(value.aval) for value in node.outputs))
-    return exact or node.name in _MOVES or all(value.static for value in node.outputs)
+    return exact or node.has(Trait.MOVE) or all(value.static for value in node.outputs)
 
 
-def _on_mesh(array: Any, like: Any) -> Any:
+def _on_mesh(array: Array, like: ShapedArray) -> Array:
+    """Return `array` on the explicit mesh of the type `like`, if it is on no mesh yet."""
     if not (like.sharding.mesh.explicit_axes and jax.typeof(array).sharding.mesh.empty):
         return array
     with compat.on_mesh_of([like]):

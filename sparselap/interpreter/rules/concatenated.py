@@ -1,7 +1,8 @@
-"""Slices and dots that see the pieces of a concatenation.
+"""Rules that let slices and dots read the pieces of a concatenation.
 
-Joined, a sparse or tiled piece would be as wide as the widest one. If all the users of a
-concatenation are matched here, its Jacobian is never built.
+In `concatenate([a, b]) @ w`, let `a` have a sparse Jacobian and `b` a dense one. Joined, both would
+be dense. So the dot is taken as `a @ w[:n] + b @ w[n:]`, and a slice reads only the pieces that it
+overlaps. If all the users of a concatenation are matched here, its Jacobian is never built.
 """
 
 from bisect import bisect_right
@@ -9,10 +10,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.interpreter.graph import Node, Value
@@ -26,7 +26,10 @@ from sparselap.sparsity import Jacobian
 
 
 def through_slice(node: Node) -> Match | None:
-    """[a, b][:len(a)] = a, as when a model carries two streams in one array."""
+    """Match a slice of a concatenation, with the pieces that it reads as the operands.
+
+    So `[a, b][:len(a)]` is just `a`, as when a model carries two streams in one array.
+    """
     if not (node.inputs and (concatenation := node.inputs[0]).made_by("concatenate", "stack")):
         return None
     if (ranges := output_ranges(node) or gathered_ranges(node)) is None:
@@ -47,7 +50,7 @@ def through_slice(node: Node) -> Match | None:
 
 
 def through_dot(node: Node) -> Match | None:
-    """[a, b] · W = a · W₁ + b · W₂."""
+    """Match a concatenation times constant weights, as [a, b] · W = a · W₁ + b · W₂."""
     if node.name != "dot_general":
         return None
     for side, axes in enumerate(node.params["dimension_numbers"][0]):
@@ -59,7 +62,7 @@ def through_dot(node: Node) -> Match | None:
 
 
 def _pieces(value: Value, axis: int) -> list[Value]:
-    """What `value` is joined from along `axis`. The pieces of a `stack` lack that axis."""
+    """Return what `value` is joined from along `axis`. The pieces of a `stack` lack that axis."""
     if (node := value.made_by("stack")) and node.params["axis"] == axis:
         return node.inputs
     node = value.made_by("concatenate")
@@ -71,7 +74,7 @@ def _pieces(value: Value, axis: int) -> list[Value]:
 def _placed(
     pieces: Sequence[Jet], axis: int, rank: int, start: int = 0
 ) -> list[tuple[Jacobian, range]]:
-    """Each piece's Jacobian, and where it lies along `axis`."""
+    """Return each piece's Jacobian, with `rank` axes, and its range along `axis` from `start` on."""
     jacobians = [
         j if len(j.shape) == rank else sparsity.reshape(j, (*j.shape[:axis], 1, *j.shape[axis:]))
         for j in (piece.jacobian for piece in pieces)
@@ -82,9 +85,12 @@ def _placed(
 
 def _laplacians(
     site: Site, pieces: Sequence[Jet], position: int, axis: int, start: int = 0
-) -> list[Any]:
-    """The node applied to the joined Laplacians, in the place of its input at `position`. The
-    pieces lie from `start` on, and the rest is not read."""
+) -> Sequence[Array | None]:
+    """Return the outputs' Laplacians, by applying the node to the pieces' joined Laplacians.
+
+    Those take the place of its input at `position`. They lie from `start` on along `axis`, and the
+    node reads nothing else.
+    """
     if all(piece.laplacian is None for piece in pieces):
         return [None] * len(site.values)
     shape = site.node.inputs[position].shape
@@ -101,6 +107,7 @@ def _laplacians(
 def _cut(
     site: Site, *pieces: Jet, axis: int, ranges: Sequence[dict[int, range]], start: int
 ) -> list[Jet]:
+    """Cut `ranges` out of `pieces`, which lie along `axis` from `start` on."""
     placed = _placed(pieces, axis, len(site.node.inputs[0].shape), start)
     jacobians = []
     for wanted, output in zip(ranges, site.node.outputs, strict=True):
@@ -116,6 +123,7 @@ def _cut(
 
 
 def _dot(site: Site, weights: Jet, *pieces: Jet, side: int, axis: int) -> Jet:
+    """Contract `pieces`, which make up the operand at `side`, with their rows of the weights."""
     spec = contraction_of(site.node).swapped() if side else contraction_of(site.node)
     spec = with_constant(site, spec, weights)
     across = spec.right.index(spec.left[axis])

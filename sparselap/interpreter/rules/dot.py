@@ -1,4 +1,4 @@
-"""`dot_general`."""
+"""The rule for `dot_general`, which every matrix product and einsum traces to."""
 
 import math
 from dataclasses import replace
@@ -19,6 +19,7 @@ PRECISIONS = {
 
 
 def contraction_of(node: Node) -> Contraction:
+    """Return the einsum that a `dot_general` node computes, with its precision and result type."""
     (summed_a, summed_b), (batch_a, batch_b) = node.params["dimension_numbers"]
     rank_a, rank_b = (len(value.shape) for value in node.inputs)
     shared = {
@@ -31,7 +32,7 @@ def contraction_of(node: Node) -> Contraction:
 
 
 def with_constant(site: Site, spec: Contraction, constant: Jet) -> Contraction:
-    """`spec` at the user's `jacobian_precision`, if its right operand is a constant matrix."""
+    """Return `spec` at the user's `jacobian_precision`, if its right operand is a constant matrix."""
     name, dtype = site.interpreter.jacobian_precision, site.node.outputs[0].dtype
     columns = [
         n for x, n in zip(spec.right, constant.jacobian.shape, strict=True) if x not in spec.left
@@ -45,7 +46,7 @@ def with_constant(site: Site, spec: Contraction, constant: Jet) -> Contraction:
 
 
 def _dot(site: Site, a: Jet, b: Jet) -> Jet:
-    """J = Ja·b + a·Jb,  L = La·b + a·Lb + 2 Σ Ja·Jb."""
+    """A dot has J = Ja·b + a·Jb and L = La·b + a·Lb + 2 Σ Ja·Jb."""
     spec = contraction_of(site.node)
     jacobians = [Jacobian(a.jacobian.directions, site.shape, site.node.outputs[0].dtype)]
     left, right = a.jacobian, b.jacobian

@@ -1,4 +1,4 @@
-"""Slices and updates at a start that may be known only at run time."""
+"""The rules for slices and updates whose start may be known only at run time."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ from sparselap.interpreter.walk import Rule, Site
 
 
 def _at_run_time(site: Site, operands: Sequence[Jet], block: Shape) -> Sequence[Result]:
-    """The same slice, or update, of all slots at once. `vmap` would make it a gather."""
+    """Slice or update all slots at once, at a traced start. `block` is the shape that is moved.
+
+    A `vmap` over the slots would turn the slice into a gather.
+    """
     arrays, starts = operands[: -len(block)], site.arguments[-len(block) :]
     axes = [axis for axis, size in enumerate(arrays[0].jacobian.shape) if block[axis] == size]
     slots = sparsity.bundle([jet.jacobian for jet in arrays], [axes] * len(arrays))

@@ -1,9 +1,13 @@
-"""Gathers, and the sorts that are gathers by their own order."""
+"""The rules for gathers, and for sorts, which are gathers by their own order.
+
+Static indices move the sparsity pattern at trace time. Traced ones cannot, so `sparsity.take` keeps
+a table of directions for them. To let `keys[i]` and `values[i]` share one table, this file gives
+indices *names* that are equal if the indices were computed alike.
+"""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,19 +18,27 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet, Result, lossy
 from sparselap.interpreter.rules.addressing import Addressing
+from sparselap.interpreter.patterns import Pattern
+from sparselap.interpreter.rules.linear import on_array
 from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Rule, Site
-from sparselap.sparsity import Directions, Jacobian
+from sparselap.sparsity import Jacobian
 
-# What `array[indices]` does to its indices anew each time, in at most this many steps.
+# `array[indices]` prepares its indices anew each time, by at most `_DEEPEST` steps such as these.
 _PREPARATIONS = frozenset(
     "add broadcast_in_dim convert_element_type lt pvary reshape select_n slice squeeze".split()
 )
 _DEEPEST = 8
+# where(i < 0, i + n, i), by which JAX counts a negative index from the end.
+_I, _ZERO, _N = Pattern(), Pattern(), Pattern()
+_WRAPPED = Pattern("select_n", Pattern("lt", _I, _ZERO), _I, Pattern("add", _I, _N))
 
 
 def gathered_ranges(node: Node) -> list[dict[int, range]] | None:
-    """What `output_ranges` gives for a slice, if a gather is one. Older JAX traces `x[::2]` so."""
+    """If a gather is really a slice, return the range that it reads along each axis.
+
+    Older JAX traces `x[::2]` as such a gather. The result is as that of `layout.output_ranges`.
+    """
     if node.name != "gather" or (known := static_value(node.inputs[1])) is None:
         return None
     operand, shape = node.inputs[0].shape, node.outputs[0].shape
@@ -47,42 +59,48 @@ def gathered_ranges(node: Node) -> list[dict[int, range]] | None:
 
 
 def _gather(site: Site, operand: Jet, indices: Jet) -> Jet:
+    """Gather the derivatives as the values are. An element that is filled in has none."""
     addressing = Addressing(operand.jacobian.shape, site.shape, *site.params["dimension_numbers"])
     names = None
     if (known := site.static(1)) is None:
         names = coordinate_names(site.node.inputs[1], addressing)
     coordinates, inside = addressing.locate(indices.value if known is None else known)
     where = inside if site.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
-    taken = _taken(site.value, operand, coordinates, addressing.uncut, where, names)
-    return replace(taken, loss="index" if known is None else None)
+
+    def take(jacobian: Jacobian) -> Jacobian:
+        return sparsity.take(jacobian, site.shape, coordinates, addressing.uncut, where, names)
+
+    return replace(_moved(take, operand, site.value), loss="index" if known is None else None)
 
 
-def _taken(value: Array, operand: Jet, *args: Any) -> Jet:
-    def move(jacobian: Jacobian) -> Jacobian:
-        return sparsity.take(jacobian, value.shape, *args)
-
-    laplacian = operand.laplacian
-    if laplacian is not None:  # It moves as a Jacobian with one direction does.
-        laplacian = sparsity.densify(move(sparsity.from_dense(Directions(1), laplacian[None])))[0]
+def _moved(move: Callable[[Jacobian], Jacobian], operand: Jet, value: Array) -> Jet:
+    """Return the jet of `value`, whose derivatives are the operand's after `move`."""
+    laplacian = None if operand.laplacian is None else on_array(move, operand.laplacian)
     return Jet(value, move(operand.jacobian), laplacian, operand.tracked)
 
 
 def coordinate_names(
     indices: Value, addressing: Addressing, wrap: bool = False
 ) -> dict[int, Hashable]:
-    """For each axis of the operand. Coordinates with equal names are equal at run time. With
-    `wrap`, they are the names that `array[indices]` would give."""
+    """Return a name for the coordinates that `indices` give along each axis of the operand.
+
+    Coordinates with equal names are equal at run time. With `wrap`, the names are those that
+    `array[indices]` would give, which counts negative indices from the end.
+    """
     source, added = _unwrapped(indices) if indices.shape[-1] == 1 else (indices, None)
     expression = _expression(source)
     return {
-        axis: (expression, size if wrap and added is None else added, addressing.role(axis))
+        axis: (expression, size if wrap and added is None else added, addressing.axis_key(axis))
         for axis, size in enumerate(addressing.operand)
     }
 
 
 def _unshaped(value: Value, narrowed: bool = False) -> Value:
-    """The same integers in the same order, before they got their shape and type. JAX narrows an
-    index after it has wrapped it, for a gather and a scatter alike."""
+    """Return the same integers in the same order, from before they got their shape and type.
+
+    With `narrowed`, look through a conversion to 32 bits too. JAX narrows an index after it has
+    wrapped it, for a gather and a scatter alike.
+    """
     if not (node := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "reshape")):
         return value
     before, axes = node.inputs[0], list(node.params.get("broadcast_dimensions", ()))
@@ -94,22 +112,16 @@ def _unshaped(value: Value, narrowed: bool = False) -> Value:
 
 
 def _unwrapped(value: Value) -> tuple[Value, int | None]:
-    """`i` and `n`, if `value` is where(i < 0, i + n, i)."""
-    if (node := _unshaped(value, narrowed=True).made_by("select_n")) and len(node.inputs) == 3:
-        test, plain, total = (
-            node.inputs[0].made_by("lt"),
-            node.inputs[1],
-            node.inputs[2].made_by("add"),
-        )
-        if test and total and test.inputs[0] is plain is total.inputs[0]:
-            zero, added = (static_value(x.inputs[1]) for x in (test, total))
-            if zero is not None and added is not None and not (zero.any() or added.shape):
-                return _unshaped(plain), int(added)
+    """Return `i` and `n` if `value` is where(i < 0, i + n, i), and else `value` and None."""
+    for found in _WRAPPED.matches(_unshaped(value, narrowed=True)):
+        zero, added = static_value(found[_ZERO]), static_value(found[_N])
+        if zero is not None and added is not None and not (zero.any() or added.shape):
+            return _unshaped(found[_I]), int(added)
     return _unshaped(value), None
 
 
 def _expression(value: Value, depth: int = 0) -> Hashable:
-    """Equal for indices that are computed alike, as those of `keys[i]` and `values[i]` are."""
+    """Return a key that is equal for indices that are computed alike, as in `k[i]` and `v[i]`."""
     while value.outer:
         value = value.outer
     if not value.shape and (known := static_value(value)) is not None:
@@ -120,10 +132,15 @@ def _expression(value: Value, depth: int = 0) -> Hashable:
 
 
 def _permuted(site: Site, operands: tuple[Jet, ...], order: Array, axis: int) -> Sequence[Result]:
+    """Return the jets of the outputs that are `operands` taken in `order` along `axis`."""
     coordinates = dict(enumerate(np.indices(order.shape, sparse=True))) | {axis: order}
-    names = {other: (site.node, other) for other in coordinates}
-    pairs = zip(site.values, operands, strict=False)
-    return lossy("order", [_taken(y, jet, coordinates, {}, None, names) for y, jet in pairs])
+    names: dict[int, Hashable] = {other: (site.node, other) for other in coordinates}
+
+    def take(jacobian: Jacobian) -> Jacobian:
+        return sparsity.take(jacobian, site.shape, coordinates, {}, None, names)
+
+    pairs = zip(operands, site.values, strict=False)
+    return lossy("order", [_moved(take, jet, value) for jet, value in pairs])
 
 
 def _sort(site: Site, *operands: Jet) -> Sequence[Result]:

@@ -1,8 +1,11 @@
-"""The rule for any primitive: nested `jax.jvp`, vectorised over slots."""
+"""A rule that serves any primitive: nested `jax.jvp`, vectorised over the slots of its Jacobians.
+
+It keeps sparsity only along axes that the primitive treats independently. For `cholesky` of a stack
+of matrices, each matrix keeps its own directions, and all its elements get all of them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +13,7 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import is_inexact
+from sparselap.interpreter.graph import Params, is_inexact
 from sparselap.interpreter.jet import Jet, Loss, Result, lossy, total
 from sparselap.interpreter.pushforwards import Pushforward, forward, restricted
 from sparselap.interpreter.walk import Rule, Site
@@ -20,7 +23,7 @@ Axes = Sequence[int]
 
 @contextmanager
 def differentiating(site: Site) -> Iterator[None]:
-    """Tie JAX's refusal to differentiate a primitive to the user's line."""
+    """Report JAX's refusal to differentiate the node at the user's line, with a remedy."""
     try:
         with compat.keeping_matmul_precision():
             yield
@@ -36,6 +39,7 @@ def differentiating(site: Site) -> Iterator[None]:
 
 
 def floating_outputs(site: Site) -> list[int]:
+    """Return the positions of the node's floating and complex outputs."""
     return [k for k, out in enumerate(site.node.outputs) if is_inexact(out.aval)]
 
 
@@ -48,7 +52,7 @@ def nested_jvp(
     second: Pushforward = forward,
     loss: Loss | None = "primitive",
 ) -> Sequence[Result]:
-    """J = f′ J,  L = f′ L + Σ f″[J, J].
+    """Compute J = f′ J and L = f′ L + Σ f″[J, J] by differentiating the node twice with JAX.
 
     `inputs` and `outputs` list, for each operand and output, the axes whose positions the primitive
     treats on their own. Jacobians stay sparse along those. `loss` says why they cannot along the
@@ -89,10 +93,12 @@ def nested_jvp(
 
 
 def _independent(
-    axes_of: Callable[[dict[str, Any], int], Axes], loss: Loss | None = "primitive"
+    axes_of: Callable[[Params, int], Axes], loss: Loss | None = "primitive"
 ) -> Rule:
-    """For a primitive whose operands and outputs all have the same independent axes, given as a
-    function of its parameters and its first operand's rank."""
+    """Return the rule for a primitive whose operands and outputs have the same independent axes.
+
+    `axes_of(params, rank)` gives them, from the parameters and the first operand's rank.
+    """
 
     def rule(site: Site, *operands: Jet) -> Sequence[Result]:
         axes = list(axes_of(site.params, len(site.node.inputs[0].shape)))

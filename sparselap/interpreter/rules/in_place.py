@@ -4,21 +4,24 @@ On a CPU, XLA may fuse the read of `a` into the update, which then reads what it
 overwritten (openxla/xla issue 49176). That can hit the derivatives where it spares the function.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 
 from sparselap import sparsity
 from sparselap.interpreter.fences import fenced
-from sparselap.interpreter.jet import Jet
+from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.walk import Rule, Site
 
 
 def guarded(rule: Rule, update: int) -> Rule:
-    """`rule`, for a primitive that writes its operand at the position `update` into the first."""
+    """Return `rule`, made to work on a copy so that it cannot read what it has overwritten.
 
-    def on_a_copy(site: Site, *operands: Jet) -> Any:
+    Its primitive writes the operand at the position `update` into the first operand.
+    """
+
+    def on_a_copy(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
         jets = list(operands)
         if jets[0].tracked and jets[update].tracked:
             position, hint = 0, sparsity.copied
@@ -32,6 +35,7 @@ def guarded(rule: Rule, update: int) -> Rule:
 
 
 def _writes_in_turns(site: Site, update: int) -> bool:
+    """Return whether the update lies in a loop, at a position that may change with each step."""
     indices = (value for i, value in enumerate(site.node.inputs) if i not in (0, update))
     looping = any(eqn.primitive.name in ("scan", "while") for eqn in site.node.callers)
     return looping and not all(value.static for value in indices)

@@ -1,4 +1,7 @@
-"""Primitives that only move elements."""
+"""The rules for primitives that only move elements: reshapes, slices, padding and the like.
+
+Each makes the same move on the Jacobian, which keeps its sparsity.
+"""
 
 from itertools import accumulate, pairwise
 
@@ -6,6 +9,7 @@ import numpy as np
 
 from sparselap import sparsity
 from sparselap.interpreter.graph import Node
+from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.rules.linear import identity, linear
 from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Rule, Site
@@ -19,7 +23,11 @@ def _reshape(site: Site, jacobian: Jacobian) -> Jacobian:
 
 
 def output_ranges(node: Node) -> list[dict[int, range]] | None:
-    """For a slice with static bounds, or a split: where each output lies in the operand."""
+    """Return where each output of a slice or a split lies in the operand, as a range for each axis.
+
+    For `x[1:5:2]` that is `[{0: range(1, 5, 2)}]`. Return None for any other node, and for a
+    slice whose bounds are not static.
+    """
     p = node.params
     if node.name == "slice":
         steps = p["strides"] or (1,) * len(p["start_indices"])
@@ -36,7 +44,10 @@ def output_ranges(node: Node) -> list[dict[int, range]] | None:
 
 
 def block_starts(node: Node, first: int, block: tuple[int, ...]) -> list[int] | None:
-    """The clamped start of a dynamic slice, if its operands from `first` on are static."""
+    """Return where a dynamic slice or update of the shape `block` starts, clamped as in JAX.
+
+    The node's operands from `first` on give the start. Return None unless they are static.
+    """
     starts = []
     for axis, (size, length) in enumerate(zip(node.inputs[0].shape, block, strict=True)):
         start = 0 if size == length else static_value(node.inputs[first + axis])
@@ -48,6 +59,7 @@ def block_starts(node: Node, first: int, block: tuple[int, ...]) -> list[int] | 
 
 @linear
 def cut(site: Site, jacobian: Jacobian, *_: Jacobian) -> list[Jacobian]:
+    """Return the Jacobian of each output of a slice with static bounds, or of a split."""
     pairs = zip(output_ranges(site.node) or (), site.node.outputs, strict=True)
     return [sparsity.reshape(sparsity.cut(jacobian, ranges), out.shape) for ranges, out in pairs]
 
@@ -66,7 +78,10 @@ def _tile(site: Site, jacobian: Jacobian) -> Jacobian:
 
 
 def padded(jacobian: Jacobian, widths: list[tuple[int, int, int]]) -> tuple[Jacobian, np.ndarray]:
-    """Pad with zeros by `(low, high, interior)` on each axis. Also says where the operand is."""
+    """Pad a Jacobian with zeros, by `(low, high, interior)` on each axis as in `lax.pad`.
+
+    Return also a boolean array that is true where the result holds the operand's elements.
+    """
     rank = len(widths)
     inside = np.ones((1,) * rank, bool)
     for axis, (low, high, interior) in enumerate(widths):
@@ -93,6 +108,7 @@ def padded(jacobian: Jacobian, widths: list[tuple[int, int, int]]) -> tuple[Jaco
 
 
 def _zeros(like: Jacobian, axis: int, length: int) -> Jacobian:
+    """Return a zero Jacobian with the shape of `like`, except for `length` along `axis`."""
     return Jacobian(
         like.directions, (*like.shape[:axis], length, *like.shape[axis + 1 :]), like.dtype
     )
@@ -104,6 +120,7 @@ def _pad(site: Site, jacobian: Jacobian, padding: Jacobian) -> Jacobian:
 
 
 RULES: dict[str, Rule] = {
+    **dict.fromkeys((*named(Trait.IDENTITY), "reduce_precision"), identity),
     "broadcast_in_dim": linear(
         lambda s, j: sparsity.broadcast(j, s.shape, s.params["broadcast_dimensions"])
     ),
@@ -119,20 +136,4 @@ RULES: dict[str, Rule] = {
     "tile": linear(_tile),
     "transpose": linear(lambda s, j: sparsity.transpose(j, s.params["permutation"])),
     "unstack": cut,
-} | dict.fromkeys(
-    (
-        "copy",
-        "device_put",
-        "name",
-        "optimization_barrier",
-        "reduce_precision",
-        "sharding_constraint",
-        "stored",
-        "stored_cotangent",
-        "copied",
-        "fenced",
-        "apart",
-        "in_order",
-    ),
-    identity,
-)
+}

@@ -1,17 +1,24 @@
-"""What all linear rules share: the same operation acts on value, Jacobian and Laplacian."""
+"""Helpers for the rules of linear primitives.
+
+A linear primitive acts on the value, on each direction of the Jacobian and on the Laplacian alike.
+JAX's own primitive serves for the value and the Laplacian, so a rule only gives the Jacobian.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Concatenate
 
+from jax import Array
+
+from sparselap import sparsity
 from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.walk import Rule, Site
-from sparselap.sparsity import Jacobian
+from sparselap.interpreter.walk import Site
+from sparselap.sparsity import Directions, Jacobian
 
 
 def linear_jets(site: Site, operands: Sequence[Jet], *jacobians: Jacobian) -> list[Jet]:
-    """The outputs of a primitive that is linear in its floating operands, given their Jacobians."""
-    laplacians: Sequence[Any] = [None] * len(jacobians)
+    """Return the output jets of a linear primitive, given the outputs' `jacobians`."""
+    laplacians: Sequence[Array | None] = [None] * len(jacobians)
     if site.interpreter.second_order and any(jet.laplacian is not None for jet in operands):
         pairs = zip(operands, site.node.inputs, strict=True)
         arguments = (jet.full_laplacian() if is_inexact(v.aval) else jet.value for jet, v in pairs)
@@ -19,8 +26,14 @@ def linear_jets(site: Site, operands: Sequence[Jet], *jacobians: Jacobian) -> li
     return [Jet(*parts) for parts in zip(site.values, jacobians, laplacians, strict=True)]
 
 
-def linear(move: Callable[..., Jacobian | list[Jacobian]]) -> Rule:
-    """The rule whose Jacobians are `move(site, *the operands' Jacobians)`."""
+def linear(
+    move: Callable[Concatenate[Site, Jacobian, ...], Jacobian | list[Jacobian]],
+) -> Callable[Concatenate[Site, ...], list[Jet]]:
+    """Return the rule for a primitive that is linear in its floating operands.
+
+    `move(site, *jacobians)` takes a Jacobian for each operand, and returns the output's, or a list
+    of them if there are several outputs.
+    """
 
     def rule(site: Site, *operands: Jet) -> list[Jet]:
         moved = move(site, *(jet.jacobian for jet in operands))
@@ -29,8 +42,13 @@ def linear(move: Callable[..., Jacobian | list[Jacobian]]) -> Rule:
     return rule
 
 
+def on_array(move: Callable[[Jacobian], Jacobian], array: Array) -> Array:
+    """Apply a linear operation on Jacobians to a plain array, as a Jacobian with one direction."""
+    return sparsity.densify(move(sparsity.from_dense(Directions(1), array[None])))[0]
+
+
 def identity(site: Site, *operands: Jet) -> list[Jet]:
-    """Each output has the derivatives of its operand."""
+    """Give each output the derivatives of the operand at the same position."""
     return [
         Jet(value, jet.jacobian, jet.laplacian, jet.tracked)
         for value, jet in zip(site.values, operands, strict=True)

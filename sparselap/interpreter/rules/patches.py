@@ -1,23 +1,29 @@
-"""Convolutions and pooling. Each output reads a static patch of the image, so a sparse Jacobian is
-gathered by patches and contracted. A wide one goes through the primitive itself."""
+"""The rules for convolutions and pooling.
+
+Each output reads a static patch of the image. With a kernel of size 3 and no padding, output `i`
+reads the *taps* `i`, `i + 1` and `i + 2`. So a sparse Jacobian is gathered by patches, and then
+contracted over the taps. If the result would be wide, the primitive itself is applied to each slot.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.rules.generic import nested_jvp
+from sparselap.interpreter.rules.linear import on_array
 from sparselap.interpreter.walk import Rule, Site
-from sparselap.sparsity import Contraction, Directions, Jacobian
+from sparselap.sparsity import Contraction, Jacobian
 
 
 class Slide(NamedTuple):
-    """How a patch moves along one axis of the image."""
+    """A slide says how a patch moves along one axis of the image."""
 
     outputs: int
     taps: int
@@ -28,8 +34,10 @@ class Slide(NamedTuple):
 
 
 def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
-    """With the taps as a new first axis, and each output's position in place of the image's. A
-    tap that falls into padding, or between dilated elements, is zero."""
+    """Return the Jacobian of all patches, of the shape (taps, *outputs).
+
+    A tap that falls into padding, or between dilated elements, is zero.
+    """
     rank, sizes = len(image.shape), [slide.taps for slide in slides.values()]
     shape = [slides[a].outputs if a in slides else n for a, n in enumerate(image.shape)]
     grid = np.indices((math.prod(sizes), *shape), sparse=True)
@@ -46,7 +54,7 @@ def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
 def _narrow_patches(
     site: Site, image: Jacobian, slides: Mapping[int, Slide], *mixed: int
 ) -> Jacobian | None:
-    """The patches, if their sum over the taps and the `mixed` axes is worth keeping sparse."""
+    """Return the patches, if their sum over the taps and the `mixed` axes is worth keeping sparse."""
     if not slides or 0 in (*image.shape, *site.shape) or image.is_zero or sparsity.is_dense(image):
         return None
     patches = _patches(image, slides)
@@ -55,6 +63,7 @@ def _narrow_patches(
 
 
 def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | Sequence[Result]:
+    """Contract the patches of a sparse Jacobian with a constant kernel, or else go slot by slot."""
     params = site.params
     if kernel.tracked or params["batch_group_count"] > 1:
         return nested_jvp(site, image, kernel)
@@ -94,6 +103,7 @@ def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | Sequence[Result]:
 
 
 def _pooling(site: Site, image: Jet) -> Jet | Sequence[Result]:
+    """Sum the derivatives over each patch, or take those of its largest or smallest element."""
     params = site.params
     steps = zip(
         site.shape,
@@ -109,13 +119,7 @@ def _pooling(site: Site, image: Jet) -> Jet | Sequence[Result]:
     if not (patches := _narrow_patches(site, image.jacobian, slides)):
         axes = [axis for axis in every if axis not in slides]
         return nested_jvp(site, image, inputs=[axes], outputs=[axes], loss=None)
-
-    def of_array(array: Array) -> Array:
-        """It moves as a Jacobian with one direction does."""
-        return sparsity.densify(_patches(sparsity.from_dense(Directions(1), array[None]), slides))[
-            0
-        ]
-
+    of_array = partial(on_array, partial(_patches, slides=slides))
     laplacians = None if image.laplacian is None else of_array(image.laplacian)
     if site.node.name != "reduce_window_sum":  # The first of equal extremes wins, as in JAX.
         values = of_array(image.value if site.node.name == "reduce_window_max" else -image.value)

@@ -1,4 +1,10 @@
-"""Passing jets into and out of JAX's control flow, which takes only arrays of fixed shape."""
+"""Passing jets into and out of JAX's control flow, which takes only arrays of fixed shape.
+
+A loop's carry needs one sparsity pattern for all steps, and a `cond` one for all branches. Say that
+each element of a carry starts with one direction, and the body adds a second, the same in every
+step. The body is traced, the carry is widened to two directions, and the body is traced again. Now
+its result fits, and that last trace is reused, so nested loops do not multiply the walks.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +21,18 @@ from sparselap.sparsity import Packing
 # A carry that still widens after this many steps (a stencil) would take as many as the loop has.
 _MOST_WIDENINGS = 3
 
-Packed = tuple[Any, ...]
+PyTree = Any
+# A value alone, or a value with its Jacobian's arrays, its Laplacian and its activity mask.
+Packed = tuple[PyTree, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    """How one value crosses: alone, or with a Jacobian in `packing`, a Laplacian if it is `curved`
-    and a live mask if it is `masked`."""
+    """This is the fixed format in which one value enters or leaves control flow.
+
+    Without a `packing` the value goes alone. Otherwise its Jacobian goes with it in that packing,
+    its Laplacian if it is `curved`, and its activity mask if it is `masked`.
+    """
 
     packing: Packing | None = None
     curved: bool = False
@@ -29,7 +40,10 @@ class Port:
     widenings: int = 0
 
     def widened(self, item: Result, most: int | None = None) -> "Port":
-        """A port that `item` fits too; this very one if it already does."""
+        """Return a format that `item` fits too, which is this very one if it already does.
+
+        After `most` widenings, the Jacobian turns dense.
+        """
         if not isinstance(item, Jet):
             return self if self.masked else replace(self, masked=True)
         packing = self.packing.widened(item.jacobian) if self.packing else Packing.of(item.jacobian)
@@ -42,6 +56,7 @@ class Port:
         return Port(packing.dense() if exhausted else packing, curved, masked, self.widenings + 1)
 
     def pack(self, item: Result) -> Packed:
+        """Return the arrays of `item` in this format, with zeros for what it lacks."""
         if self.packing is None:
             return (value_of(item),)
         jet = item if isinstance(item, Jet) else Jet(item, self.packing.unpack(None), tracked=False)
@@ -55,12 +70,14 @@ class Port:
         )
 
     def unpack(self, packed: Packed) -> Result:
+        """Return the jet, or the plain array, that `pack` made these arrays from."""
         if self.packing is None:
             return packed[0]
         value, data, laplacian, live = packed
         return Jet(value, self.packing.unpack(data), laplacian, live=live)
 
     def unpack_stacked(self, packed: Packed) -> Result:
+        """Return the jet of a scan's output, from the packed arrays of all its steps."""
         if self.packing is None:
             return packed[0]
         value, data, laplacian, live = packed
@@ -68,21 +85,26 @@ class Port:
 
 
 def pack(ports: Sequence[Port], items: Sequence[Result]) -> list[Packed]:
+    """Pack each item in its own format."""
     return [port.pack(item) for port, item in zip(ports, items, strict=True)]
 
 
 def unpack(ports: Sequence[Port], packed: Sequence[Packed]) -> list[Result]:
+    """Unpack each item from its own format."""
     return [port.unpack(arrays) for port, arrays in zip(ports, packed, strict=True)]
 
 
 def traced(
-    walk: Callable[..., list[Result]], *args: Any
+    walk: Callable[..., list[Result]], *args: PyTree
 ) -> tuple[list[Result], Callable[..., list[Result]]]:
-    """The results of `walk`, with types in place of arrays, and a function that repeats its
-    equations. Walking again would double the time with each level of nesting."""
-    found: list[Any] = []
+    """Trace `walk(*args)` once, without running it.
 
-    def flat(*args: Any) -> list[Any]:
+    Return its results with types in place of arrays, and a function that repeats its equations.
+    Walking again instead would double the time with each level of nesting.
+    """
+    found: list[Result] = []
+
+    def flat(*args: PyTree) -> list[PyTree]:
         found[:] = walk(*args)
         return jax.tree.leaves(found)
 
@@ -96,17 +118,20 @@ def traced(
 
 
 def widened(ports: Sequence[Port], items: Sequence[Result], most: int | None = None) -> list[Port]:
-    """`ports`, widened to fit the first of `items`, which need only have types."""
+    """Widen each format to fit the item at its position. The items need only have types."""
     found: list[Port] = []
     jax.make_jaxpr(lambda xs: found.extend(map(partial(Port.widened, most=most), ports, xs)))(items)
     return found
 
 
 def fitted(
-    initial: Sequence[Result], step: Callable[..., list[Result]], row: Any = ()
+    initial: Sequence[Result], step: Callable[..., list[Result]], row: PyTree = ()
 ) -> tuple[list[Port], Callable[..., list[Result]]]:
-    """Ports that fit a loop's carry at the start and after any number of steps, and `step` for a
-    carry that is packed in them. It takes a `row` too, and its first results are the new carry."""
+    """Find formats that fit a loop's carry at the start and after any number of steps.
+
+    The first results of `step(carry, row)` are the new carry. Return the formats, and a traced
+    `step` that takes the carry packed in them.
+    """
     ports = [Port().widened(item) for item in initial]
     while True:
         results, again = traced(partial(_on_packed, step, ports), pack(ports, initial), row)
@@ -116,6 +141,7 @@ def fitted(
 
 
 def _on_packed(
-    step: Callable[..., list[Result]], ports: list[Port], carry: list[Packed], row: Any
+    step: Callable[..., list[Result]], ports: list[Port], carry: list[Packed], row: PyTree
 ) -> list[Result]:
+    """Apply `step` to a carry that is packed."""
     return step(unpack(ports, carry), row)

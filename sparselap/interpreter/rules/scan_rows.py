@@ -1,14 +1,22 @@
-"""Moving a scan's work on sparse rows ahead of the loop."""
+"""Moving a scan's work on sparse rows ahead of the loop.
+
+In `scan(lambda c, x: (c + sin(x), None), 0.0, xs)`, each row `x` has one direction of its own. But
+that direction changes with each step, and a loop's body has one static sparsity pattern, so `sin`
+would work on a dense Jacobian. Since `sin(x)` ignores the carry, the scan is rewritten as
+`scan(lambda c, s: (c + s, None), 0.0, vmap(sin)(xs))`, in which `sin` stays sparse.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 import jax
-from jax import lax
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, replay
+from sparselap.interpreter.graph import Graph, Node, Value, downstream, split
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Site, plain
 
@@ -16,18 +24,24 @@ from sparselap.interpreter.walk import Site, plain
 _MOST_GROWTH, _SMALL = 2, 2**14
 
 
-def scan_like(site: Site, body: Callable[..., Any], initial: Any, xs: Any) -> tuple[Any, Any]:
+Carry = TypeVar("Carry")
+Xs = TypeVar("Xs")
+Ys = TypeVar("Ys")
+
+
+def scan_like(
+    site: Site, body: Callable[[Carry, Xs], tuple[Carry, Ys]], initial: Carry, xs: Xs
+) -> tuple[Carry, Ys]:
+    """Run `lax.scan` with the length, the direction and the unrolling of the scan at `site`."""
     return lax.scan(
         body, initial, xs, **{key: site.params[key] for key in ("length", "reverse", "unroll")}
     )
 
 
-def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> Any | None:
-    """A jaxpr of the scan in which work on sparse rows that ignores the carry is a `vmap` ahead.
+def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> ClosedJaxpr | None:
+    """Return the scan as a jaxpr in which work on sparse rows is a `vmap` ahead of the loop.
 
-    Inside the loop a row's directions change with each step, so its Jacobian would be dense. The
-    rows are hoisted if all together, each with its own few directions, take about the memory of
-    that one dense row. Where there are more, the loop is there to bound the memory.
+    Return None if there is no such work, or if it would take too much memory.
     """
     constants, carried = compat.scan_counts(site.params)
     first = constants + carried
@@ -41,37 +55,22 @@ def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> Any | None:
         return None
     hoisted = _hoistable(graph, operands, local, range(constants, first))
     made = {value for node in hoisted for value in node.outputs} | {graph.inputs[i] for i in local}
-    staying = [y for y in graph.outputs[carried:] if y not in made]
-    if not hoisted and len(staying) == len(graph.outputs[carried:]):
+    ys = graph.outputs[carried:]
+    if not hoisted and made.isdisjoint(ys):
         return None
-    effects = [node for node in graph.nodes if node.eqn.effects]
-    rest = [
-        node
-        for node in ancestors(graph.outputs[:carried] + staying, effects)
-        if node not in hoisted
-    ]
-    read = [value for node in rest for value in node.inputs] + graph.outputs
-    crossing = list(dict.fromkeys(value for value in read if value in made))
-    rowwise = graph.inputs[first:] + crossing
+    ahead, rest = split(graph, lambda node: node not in hoisted)
+    staying = [y for y in ys if y not in made]
+    rest.outputs = graph.outputs[:carried] + staying
 
-    def rewritten(*args: Any) -> list[Any]:
-        fixed = dict(zip(graph.inputs[:constants], args[:constants], strict=True))
-
-        def ahead(*row: Any) -> list[Any]:
-            env = fixed | dict(zip(graph.inputs[first:], row, strict=True))
-            return replay(ancestors(crossing), env, crossing)
-
-        def body(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-            env = fixed | dict(
-                zip(graph.inputs[constants:first] + rowwise, carry + row, strict=True)
-            )
-            results = replay(rest, env, graph.outputs[:carried] + staying)
+    def rewritten(*args: Array) -> list[Array]:
+        def body(carry: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
+            results = rest.evaluate(*args[:constants], *carry, *row)
             return results[:carried], results[carried:]
 
-        early = jax.vmap(ahead)(*args[first:])
-        final, ys = scan_like(site, body, list(args[constants:first]), [*args[first:], *early])
-        found = dict(zip(crossing + staying, early + ys, strict=True))
-        return final + [found[y] for y in graph.outputs[carried:]]
+        rows = [*args[first:], *jax.vmap(partial(ahead.evaluate, *args[:first]))(*args[first:])]
+        final, stacked = scan_like(site, body, list(args[constants:first]), rows)
+        found = dict(zip(rest.inputs[first:] + staying, rows + stacked, strict=True))
+        return final + [found[y] for y in ys]
 
     try:
         return jax.make_jaxpr(rewritten)(*(value.aval for value in site.node.inputs))
@@ -80,6 +79,8 @@ def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> Any | None:
 
 
 def _fits(site: Site, body: Graph, width: int) -> bool:
+    """Return whether all rows together, each with `width` directions of its own, take about the
+    memory of one dense row. Where there are more, the loop is there to bound the memory."""
     directions, length = site.interpreter.directions, site.params["length"]
     small = length * width * body.largest() <= _SMALL
     return (
@@ -90,21 +91,25 @@ def _fits(site: Site, body: Graph, width: int) -> bool:
 def _hoistable(
     graph: Graph, operands: Sequence[Jet], local: Sequence[int], carry: range
 ) -> set[Node]:
-    """The nodes that read a sparse row, but no carry, dense Jacobian or pinned node."""
-    pinned = [node for node in graph.nodes if not _survives_vmap(node)]
-    blocked: list[Value] = [value for node in pinned for value in node.outputs]
+    """Return the nodes that can move ahead of the loop. They depend on a sparse row, one of the
+    inputs at `local`, but on no carry, no dense Jacobian and no node that `vmap` would change."""
+    unmappable = [node for node in graph.nodes if not _survives_vmap(node)]
+    blocked: list[Value] = [value for node in unmappable for value in node.outputs]
     blocked += [
         v
         for i, v in enumerate(graph.inputs)
         if i in carry or sparsity.is_dense(operands[i].jacobian)
     ]
     reading = downstream(graph.nodes, [graph.inputs[i] for i in local])
-    return reading - downstream(graph.nodes, blocked) - set(pinned)
+    return reading - downstream(graph.nodes, blocked) - set(unmappable)
 
 
 def _survives_vmap(node: Node) -> bool:
-    """Under `vmap`, some generators draw other numbers, and a `cond` runs all its branches, so a
-    loop that it guards might never end."""
+    """Return whether the node does the same under `vmap`.
+
+    Some generators would draw other numbers. A `cond` would run all its branches, so a loop that it
+    guards might never end.
+    """
     names = {eqn.primitive.name for eqn in compat.equations(node.eqn)}
     special = any(name.startswith(("random_", "rng_", "pure_callback")) for name in names)
     return not (node.eqn.effects or special or {"cond", "while"} <= names)

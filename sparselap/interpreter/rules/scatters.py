@@ -1,7 +1,11 @@
-"""Scatters, which segment sums are, and the product with a sparse matrix, which is one too."""
+"""The rules for scatters, such as `x.at[i].add(u)` and segment sums, and for sparse matrices.
+
+With static indices, each update's directions go to its target at trace time. With traced ones, a
+sum over a list of edges stays sparse through `sparsity.sum_edges`, and any other gives each target
+all the directions that it might get.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +14,7 @@ from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.interpreter.jet import Jet, Loss, Result, lossy
-from sparselap.interpreter.rules.addressing import Addressing
+from sparselap.interpreter.rules.addressing import Addressing, Indices
 from sparselap.interpreter.rules.derivatives import through_jvp
 from sparselap.interpreter.rules.gathers import coordinate_names
 from sparselap.interpreter.rules.generic import nested_jvp
@@ -21,30 +25,32 @@ from sparselap.sparsity import Jacobian, Routes
 
 
 def _addressing(site: Site) -> Addressing:
+    """Return how the scatter's updates map into its operand."""
     return Addressing(site.shape, site.node.inputs[2].shape, *site.params["dimension_numbers"])
 
 
-def _located(site: Site, indices: Any) -> tuple[dict[int, Any], Any]:
-    """Where each update lands, and whether it does."""
+def _located(site: Site, indices: Indices) -> tuple[dict[int, Indices], Indices]:
+    """Return the coordinates at which each update lands, and whether it lands or is dropped."""
     coordinates, inside = _addressing(site).locate(indices)
     clips = site.params["mode"] == lax.GatherScatterMode.CLIP
     return coordinates, np.ones((1,) * inside.ndim, bool) if clips else inside
 
 
 def _routes(site: Site, indices: np.ndarray) -> Routes:
-    """Those of the updates that land."""
+    """Return the source and the target of each update that lands, for static `indices`."""
     addressing, (coordinates, lands) = _addressing(site), _located(site, indices)
     shape = [
         1 if axis in addressing.uncut.values() else n for axis, n in enumerate(addressing.shape)
     ]
-    flat = np.zeros(shape, np.int64)
+    flat: Indices = np.zeros(shape, np.int64)
     for axis, at in coordinates.items():
         flat = flat * site.shape[axis] + at
     sources = np.flatnonzero(np.broadcast_to(lands, shape))
-    return Routes(addressing.shape, site.shape, sources, flat.ravel()[sources], addressing.uncut)
+    return Routes(addressing.shape, site.shape, sources, np.ravel(flat)[sources], addressing.uncut)
 
 
 def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Sequence[Result]:
+    """Add the updates' derivatives to the operand's, or subtract them, where the updates land."""
     jacobians, loss = [operand.jacobian], None
     if not (updates.jacobian.is_zero or 0 in site.shape):
         if (known := site.static(1)) is not None:
@@ -56,6 +62,8 @@ def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Sequence[Resul
 
 
 def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> tuple[Jacobian, Loss | None]:
+    """Return the Jacobian of updates that are summed by traced `indices`, and why it may be wider
+    than the true one."""
     addressing, (coordinates, lands) = _addressing(site), _located(site, indices)
     if len(coordinates) == 1 and addressing.independent == addressing.uncut:
         ((axis, at),) = coordinates.items()
@@ -73,6 +81,7 @@ def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> tuple[Jacobia
 
 
 def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Sequence[Result]:
+    """Differentiate `x.at[i].set(u)` or `x.at[i].multiply(u)`."""
     operands, addressing = (operand, indices, updates), _addressing(site)
     sets = site.node.name == "scatter"
     if (known := site.static(1)) is None or (sets and site.params["update_jaxpr"]):
@@ -92,7 +101,7 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Se
     if not sets:
         numbers, mode = site.params["dimension_numbers"], site.params["mode"]
 
-        def multiply(a: Any, at: Any, b: Any) -> Any:
+        def multiply(a: Array, at: Array, b: Array) -> Array:
             return a * lax.scatter(jnp.ones_like(a), at, b, numbers, mode=mode)
 
         return site.interpret(multiply, *operands)
@@ -102,14 +111,14 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Se
 
 
 def _extreme(site: Site, *operands: Jet) -> Sequence[Result]:
-    """JAX's rule, which decides between ties, is made of gathers and scatter-adds."""
+    """Differentiate `x.at[i].max(u)` or `.min(u)` by JAX's rule, which decides between ties."""
     if 0 in (*site.shape, *_addressing(site).shape):
         return linear_jets(site, operands, operands[0].jacobian)
     return through_jvp(site, *operands)
 
 
 def _sparse_dot(site: Site, *operands: Jet) -> Sequence[Result]:
-    """A `BCOO` matrix times an array: each entry sends a weighted message along an edge."""
+    """Differentiate a `BCOO` matrix times an array, written as a gather and a segment sum."""
     (columns, summed), (batch, along) = site.params["dimension_numbers"]
     entries, positions, _ = (value.shape for value in site.node.inputs)
     dtype, rank = site.node.outputs[0].dtype, len(entries) - 1  # `vmap` adds batch axes.

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparselap.custom_hessian.softmax_graph import Masked, masked_softmax, softmax_of
+from sparselap.custom_hessian.softmax_graph import find_softmax
 from sparselap.interpreter.graph import Node, Value, ancestors, downstream
 
 Labels = tuple[Hashable, ...]  # One for each axis. An axis of size 1 has None.
@@ -66,7 +66,7 @@ def _find(second: Node, side: int) -> Attention | None:
     p = second.inputs[side]
     while p.node and _keeps_axes(p.node):
         moves, p = [p.node, *moves], p.node.inputs[0]
-    if not (p.node and p.tracked and (softmax := softmax_of(p.node) or masked_softmax(p.node))):
+    if not (p.node and p.tracked and (softmax := find_softmax(p.node, masked=True))):
         return None
     if not (found := _path(softmax.operand, _LONGEST)):
         return None
@@ -77,9 +77,10 @@ def _find(second: Node, side: int) -> Attention | None:
         now = labels[node] = _labels_after(node, now) if _keeps_axes(node) else now
     mask: Value | None = None
     on_mask: Labels = ()
-    if isinstance(softmax, Masked):
-        own = {origin: now[axis] for axis, origin in softmax.along.items()}
-        mask, on_mask = softmax.mask, tuple(map(own.get, range(len(softmax.mask.shape))))
+    if softmax.mask:
+        mask, along = softmax.mask
+        own = {origin: now[axis] for axis, origin in along.items()}
+        on_mask = tuple(map(own.get, range(len(mask.shape))))
     else:
         now = tuple(now[axis] for axis in softmax.order) or now
     keys, weights = {now[axis] for axis in softmax.axes} - {None}, now
