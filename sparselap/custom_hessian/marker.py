@@ -1,8 +1,10 @@
-"""How a call to a `custom_laplacian` function shows up in a jaxpr.
+"""The marker by which a call to a `custom_laplacian` function shows up in a jaxpr.
 
 The call is a `custom_jvp` whose rule differentiates the plain body. Only its primal holds the
 marker, an identity primitive that carries the user's rule and records each `vmap` around it. So the
-mark survives `jit`, `vmap` and `scan`, vanishes under `grad`, and compiles to nothing.
+mark survives `jit`, `vmap` and `scan`, disappears under `grad`, and compiles to nothing.
+
+So for `f(x)`, the call's body is `y = body(x); marker(x, y)`, which returns `y`.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,39 +12,55 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import AbstractValue
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.pushforwards import jvp_of, replaced
 
+T = TypeVar("T")
+PyTree = Any
+# One array for a user's rule: (value,) for a constant, and else (value, Jacobian, Laplacian). The
+# Jacobian has the directions on its first axis.
+Parts = tuple[Array, ...]
+# A user's rule takes the parts of each argument. It returns those of each output, and their tree.
+FlatRule = Callable[..., tuple[Sequence[Parts], PyTreeDef]]
+# For each `vmap` around a call, the outermost first, this says which arguments are batched.
+Batched = tuple[tuple[bool, ...], ...]
 _MOST_TRIES = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Mark:
-    """The operands are `closed` closed-over values, `arity` arguments, and then the outputs."""
+    """A mark describes one call of a `custom_laplacian` function, and is the marker's parameter.
+
+    The marker's operands are the closed-over values, the arguments, and then the outputs.
+    """
 
     name: str
     location: str  # The user's `file:line` of the call.
-    rule: Callable[..., Any]  # From the `arity` arguments to a pytree like the outputs.
-    closed: int
-    avals: Sequence[Any]  # Of the arguments, for one example.
-    structure: Any
+    rule: FlatRule
+    closed: int  # How many values the function closes over.
+    avals: Sequence[AbstractValue]  # The arguments' types, outside any `vmap`.
+    structure: PyTreeDef  # That of the outputs.
 
     @property
     def arity(self) -> int:
         return len(self.avals)
 
-    def try_rule(self, args: Sequence[Array]) -> Any:
-        """Run the rule while it is not known yet which arguments depend on the input. All floating
-        ones are taken to, or else the fewest that the rule accepts."""
+    def try_rule(self, args: Sequence[Array]) -> Sequence[Parts]:
+        """Run the rule before it is known which arguments depend on the input.
+
+        All floating ones are taken to, or else the fewest that the rule accepts.
+        """
         triples = {
             i: (x, jnp.stack([x, x]), x) for i, x in enumerate(args) if is_inexact(jax.typeof(x))
         }
@@ -60,10 +78,11 @@ class Mark:
 def marked_call(
     name: str,
     location: str,
-    body: Callable[..., Any],
-    rule: Callable[..., Any],
+    body: Callable[..., PyTree],
+    rule: FlatRule,
     args: Sequence[Array],
-) -> Any:
+) -> PyTree:
+    """Return `body(*args)`, marked so that the interpreter applies `rule` in its place."""
     jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(*args)
     equations, constants = compat.opened(jaxpr)
     closed = [i for i, constant in enumerate(constants) if isinstance(constant, jax.core.Tracer)]
@@ -83,14 +102,15 @@ def marked_call(
     return mark.structure.unflatten(call(*operands))
 
 
-def _outputs(*operands: Any, mark: Mark, batched: Any = ()) -> list[Any]:
+def _outputs(*operands: T, mark: Mark, batched: Batched = ()) -> list[T]:
+    """Return the marker's results, which are its last operands."""
     return list(operands[mark.closed + mark.arity :])
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, mark: Mark, batched: Any
-) -> Any:
-    """Every batched operand, and every output, gets the new axis first."""
+    operands: Sequence[Array], axes: Sequence[int | None], *, mark: Mark, batched: Batched
+) -> tuple[list[Array], list[int]]:
+    """Record a `vmap` in the marker. Each batched operand and each output gets its axis first."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     inputs = mark.closed + mark.arity
     moved = [
@@ -106,8 +126,9 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, mark: Mark, batched: Any) -> list[Any]:
-    return [None] * (mark.closed + mark.arity) + list(cotangents)
+def _transpose(cotangents: Sequence[T], *_: object, mark: Mark, batched: Batched) -> list[T | None]:
+    """Hand the outputs' cotangents through the marker. Its other operands get none."""
+    return [*[None] * (mark.closed + mark.arity), *cotangents]
 
 
 marker_p = Primitive("custom_laplacian")

@@ -1,33 +1,42 @@
-"""Recognising a `custom_jvp` call as one of JAX's own matrix functions, under any `vmap`s."""
+"""Recognising a `custom_jvp` call as one of JAX's own matrix functions, under any `vmap`s.
+
+JAX's function is traced under each nesting of `vmap`s that fits the shapes, until its body and its
+rule equal the call's. For `vmap(det, in_axes=2)` of an array of shape (3, 3, 5), that gives the
+axes (2, 0, 1): the batch, the rows and the columns.
+
+To save time, this is tried only if the called function has the same name as JAX's. An equal name
+proves nothing, and a function with another name gets the general rule.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
 
 import jax
+from jax.core import ShapedArray
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import Node, flatten, is_inexact
 
-Function = Callable[..., Any]
+Function = Callable[[jax.Array], object]
 Axes = tuple[int, ...]
 # The ways to batch grow as the factorial of the rank. The likeliest are tried first.
 _MOST_TRIED = 64
 
 
-def matrix_axes(node: Node, function: Function) -> tuple[int, ...] | None:
-    """If `node` is `function` of a batch of square matrices: the batch axes, in the outputs'
-    order, then the row and the column axis. Both the body and the JVP rule have to agree."""
+def matrix_axes(node: Node, function: Function) -> Axes | None:
+    """If `node` is `function` of a batch of square matrices, return its operand's axes in order.
+
+    The batch axes come first, in the outputs' order, and then the row and the column axis.
+    """
     if node.name != "custom_jvp_call" or len(node.inputs) != 1 or node.params["num_consts"]:
         return None
     (operand,) = node.inputs
     if len(operand.shape) != len(node.outputs[0].shape) + 2 or not is_inexact(operand.aval):
         return None
     shape = operand.shape
-    # A cheap filter, and no proof: the many ways to batch are tried only for a likely function.
-    sample = _call(function, jax.ShapeDtypeStruct((_size(shape, node),) * 2, operand.dtype))
-    if sample is None or _title(sample) != _title(node):
+    sample = _call(function, jax.ShapeDtypeStruct((_matrix_size(shape, node),) * 2, operand.dtype))
+    if sample is None or _function_name(sample) != _function_name(node):
         return None
     ways = (
         way
@@ -40,28 +49,31 @@ def matrix_axes(node: Node, function: Function) -> tuple[int, ...] | None:
     return None
 
 
-def _size(shape: tuple[int, ...], node: Node) -> int:
-    """The length of an axis that the call removes."""
+def _matrix_size(shape: tuple[int, ...], node: Node) -> int:
+    """Return the length of an axis of `shape` that the node's output lacks."""
     return next(iter(Counter(shape) - Counter(node.outputs[0].shape)))
 
 
-def _call(function: Function, aval: Any) -> Node | None:
-    """The `custom_jvp` call that `function` is, if it is just one."""
-    jaxpr = jax.make_jaxpr(lambda matrix: function(matrix))(aval)
-    graph = flatten(jaxpr, [Value(jaxpr.in_avals[0])])
+def _call(function: Function, aval: ShapedArray | jax.ShapeDtypeStruct) -> Node | None:
+    """Trace `function`, and return its node if it is a single `custom_jvp` call."""
+    graph = flatten(jax.make_jaxpr(lambda matrix: function(matrix))(aval))
     single = [node.outputs for node in graph.nodes] == [graph.outputs]
     return graph.nodes[0] if single and graph.nodes[0].name == "custom_jvp_call" else None
 
 
-def _title(node: Node) -> str:
+def _function_name(node: Node) -> str:
+    """Return the name of the function that a `custom_jvp` node calls."""
     return compat.opened(node.params["call_jaxpr"])[0].debug_info.func_name
 
 
 def _batched(
     function: Function, axes: Axes, shape: Axes, batch: Axes, moved: int
 ) -> Iterator[tuple[Function, Axes]]:
-    """Under `vmap`s that give the shape `batch`, `moved` of them over another axis than the
-    first. With each comes its order of the `axes`."""
+    """Yield `function` under each nesting of `vmap`s that gives its output the shape `batch`.
+
+    The operand has these `axes` of `shape`. Exactly `moved` of the `vmap`s map another axis than
+    the first. With each function comes the order in which it takes the axes.
+    """
     sizes = tuple(shape[axis] for axis in axes)
     if not moved and sizes[:-2] == batch and sizes[-1] == sizes[-2]:
         yield function, axes
@@ -73,6 +85,7 @@ def _batched(
 
 
 def _same(a: Node, b: Node) -> bool:
+    """Return whether two `custom_jvp` calls have equal bodies and equal rules."""
     if a.name != b.name or str(a.params["call_jaxpr"]) != str(b.params["call_jaxpr"]):
         return False
     # Equal objects come from JAX's own trace cache, which saves tracing both rules.
@@ -80,5 +93,6 @@ def _same(a: Node, b: Node) -> bool:
 
 
 def _rule_text(node: Node) -> str:
+    """Return the printed jaxpr of the node's derivative."""
     aval = node.inputs[0].aval
     return str(jax.make_jaxpr(lambda x, t: jax.jvp(node.bind, (x,), (t,)))(aval, aval))

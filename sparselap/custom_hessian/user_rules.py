@@ -1,4 +1,10 @@
-"""Applying a rule that a user gave with `custom_laplacian`."""
+"""Applying a rule that a user gave with `custom_laplacian`.
+
+The rule is written for one example and for plain arrays. So the operands' Jacobians are aligned to
+common slots, the rule is mapped over each `vmap` that the marker has recorded, and its results
+become sparse Jacobians again. If each of 10 examples depends on 3 inputs of its own, the rule sees
+3 directions and not 30.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,18 +16,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.custom_hessian.marker import Mark, marker_p
+from sparselap.custom_hessian.marker import Batched, Mark, Parts, marker_p
 from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.rules.derivatives import body
 from sparselap.interpreter.walk import Match, Site, plain
 
-# (value,) for a constant, and otherwise (value, Jacobian (k, *shape), Laplacian).
-Parts = tuple[Array, ...]
+# A value, a Jacobian and a Laplacian for each output, in three lists. An integer has only a value.
+Columns = tuple[list[Any], ...]
 
 
 def match(node: Node) -> Match | None:
+    """Match a call of a `custom_laplacian` function, or the marker inside one."""
     if node.eqn.primitive is marker_p:
         mark = node.params["mark"]
         return Match(_apply_rule, node.inputs[: mark.closed + mark.arity])
@@ -33,14 +40,15 @@ def match(node: Node) -> Match | None:
 
 
 def _enter(site: Site, *operands: Jet) -> Sequence[Result]:
-    """Walk the primal down to its marker. The rule stands in for the body, effects included."""
+    """Walk the call's body up to its marker. The rule stands in for the body, effects included."""
     quiet = replace(site, interpreter=replace(site.interpreter, effects=False))
     return quiet.call(site.params["call_jaxpr"], [plain(jet) for jet in operands], site.node.inputs)
 
 
 def _apply_rule(site: Site, *operands: Jet) -> Sequence[Result]:
+    """Apply the user's rule to the jets of the closed-over values and the arguments."""
     mark: Mark = site.params["mark"]
-    levels: Sequence[tuple[bool, ...]] = site.params["batched"]  # Outermost `vmap` first.
+    levels: Batched = site.params["batched"]
     if any(jet.tracked for jet in operands[: mark.closed]):
         raise NotImplementedError(
             f"{mark.location}: `{mark.name}` has a custom_laplacian rule, but its body closes over "
@@ -49,25 +57,28 @@ def _apply_rule(site: Site, *operands: Jet) -> Sequence[Result]:
         )
     args = operands[mark.closed :]
     moving = [i for i, jet in enumerate(args) if jet.tracked]
-    # Examples that `vmap` keeps apart can share slots, so k is the width of one example.
-    apart = [n for n, level in enumerate(levels) if all(level[i] for i in moving)]
-    axes = [[sum(level[i] for level in levels[:n]) for n in apart] for i in moving]
+    # The examples of a `vmap` can use the same slots, so the rule sees the width of one example.
+    separate = [n for n, level in enumerate(levels) if all(level[i] for i in moving)]
+    axes = [[sum(level[i] for level in levels[:n]) for n in separate] for i in moving]
     slots = sparsity.bundle([args[i].jacobian for i in moving], axes)
-    # The rule adds one window's curvature, so it gets that window's share of the Laplacian.
-    shares = [args[i].full_laplacian() / slots.windows for i in moving]
+    # The rule adds one window's curvature, so it gets that window's fraction of the Laplacian.
+    fractions = [args[i].full_laplacian() / slots.windows for i in moving]
 
     def parts(arrays: Sequence[Array], laplacians: Sequence[Array]) -> list[Parts]:
         triples = zip((args[i].value for i in moving), arrays, laplacians, strict=True)
         return replaced(((jet.value,) for jet in args), moving, triples)
 
-    rule: Callable[..., Any] = partial(_checked, site, len(slots.arrays[0]))
+    rule: Callable[..., Columns] = partial(_checked, site, len(slots.arrays[0]))
     for n, level in reversed(list(enumerate(levels))):
         in_axes = [((0, 1, 0) if i in moving else 0) if m else None for i, m in enumerate(level)]
         rule = jax.vmap(rule, in_axes, (0, 1, 0), axis_size=site.shape[n])
-    values, jacobians, laplacians = rule(*parts(slots.arrays, shares))
+    values, jacobians, laplacians = rule(*parts(slots.arrays, fractions))
     if slots.metric:
         u, v = slots.polarised()
-        plus, minus = rule(*parts(u, shares)), rule(*parts(v, list(map(jnp.zeros_like, shares))))
+        plus, minus = (
+            rule(*parts(u, fractions)),
+            rule(*parts(v, list(map(jnp.zeros_like, fractions)))),
+        )
         laplacians = jax.tree.map(jnp.subtract, plus[2], minus[2])
     if site.interpreter.directions.window:
         values = site.values  # The rule's may leave a loop together with one window's Jacobians.
@@ -75,14 +86,17 @@ def _apply_rule(site: Site, *operands: Jet) -> Sequence[Result]:
         value
         if jacobian is None
         else Jet(
-            value, slots.jacobian(jacobian, apart), slots.over_all_windows(laplacian), loss="custom"
+            value,
+            slots.jacobian(jacobian, separate),
+            slots.over_all_windows(laplacian),
+            loss="custom",
         )
         for value, jacobian, laplacian in zip(values, jacobians, laplacians, strict=True)
     ]
 
 
-def _checked(site: Site, width: int, *args: Parts) -> tuple[list[Any], ...]:
-    """The rule's values, Jacobians and Laplacians for one example, checked against the body's."""
+def _checked(site: Site, width: int, *args: Parts) -> Columns:
+    """Run the user's rule on one example, and check its results against the function's outputs."""
     mark: Mark = site.params["mark"]
     where = f"{mark.location}: the custom_laplacian rule of `{mark.name}`"
     try:
@@ -97,7 +111,7 @@ def _checked(site: Site, width: int, *args: Parts) -> tuple[list[Any], ...]:
             f"{where} returned {structure}, but the function returns {mark.structure}. Return "
             "the same structure, with a `sparselap.Triple` for each floating output."
         )
-    columns: tuple[list[Any], ...] = ([], [], [])
+    columns: Columns = ([], [], [])
     for result, output in zip(results, site.node.outputs, strict=True):
         for column, array in zip(
             columns, _fitted(where, result, output, width, len(site.params["batched"])), strict=True
@@ -107,6 +121,11 @@ def _checked(site: Site, width: int, *args: Parts) -> tuple[list[Any], ...]:
 
 
 def _fitted(where: str, result: Parts, output: Value, width: int, batch: int) -> list[Array | None]:
+    """Return one result's value, Jacobian and Laplacian in the dtype of `output`, or raise.
+
+    The Jacobian must have `width` directions. The first `batch` axes of `output` are `vmap`'s, and
+    `where` opens any message.
+    """
     shape = output.shape[batch:]
     if len(result) == 1 and output.tracked:
         raise TypeError(

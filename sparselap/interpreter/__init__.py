@@ -1,1 +1,1 @@
-"""The walk over a jaxpr that carries value, Jacobian and Laplacian, and its rules."""
+"""The interpreter, which carries value, Jacobian and Laplacian through a jaxpr, and its rules."""

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from sparselap import sparsity
 from sparselap.interpreter.live_masks import NOWHERE, Live, traced
@@ -105,6 +104,6 @@ def total(*parts: Array | None) -> Array | None:
     return sum(present[1:], present[0]) if present else None
 
 
-def times(factor: ArrayLike, part: Array | None) -> Array | None:
+def times(factor: Array | complex, part: Array | None) -> Array | None:
     """Return `factor * part`, in which None stands for zero."""
     return None if part is None else factor * part

@@ -250,7 +250,9 @@ def _of_graph(graph: Graph, args: Sequence[Array], known: dict[Value, Live]) -> 
     """
     followed = ancestors(graph.outputs, through=_is_followed)
     moving = downstream(graph.nodes, known)
-    followed = [node for node in followed if node in moving and not node.has(Trait.CUSTOM_DERIVATIVE)]
+    followed = [
+        node for node in followed if node in moving and not node.has(Trait.CUSTOM_DERIVATIVE)
+    ]
     if not any(map(_selects, followed)) and all(live is None for live in known.values()):
         return [None] * len(graph.outputs)
     read = [value for node in followed for value in node.inputs]

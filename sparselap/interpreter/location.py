@@ -1,4 +1,7 @@
-"""Where in the user's code we are, and whose fault an error is."""
+"""Finding the user's line for a message, and telling our own bugs from the user's errors.
+
+If `model.py:12` calls a Flax layer, which calls `jnp.dot`, a message names `model.py:12`.
+"""
 
 import inspect
 import os
@@ -27,42 +30,47 @@ _NO_BUGS = (FloatingPointError, MemoryError, Warning, jax.errors.JaxRuntimeError
 
 
 def user_line() -> str:
-    """The innermost `file:line` on the stack that is not in a library between the user and us."""
+    """Return the innermost `file:line` on the current stack that belongs to no library."""
     frames = traceback.walk_stack(inspect.currentframe())
     return _innermost([f"{_file(frame)}:{line}" for frame, line in frames])
 
 
 def line_of(eqns: Iterable[core.JaxprEqn]) -> str:
-    """The same for the stacks that made `eqns`, each of which encloses the one before."""
+    """Return the user's `file:line` that made `eqns`, each of which encloses the one before."""
     stacks = (source_info_util.summarize(eqn.source_info, num_frames=sys.maxsize) for eqn in eqns)
     lines = [line for stack in stacks for line in reversed(stack.splitlines())]
     return _innermost([*lines, user_line()])
 
 
 def folders(packages: Iterable[str] = (*_PLUMBING, *_LIBRARIES)) -> tuple[str, ...]:
-    """Where those of `packages` that are loaded have their files."""
+    """Return the folders of those of `packages` that have been imported."""
     paths = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
     return tuple(folder + os.sep for path in paths for folder in path)
 
 
 def _file(frame: FrameType) -> str:
-    """A dataclass's generated methods have no file, and count as their module's."""
+    """Return a frame's file. A dataclass's generated methods count as their module's."""
     name = frame.f_code.co_filename
     own = frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING
     return frame.f_globals.get("__file__", name) if own else name
 
 
 def _is_installed(line: str) -> bool:
+    """Return whether a `file:line` lies in an installed package."""
     return not _INSTALLED.isdisjoint(Path(line).parts)
 
 
 def _is_plumbing(line: str) -> bool:
+    """Return whether a `file:line` lies in sparselap, JAX, NumPy or the standard library."""
     standard = line.startswith(_STANDARD) and not _is_installed(line)
     return standard or line.startswith(folders(_PLUMBING))
 
 
 def _innermost(lines: list[str]) -> str:
-    """The user's program may be installed too, and then is the innermost that we do not know."""
+    """Return the first of `lines` that is likeliest to be the user's.
+
+    The user's program may be installed too. It is then the first package that we do not know.
+    """
     libraries = folders()
 
     def distance(line: str) -> tuple[bool, ...]:
@@ -73,7 +81,10 @@ def _innermost(lines: list[str]) -> str:
 
 @contextmanager
 def our_fault(where: Callable[[], str], doing: str) -> Iterator[None]:
-    """Inside, an error that names no line and passes through no code of the user's is our bug."""
+    """Report an error as our bug if it names no line and passes through no code of the user's.
+
+    The message says that we failed at the line `where()`, while `doing` something.
+    """
     try:
         yield
     except Exception as error:
@@ -98,7 +109,7 @@ def our_fault(where: Callable[[], str], doing: str) -> Iterator[None]:
 
 @contextmanager
 def users_fault() -> Iterator[None]:
-    """Inside, the user's function runs, which may be one of JAX's own."""
+    """Mark any error as the user's, even if the function that they gave us is one of JAX's own."""
     try:
         yield
     except Exception as error:

@@ -34,7 +34,9 @@ def forward(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
     return jax.jvp(fn, xs, ts)[1]
 
 
-def jvp_of(fn: Function, primals: Sequence[Array], tangents: Sequence[Array | ad.Zero | SymbolicZero]) -> tuple[list[Array], list[Array]]:
+def jvp_of(
+    fn: Function, primals: Sequence[Array], tangents: Sequence[Array | ad.Zero | SymbolicZero]
+) -> tuple[list[Array], list[Array]]:
     """Do what `jax.jvp` does, for tangents of which some are JAX's symbolic zeros."""
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)]
     return jax.jvp(
@@ -55,11 +57,12 @@ def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
     ys, pullback = jax.vjp(fn, *xs)
 
     def tangent(k: int, y: Array) -> Array:
-        def entry(unit: Array) -> Array | int:
+        def entry(unit: Array) -> Array:
             units = [
                 unit.reshape(y.shape) if i == k else jnp.zeros_like(z) for i, z in enumerate(ys)
             ]
-            return sum((g * t).sum().real for g, t in zip(pullback(units), ts, strict=True))
+            products = ((g * t).sum().real for g, t in zip(pullback(units), ts, strict=True))
+            return jnp.asarray(sum(products))
 
         units = jnp.eye(y.size, dtype=y.dtype)
         flat = jax.vmap(entry)(units)
@@ -71,7 +74,7 @@ def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
 
 
 def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
-    """Return f′(xs) ts in forward mode, with `by_rows` for each `custom_vjp` outside control flow."""
+    """Return f′(xs) ts in forward mode, but `by_rows` for a `custom_vjp` outside control flow."""
     jaxpr = jax.make_jaxpr(fn)(*xs)
     graph = flatten(jaxpr, new_inputs(jaxpr, tracked=True))
 
@@ -87,9 +90,13 @@ def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
             return ys
 
         @call.defjvp
-        def _(primals: Sequence[Arrays], tangents: Sequence[Arrays]) -> tuple[list[Array], list[Array]]:
+        def _(
+            primals: Sequence[Arrays], tangents: Sequence[Arrays]
+        ) -> tuple[list[Array], list[Array]]:
             at, along = (tuple(part[0][i] for i in moving) for part in (primals, tangents))
-            return call(primals[0], list(primals[1])), by_rows(restricted(node, moving, primals[0]), at, along)
+            return call(primals[0], list(primals[1])), by_rows(
+                restricted(node, moving, primals[0]), at, along
+            )
 
         return replaced(results, floating, call(args, [results[k] for k in floating]))
 

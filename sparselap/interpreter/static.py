@@ -62,7 +62,7 @@ def pin(graph: Graph) -> Graph:
     suspects = rounding | downstream(graph.nodes, (v for node in rounding for v in node.outputs))
     if all(static_value(value) is not None for value in asked if value.node in suspects):
         return graph
-    constants = {}
+    constants: dict[Value, Value] = {}
     for node in graph.nodes:
         if node in suspects and all(v.static and _fits_numpy(v.aval) for v in node.outputs):
             arrays = {value: approximate_value(value) for value in node.outputs}

@@ -22,7 +22,16 @@ from jax.extend.core import Primitive
 
 from sparselap import sparsity
 from sparselap.interpreter import compat, liveness
-from sparselap.interpreter.graph import AnyJaxpr, Graph, Node, Params, Value, flatten, is_inexact, new_inputs
+from sparselap.interpreter.graph import (
+    AnyJaxpr,
+    Graph,
+    Node,
+    Params,
+    Value,
+    flatten,
+    is_inexact,
+    new_inputs,
+)
 from sparselap.interpreter.jet import Jet, Result, lossy, value_of
 from sparselap.interpreter.live_masks import Live
 from sparselap.interpreter.primitives import Trait
@@ -33,7 +42,9 @@ from sparselap.sparsity import Contraction, Directions, Jacobian
 Outputs = Jet | Sequence[Result]
 
 
-class _VariadicRule(Protocol):
+class VariadicRule(Protocol):
+    """This is the type of a rule for any number of operands."""
+
     def __call__(self, site: "Site", /, *operands: Jet) -> Outputs: ...
 
 
@@ -42,7 +53,7 @@ Rule = (
     Callable[["Site", Jet], Outputs]
     | Callable[["Site", Jet, Jet], Outputs]
     | Callable[["Site", Jet, Jet, Jet], Outputs]
-    | _VariadicRule
+    | VariadicRule
 )
 # Applies the rule that was chosen for a site, and returns a result for each output.
 Apply = Callable[["Site", Sequence[Jet]], list[Result]]
@@ -101,7 +112,7 @@ class Interpreter:
     observe: Observer = lambda apply, *args: apply(*args)
     # Whether the equations of a `custom_jvp` rule keep that rule's lines, or take the call's.
     lines_in_rules: bool = False
-    effects: bool = True  # If false, nested jaxprs drop their prints, since they also run elsewhere.
+    effects: bool = True  # If false, nested jaxprs drop their prints, which also run elsewhere.
     second_order: bool = True  # If false, only Jacobians are needed.
     varying: frozenset[Hashable] = frozenset()  # Mesh axes along which the input differs.
     depth: int = 0  # How many derivative rules enclose this walk.
@@ -153,7 +164,9 @@ class Interpreter:
                 if any(isinstance(read(value), Jet) for value in operands):
                     jets = [self.as_jet(read(v), v, v in zeros, lives.get(v)) for v in operands]
                     own = replace(self, second_order=False) if node in first_order else self
-                    results: Sequence[Result] = self.observe(partial(_apply, rule), Site(own, node, values), jets)
+                    results: Sequence[Result] = self.observe(
+                        partial(_apply, rule), Site(own, node, values), jets
+                    )
                 else:
                     results = node.bind(*values)
             env.update(zip(node.outputs, lossy(None, results), strict=True))
@@ -168,9 +181,7 @@ class Interpreter:
             for value, y in zip(graph.outputs, map(read, graph.outputs), strict=True)
         ]
 
-    def as_jet(
-        self, item: Result, like: Value, vanishes: bool = False, live: Live = None
-    ) -> Jet:
+    def as_jet(self, item: Result, like: Value, vanishes: bool = False, live: Live = None) -> Jet:
         """Return `item` as a jet. A plain array gets zero derivatives, and the type of `like`."""
         if not isinstance(item, Jet):
             value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
@@ -282,7 +293,9 @@ class Site:
         graph = self.flatten(jaxpr, inputs, same)
         return self.interpreter.run(graph, inputs, nested=self.node.has(Trait.CONTROL_FLOW))
 
-    def flatten(self, jaxpr: AnyJaxpr, inputs: Sequence[Result], same: Sequence[Value] = ()) -> Graph:
+    def flatten(
+        self, jaxpr: AnyJaxpr, inputs: Sequence[Result], same: Sequence[Value] = ()
+    ) -> Graph:
         """Return the graph that `call` would walk."""
         values = [*(value.as_input() for value in same), *new_inputs(jaxpr)[len(same) :]]
         for value, item in zip(values, inputs, strict=True):

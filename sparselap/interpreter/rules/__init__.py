@@ -5,6 +5,7 @@ primitive name in a table `RULES`, and this one joins the tables. A matcher look
 for several steps that one rule can take together.
 """
 
+from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.rules import (
     arithmetic,
     branches,
@@ -24,7 +25,6 @@ from sparselap.interpreter.rules import (
     reductions,
     scatters,
 )
-from sparselap.interpreter.primitives import Trait, named
 
 _FAMILIES = (
     arithmetic,

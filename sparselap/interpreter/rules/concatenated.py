@@ -74,7 +74,7 @@ def _pieces(value: Value, axis: int) -> list[Value]:
 def _placed(
     pieces: Sequence[Jet], axis: int, rank: int, start: int = 0
 ) -> list[tuple[Jacobian, range]]:
-    """Return each piece's Jacobian, with `rank` axes, and its range along `axis` from `start` on."""
+    """Return each piece's Jacobian, with `rank` axes, and its range on `axis` from `start` on."""
     jacobians = [
         j if len(j.shape) == rank else sparsity.reshape(j, (*j.shape[:axis], 1, *j.shape[axis:]))
         for j in (piece.jacobian for piece in pieces)
@@ -136,4 +136,4 @@ def _dot(site: Site, weights: Jet, *pieces: Jet, side: int, axis: int) -> Jet:
         rows = [lax.slice_in_dim(weights.value, s.start, s.stop, axis=across) for _, s in group]
         joined = sparsity.concatenate([jacobian for jacobian, _ in group], axis)
         jacobians.append(sparsity.contract(joined, jnp.concatenate(rows, across), spec))
-    return Jet(site.value, sparsity.add(*jacobians), *_laplacians(site, pieces, side, axis))
+    return Jet(site.value, sparsity.add(*jacobians), _laplacians(site, pieces, side, axis)[0])

@@ -100,10 +100,10 @@ def _by_rule(site: Site, *operands: Jet) -> Sequence[Result]:
         inputs.append(Jet(jnp.zeros_like(jet.value), jet.jacobian, times(2, jet.laplacian)))
     interpreter = replace(site.interpreter, depth=site.interpreter.depth + 1, effects=False)
     outputs = interpreter.run(graph, inputs, primal, zero_values(graph, tangents))
-    results = list(site.values)
+    results: list[Result] = list(site.values)
     for k, output, value in zip(floating_outputs(site), outputs, graph.outputs, strict=True):
         if isinstance(output, Jet) and value.node not in primal:
-            results[k] = Jet(results[k], output.jacobian, times(0.5, output.laplacian))
+            results[k] = Jet(site.values[k], output.jacobian, times(0.5, output.laplacian))
     return results
 
 

@@ -32,7 +32,7 @@ def contraction_of(node: Node) -> Contraction:
 
 
 def with_constant(site: Site, spec: Contraction, constant: Jet) -> Contraction:
-    """Return `spec` at the user's `jacobian_precision`, if its right operand is a constant matrix."""
+    """Return `spec` at the user's `jacobian_precision`, if the right operand is a fixed matrix."""
     name, dtype = site.interpreter.jacobian_precision, site.node.outputs[0].dtype
     columns = [
         n for x, n in zip(spec.right, constant.jacobian.shape, strict=True) if x not in spec.left

@@ -17,8 +17,8 @@ from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet, Result, lossy
-from sparselap.interpreter.rules.addressing import Addressing
 from sparselap.interpreter.patterns import Pattern
+from sparselap.interpreter.rules.addressing import Addressing
 from sparselap.interpreter.rules.linear import on_array
 from sparselap.interpreter.static import static_value
 from sparselap.interpreter.walk import Rule, Site

@@ -85,16 +85,14 @@ def nested_jvp(
             parts.append(slots.inner(curvature))
             if any(operands[i].laplacian is not None for i in moving):
                 parts.append(slope(xs, [operands[i].full_laplacian() for i in moving]))
-    results = list(site.values)
+    results: list[Result] = list(site.values)
     for n, k in enumerate(floating_outputs(site)):
         jacobian = slots.jacobian(tangents[n], outputs[k] if outputs else ())
-        results[k] = Jet(results[k], jacobian, total(*(part[n] for part in parts)))
+        results[k] = Jet(site.values[k], jacobian, total(*(part[n] for part in parts)))
     return lossy(loss, results)
 
 
-def _independent(
-    axes_of: Callable[[Params, int], Axes], loss: Loss | None = "primitive"
-) -> Rule:
+def _independent(axes_of: Callable[[Params, int], Axes], loss: Loss | None = "primitive") -> Rule:
     """Return the rule for a primitive whose operands and outputs have the same independent axes.
 
     `axes_of(params, rank)` gives them, from the parameters and the first operand's rank.

@@ -5,15 +5,17 @@ JAX's own primitive serves for the value and the Laplacian, so a rule only gives
 """
 
 from collections.abc import Callable, Sequence
-from typing import Concatenate
+from typing import Protocol
 
 from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.walk import Site
+from sparselap.interpreter.walk import Site, VariadicRule
 from sparselap.sparsity import Directions, Jacobian
+
+Moved = Jacobian | list[Jacobian]
 
 
 def linear_jets(site: Site, operands: Sequence[Jet], *jacobians: Jacobian) -> list[Jet]:
@@ -26,9 +28,15 @@ def linear_jets(site: Site, operands: Sequence[Jet], *jacobians: Jacobian) -> li
     return [Jet(*parts) for parts in zip(site.values, jacobians, laplacians, strict=True)]
 
 
+class _VariadicMove(Protocol):
+    def __call__(self, site: Site, /, *jacobians: Jacobian) -> Moved: ...
+
+
 def linear(
-    move: Callable[Concatenate[Site, Jacobian, ...], Jacobian | list[Jacobian]],
-) -> Callable[Concatenate[Site, ...], list[Jet]]:
+    move: Callable[[Site, Jacobian], Moved]
+    | Callable[[Site, Jacobian, Jacobian], Moved]
+    | _VariadicMove,
+) -> VariadicRule:
     """Return the rule for a primitive that is linear in its floating operands.
 
     `move(site, *jacobians)` takes a Jacobian for each operand, and returns the output's, or a list

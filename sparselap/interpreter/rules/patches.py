@@ -54,7 +54,7 @@ def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
 def _narrow_patches(
     site: Site, image: Jacobian, slides: Mapping[int, Slide], *mixed: int
 ) -> Jacobian | None:
-    """Return the patches, if their sum over the taps and the `mixed` axes is worth keeping sparse."""
+    """Return the patches, if their sum over the taps and the `mixed` axes should stay sparse."""
     if not slides or 0 in (*image.shape, *site.shape) or image.is_zero or sparsity.is_dense(image):
         return None
     patches = _patches(image, slides)
