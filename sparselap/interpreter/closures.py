@@ -18,16 +18,17 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import CONTROL_FLOW, Graph, Node, Value, flatten, is_inexact
+from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact, new_inputs
 from sparselap.interpreter.location import users_fault
+from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.pushforwards import restricted
-from sparselap.interpreter.static import pin
+from sparselap.interpreter.static import freeze_rounded
 from sparselap.interpreter.walk import default_settings
 
 # `_Watch` is on the stack of every equation, and must not pass for the user's line.
 source_info_util.register_exclusion(__file__)
 
-_CALLS = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = named(Trait.CUSTOM_DERIVATIVE)
 
 
 class Traced(NamedTuple):
@@ -56,7 +57,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
             )
         graph = graph if first.keys() == second.keys() else concrete
     _refuse_one_rule_for_two_bodies(graph)
-    graph = pin(graph)
+    graph = freeze_rounded(graph)
     captured = {value: value.constant for value in graph.traced_constants()}
     for value in captured:
         value.constant = None
@@ -87,7 +88,7 @@ def _watched(
 
     with users_fault():
         jaxpr = jax.make_jaxpr(run)(*args)
-    return flatten(jaxpr, [Value(aval, tracked=True) for aval in jaxpr.in_avals]), any(capturing)
+    return flatten(jaxpr, new_inputs(jaxpr, tracked=True)), any(capturing)
 
 
 class _Watch:
@@ -137,7 +138,7 @@ class _Watch:
         return apply(self._trace)
 
     def _note(self, jaxpr: Any) -> None:
-        for call in _calls(_alone(jaxpr)):
+        for call in _calls(flatten(jaxpr)):
             with compat.set_current_trace(self._trace):
                 self.rules.append((call, self.rule(call)))
 
@@ -151,9 +152,8 @@ def _calls(graph: Graph) -> Iterator[Node]:
             yield node
             continue
         for jaxpr in compat.jaxprs(node.eqn.params):
-            tracked = any(value.tracked for value in node.inputs)
-            inputs = [Value(var.aval, tracked=tracked) for var in compat.opened(jaxpr)[0].invars]
-            if node.name in CONTROL_FLOW:  # The body takes the last operands.
+            inputs = new_inputs(jaxpr, tracked=any(value.tracked for value in node.inputs))
+            if node.has(Trait.CONTROL_FLOW):  # The body takes the last operands.
                 for inner, outer in zip(inputs[::-1], node.inputs[::-1], strict=False):
                     inner.outer = outer
                     inner.tracked &= outer.tracked or node.name in ("scan", "while")
@@ -255,12 +255,8 @@ def _body(call: Node, given: Collection[int] = ()) -> Hashable:
 
 def _read(jaxpr: Any) -> list[int]:
     """Return the positions of the inputs that a jaxpr reads, counted from the end."""
-    inputs = _alone(jaxpr).inputs
+    inputs = flatten(jaxpr).inputs
     return [i for i in range(-len(inputs), 0) if inputs[i].users]
-
-
-def _alone(jaxpr: Any) -> Graph:
-    return flatten(jaxpr, [Value(var.aval) for var in compat.opened(jaxpr)[0].invars])
 
 
 def _content(jaxpr: Any) -> Hashable:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.interpreter.live_masks import NOWHERE, Live, traced
+from sparselap.interpreter.activity_masks import NOWHERE, ActivityMask, traced
 from sparselap.sparsity import Jacobian
 
 # Why a rule's Jacobians may be wider than the true ones: an index or an order that is known only at
@@ -24,7 +24,7 @@ _Static = tuple[bool, bool, Loss | None]  # The fields of a jet that are no arra
 class _Fixed:
     """This wrapper hides a NumPy mask from JAX's transforms, which would trace it."""
 
-    live: np.ndarray
+    active: np.ndarray
 
 
 @jax.tree_util.register_pytree_node_class
@@ -40,28 +40,32 @@ class Jet:
     jacobian: Jacobian
     laplacian: Array | None = None  # None stands for zero.
     tracked: bool = True  # It may have derivatives.
-    vanishes: bool = False  # The value is known to be zero, as a tangent's is in a derivative rule.
-    live: Live = None  # The activity mask: false where a selection has made an element constant.
+    value_is_zero: bool = False  # This is known of a tangent in a derivative rule.
+    active: ActivityMask = None  # It is false where a selection has made an element constant.
     loss: Loss | None = None  # In a rule's result, this tells `explain` why sparsity was lost.
+
+    @property
+    def vanishes(self) -> bool:
+        return self.value_is_zero
 
     def full_laplacian(self) -> Array:
         """Return the Laplacian as an array, even if it is zero."""
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
 
-    def full_live(self) -> Array:
+    def full_activity(self) -> Array:
         """Return the activity mask as a JAX array of the value's shape."""
-        return jnp.ones_like(self.value, bool) & traced(self.live if self.tracked else NOWHERE)
+        return jnp.ones_like(self.value, bool) & traced(self.active if self.tracked else NOWHERE)
 
     def tree_flatten(self) -> tuple[tuple[object, ...], _Static]:
-        live = _Fixed(self.live) if isinstance(self.live, np.ndarray) else self.live
-        arrays = self.value, self.jacobian, self.laplacian, live
-        return arrays, (self.tracked, self.vanishes, self.loss)
+        active = _Fixed(self.active) if isinstance(self.active, np.ndarray) else self.active
+        arrays = self.value, self.jacobian, self.laplacian, active
+        return arrays, (self.tracked, self.value_is_zero, self.loss)
 
     @classmethod
     def tree_unflatten(cls, static: _Static, arrays: Sequence[Any]) -> "Jet":
-        (tracked, vanishes, loss), (value, jacobian, laplacian, live) = static, arrays
-        live = live.live if isinstance(live, _Fixed) else live
-        return cls(value, jacobian, laplacian, tracked, vanishes, live, loss)
+        (tracked, value_is_zero, loss), (value, jacobian, laplacian, active) = static, arrays
+        active = active.active if isinstance(active, _Fixed) else active
+        return cls(value, jacobian, laplacian, tracked, value_is_zero, active, loss)
 
     def astype(self, dtype: np.dtype) -> "Jet":
         """Return the jet with its value and derivatives converted to `dtype`."""

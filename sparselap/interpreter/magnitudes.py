@@ -18,13 +18,11 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap.interpreter.graph import Node
+from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.static import cheap_value
 
 # A cube's curvature is not bounded, but this keeps `gelu` on the short path.
 _HIGHEST_MILD_POWER, _LARGEST_MILD_FACTOR = 3, 2.0**10
-_MILD = frozenset(
-    "add add_any copy cos erf erfc logistic neg one_minus_square sin square sub tanh".split()
-)
 
 
 def is_mild(node: Node) -> bool:
@@ -36,7 +34,7 @@ def is_mild(node: Node) -> bool:
         factors = (None if v.shape else cheap_value(v) for v in node.inputs if not v.tracked)
         most = _LARGEST_MILD_FACTOR
         return all(x is not None and 1 / most <= abs(complex(x)) <= most for x in factors)
-    return node.name in _MILD
+    return node.has(Trait.MILD)
 
 
 class Size(NamedTuple):

@@ -7,7 +7,7 @@ nothing. All others run in JAX.
 
 Floats may round otherwise in the compiled program, where XLA fuses and rewrites them, so that
 `arange(10) / 10 <= 0.9` can come out either way. A value that follows from a rounding is therefore
-given to no rule, unless `pin` has first made the program itself use the trace-time result.
+given to no rule, unless `freeze_rounded` has first made the program use the trace-time result.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -50,7 +50,7 @@ def cheap_value(value: Value) -> np.ndarray | None:
     return static_value(value) if value.static and all(map(is_cheap, ancestors([value]))) else None
 
 
-def pin(graph: Graph) -> Graph:
+def freeze_rounded(graph: Graph) -> Graph:
     """Turn the graph's rounded static values into constants, if a mask or an index depends on one.
 
     The compiled program then agrees with what the rules saw. All such values are replaced, since

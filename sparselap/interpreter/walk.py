@@ -21,7 +21,8 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive
 
 from sparselap import sparsity
-from sparselap.interpreter import compat, liveness
+from sparselap.interpreter import activity, compat
+from sparselap.interpreter.activity_masks import ActivityMask
 from sparselap.interpreter.graph import (
     AnyJaxpr,
     Graph,
@@ -33,9 +34,8 @@ from sparselap.interpreter.graph import (
     new_inputs,
 )
 from sparselap.interpreter.jet import Jet, Result, lossy, value_of
-from sparselap.interpreter.live_masks import Live
 from sparselap.interpreter.primitives import Trait
-from sparselap.interpreter.static import pin, static_value
+from sparselap.interpreter.static import freeze_rounded, static_value
 from sparselap.sparsity import Contraction, Directions, Jacobian
 
 # A rule returns a jet, or a list with a jet or a plain array for each output.
@@ -146,8 +146,8 @@ class Interpreter:
         last_read: dict[Value, Node | None] = {v: node for node in graph.nodes for v in reads[node]}
         last_read |= dict.fromkeys(graph.outputs)
         env = dict(zip(graph.inputs, inputs, strict=True))
-        following = liveness.needed(graph, nested)
-        lives = {value: item.live for value, item in env.items() if isinstance(item, Jet)}
+        following = activity.needed(graph, nested)
+        masks = {value: item.active for value, item in env.items() if isinstance(item, Jet)}
 
         def read(value: Value) -> Result:
             return env[value] if value.constant is None else value.constant
@@ -158,11 +158,11 @@ class Interpreter:
             with_line = not (self.lines_in_rules and node.name == "custom_jvp_call")
             with node.source(with_line), node.blamed():
                 if node in following:
-                    known = {value: lives.get(value) for value in node.inputs if value.tracked}
-                    found = liveness.of_outputs(node, values, known)
-                    lives.update(zip(node.outputs, found, strict=True))
+                    known = {value: masks.get(value) for value in node.inputs if value.tracked}
+                    found = activity.of_outputs(node, values, known)
+                    masks.update(zip(node.outputs, found, strict=True))
                 if any(isinstance(read(value), Jet) for value in operands):
-                    jets = [self.as_jet(read(v), v, v in zeros, lives.get(v)) for v in operands]
+                    jets = [self.as_jet(read(v), v, v in zeros, masks.get(v)) for v in operands]
                     own = replace(self, second_order=False) if node in first_order else self
                     results: Sequence[Result] = self.observe(
                         partial(_apply, rule), Site(own, node, values), jets
@@ -171,22 +171,24 @@ class Interpreter:
                     results = node.bind(*values)
             env.update(zip(node.outputs, lossy(None, results), strict=True))
             if node.has(Trait.CONTROL_FLOW):
-                lives |= {v: y.live for v in node.outputs if isinstance(y := env[v], Jet)}
+                masks |= {v: y.active for v in node.outputs if isinstance(y := env[v], Jet)}
             for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
                 if last_read[value] is node:
                     env.pop(value, None)
-                    lives.pop(value, None)
+                    masks.pop(value, None)
         return [
-            replace(y, live=lives.get(value) if nested else None) if isinstance(y, Jet) else y
+            replace(y, active=masks.get(value) if nested else None) if isinstance(y, Jet) else y
             for value, y in zip(graph.outputs, map(read, graph.outputs), strict=True)
         ]
 
-    def as_jet(self, item: Result, like: Value, vanishes: bool = False, live: Live = None) -> Jet:
+    def as_jet(
+        self, item: Result, like: Value, value_is_zero: bool = False, active: ActivityMask = None
+    ) -> Jet:
         """Return `item` as a jet. A plain array gets zero derivatives, and the type of `like`."""
         if not isinstance(item, Jet):
             value = jnp.asarray(item, like.dtype) if is_inexact(like.aval) else item
             item = Jet(value, Jacobian(self.directions, like.shape, like.dtype), tracked=False)
-        return replace(item, vanishes=vanishes or item.vanishes, live=live)
+        return replace(item, value_is_zero=value_is_zero or item.value_is_zero, active=active)
 
     def _plan(self, graph: Graph, wanted: set[Value]) -> dict[Node, Match]:
         """Choose the rule for each node whose derivatives reach a wanted value."""
@@ -212,7 +214,7 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Result]:
         jacobian = sparsity.convert(result.jacobian, output.dtype)
         _refuse_a_huge_jacobian(site, jacobian)
         jacobian = sparsity.broadcast(jacobian, output.shape)
-        return Jet(result.value, jacobian, laplacian, live=result.live, loss=result.loss)
+        return Jet(result.value, jacobian, laplacian, active=result.active, loss=result.loss)
 
     try:
         results = rule(site, *operands)
@@ -301,7 +303,7 @@ class Site:
         for value, item in zip(values, inputs, strict=True):
             value.tracked = isinstance(item, Jet)
         graph = flatten(jaxpr, values, self.node, self.interpreter.effects)
-        return pin(graph) if self.interpreter.effects else graph
+        return freeze_rounded(graph) if self.interpreter.effects else graph
 
     def error(self, cause: str, remedy: str) -> NotImplementedError:
         """Return an error that names the user's line, the cause and the remedy."""

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from sparselap import sparsity
+from sparselap.interpreter.activity_masks import masked
 from sparselap.interpreter.jet import Jet, times, total
-from sparselap.interpreter.live_masks import masked
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale
@@ -51,7 +51,7 @@ def _mul(site: Site, a: Jet, b: Jet) -> Jet:
     halves = [
         (j, jet.laplacian, other.value)
         for j, jet, other in ((ja, a, b), (jb, b, a))
-        if not other.vanishes
+        if not other.value_is_zero
     ]
     jacobian = add(
         Jacobian(ja.directions, ja.shape, ja.dtype), *(scale(j, by) for j, _, by in halves)
@@ -65,16 +65,16 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
 
     `y` is the last scale on `Jb`, so a denominator that is broadcast keeps its small Jacobian.
     """
-    live = None if a.tracked else b.live
-    reciprocal, y, jb = masked(1 / b.value, live), masked(site.value, live), cancelled(site, b)
+    active = None if a.tracked else b.active
+    reciprocal, y, jb = masked(1 / b.value, active), masked(site.value, active), cancelled(site, b)
     ja = cancelled(site, a) if b.tracked else like_output(site, a)
     jacobian, laplacian = scale(ja, reciprocal), a.laplacian
-    if b.tracked and not a.vanishes:
+    if b.tracked and not a.value_is_zero:
         jacobian = add(jacobian, scale(scale(jb, -reciprocal), y))
         laplacian = total(laplacian, times(-y, b.laplacian))
     laplacian = total(laplacian, times(-2, site.inner(jacobian, jb)))
     return Jet(
-        site.value, jacobian, None if laplacian is None else masked(laplacian / b.value, live)
+        site.value, jacobian, None if laplacian is None else masked(laplacian / b.value, active)
     )
 
 

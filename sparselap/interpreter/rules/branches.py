@@ -13,7 +13,14 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Node, downstream, flatten, is_inexact, split
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.primitives import Trait
-from sparselap.interpreter.rules.ports import Packed, Port, pack, traced, unpack, widened
+from sparselap.interpreter.rules.jet_formats import (
+    JetFormat,
+    Packed,
+    pack,
+    trace_once,
+    unpack,
+    widened,
+)
 from sparselap.interpreter.walk import Rule, Site, plain
 
 Branch = Callable[[], list[Packed]]
@@ -35,20 +42,20 @@ def _cond(site: Site, index: Jet, *operands: Jet) -> list[Result]:
     if len(possible) == 1 and not (platforms and platforms[possible[0]]):
         return run(possible[0])
 
-    walks = {k: traced(partial(run, k)) for k in possible}
-    ports = [Port()] * len(site.node.outputs)
+    walks = {k: trace_once(partial(run, k)) for k in possible}
+    formats = [JetFormat()] * len(site.node.outputs)
     for results, _ in walks.values():
-        ports = widened(ports, results)
+        formats = widened(formats, results)
 
     def packed(k: int) -> list[Packed]:
-        return pack(ports, walks[k][1]())
+        return pack(formats, walks[k][1]())
 
     if platforms:
         named = {
             name: partial(packed, k) for k in possible for name in platforms[k] or ("default",)
         }
-        return unpack(ports, lax.platform_dependent(**named))
-    return unpack(ports, _switch(index.value, [partial(packed, k) for k in possible]))
+        return unpack(formats, lax.platform_dependent(**named))
+    return unpack(formats, _switch(index.value, [partial(packed, k) for k in possible]))
 
 
 def _checkpoint(site: Site, *operands: Jet) -> list[Result]:

@@ -13,8 +13,6 @@ from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.walk import Rule, Site
 
-COMPARING = frozenset("cummax cummin max min reduce_max reduce_min scatter-max scatter-min".split())
-
 
 def on_one_copy(rule: Rule) -> Rule:
     def comparing(site: Site, *operands: Jet) -> Jet | Sequence[Result]:

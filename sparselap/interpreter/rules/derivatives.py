@@ -22,7 +22,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
-from sparselap.interpreter import compat, liveness
+from sparselap.interpreter import activity, compat
+from sparselap.interpreter.activity_masks import ActivityMask, masked
 from sparselap.interpreter.graph import (
     Graph,
     Node,
@@ -32,7 +33,6 @@ from sparselap.interpreter.graph import (
 )
 from sparselap.interpreter.jet import Jet, Result, times
 from sparselap.interpreter.linearity import nonlinear_step, zero_values
-from sparselap.interpreter.live_masks import Live, masked
 from sparselap.interpreter.pushforwards import (
     Pushforward,
     by_rows,
@@ -62,18 +62,20 @@ def body(node: Node) -> Graph:
 def through_jvp(site: Site, *operands: Jet) -> Sequence[Result]:
     """Apply the derivative rule that JAX has for the node. Constant elements get no derivatives."""
     results = _by_rule(site, *operands)
-    if all(jet.live is None for jet in operands) or not liveness.may_be_singular(site.node):
+    if all(jet.active is None for jet in operands) or not activity.may_be_singular(site.node):
         return results
-    known = {v: jet.live for v, jet in zip(site.node.inputs, operands, strict=True) if jet.tracked}
-    return list(map(_masked, results, liveness.of_outputs(site.node, site.arguments, known)))
+    known = {
+        v: jet.active for v, jet in zip(site.node.inputs, operands, strict=True) if jet.tracked
+    }
+    return list(map(_masked, results, activity.of_outputs(site.node, site.arguments, known)))
 
 
-def _masked(result: Result, live: Live) -> Result:
+def _masked(result: Result, active: ActivityMask) -> Result:
     """Return `result` with zero derivatives where its activity mask is false."""
-    if live is None or not isinstance(result, Jet):
+    if active is None or not isinstance(result, Jet):
         return result
-    laplacian = None if result.laplacian is None else masked(result.laplacian, live)
-    return replace(result, jacobian=sparsity.select(result.jacobian, live), laplacian=laplacian)
+    laplacian = None if result.laplacian is None else masked(result.laplacian, active)
+    return replace(result, jacobian=sparsity.select(result.jacobian, active), laplacian=laplacian)
 
 
 def _by_rule(site: Site, *operands: Jet) -> Sequence[Result]:

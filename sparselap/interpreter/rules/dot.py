@@ -54,10 +54,10 @@ def _dot(site: Site, a: Jet, b: Jet) -> Jet:
         left = right = sparsity.add(left, cancelling=True)
     left, right = sparsity.for_product(left, right, spec)
     parts = [times(2, site.inner(left, right, spec))]
-    if not b.vanishes:
+    if not b.value_is_zero:
         jacobians.append(sparsity.contract(left, b.value, with_constant(site, spec, b)))
         parts.append(None if a.laplacian is None else site.node.bind(a.laplacian, b.value)[0])
-    if not a.vanishes:
+    if not a.value_is_zero:
         jacobians.append(sparsity.contract(right, a.value, with_constant(site, spec.swapped(), a)))
         parts.append(None if b.laplacian is None else site.node.bind(a.value, b.laplacian)[0])
     return Jet(site.value, sparsity.add(*jacobians), total(*parts))

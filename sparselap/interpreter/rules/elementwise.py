@@ -11,18 +11,17 @@ from jax import Array
 
 from sparselap import sparsity
 from sparselap.interpreter import magnitudes
-from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.activity import multiplies_by_a_mask
+from sparselap.interpreter.activity_masks import masked
+from sparselap.interpreter.graph import Graph, Node, Value
 from sparselap.interpreter.jet import Jet, Result, times, total
-from sparselap.interpreter.live_masks import masked
-from sparselap.interpreter.liveness import SMOOTH, multiplies_by_a_mask
+from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.rules import modulus
 from sparselap.interpreter.rules.arithmetic import like_output
 from sparselap.interpreter.rules.generic import differentiating
 from sparselap.interpreter.static import cheap_value
 from sparselap.interpreter.walk import Match, Rule, Site
 from sparselap.sparsity import Jacobian
-
-_ARITHMETIC = frozenset({"add", "add_any", "sub", "neg", "mul", "div", "copy"})
 
 Function = Callable[..., Array]
 
@@ -55,7 +54,7 @@ def _curved(fn: Function, steps: Sequence[Node], site: Site, *operands: Jet) -> 
         if jet.tracked
     }
     with differentiating(site):
-        slopes = {i: masked(_partial(fn, i)(*args), operands[i].live) for i in jacobians}
+        slopes = {i: masked(_partial(fn, i)(*args), operands[i].active) for i in jacobians}
         # On a GPU, a kernel that made both a slope and the Laplacian would hold the new Jacobian
         # back until the sum over the old one is done, and so rule out one pass for both.
         slopes |= {i: sparsity.apart(slopes[i]) for i in slopes if sparsity.is_dense(jacobians[i])}
@@ -95,7 +94,7 @@ def _curvature_terms(
             for i in pair:
                 second = _partial(second, i, sizes[i].tangent if i in sizes else None)
                 products = products * sizes[i].reciprocal if i in sizes else products
-            curvature = reduce(masked, (operands[i].live for i in set(pair)), second(*args))
+            curvature = reduce(masked, (operands[i].active for i in set(pair)), second(*args))
             term = curvature * magnitudes.unless_flat(products, curvature)
             if sizes and term.shape == products.shape:
                 term = sparsity.apart(term)
@@ -179,7 +178,7 @@ def chain(last: Node) -> Match | None:
     """Treat elementwise steps from one operand (x · sigmoid(x), gelu) as one function, so that
     they cost one sum over directions and not one for each step. Where the steps broadcast the
     operand, as exp(-distance · decay) does, that sum has the operand's small shape."""
-    if last.name not in SMOOTH | _ARITHMETIC:
+    if not last.has(Trait.SMOOTH | Trait.ARITHMETIC):
         return None
     members: list[Node] = []
     frontier = {last.outputs[0]}
@@ -204,31 +203,30 @@ def chain(last: Node) -> Match | None:
         return None
     _, root, nodes = best
     operands = [root, *dict.fromkeys(v for node in nodes for v in node.inputs if not v.tracked)]
-    return Match(partial(_curved, partial(_replay, nodes, operands), nodes), operands)
+    return Match(
+        partial(_curved, partial(_composed, Graph(operands, nodes, last.outputs)), nodes), operands
+    )
 
 
 def _can_join(node: Node, last: Node) -> bool:
     same_type = all(v.dtype == last.outputs[0].dtype for v in node.inputs if v.tracked)
-    joins = same_type and node.name in SMOOTH | _ARITHMETIC
+    joins = same_type and node.has(Trait.SMOOTH | Trait.ARITHMETIC)
     return joins and not (multiplies_by_a_mask(node) or modulus.power(node))
 
 
 def _is_curved(node: Node) -> bool:
     if node.name == "mul":
         return all(value.tracked for value in node.inputs)
-    return node.inputs[1].tracked if node.name == "div" else node.name in SMOOTH
+    return node.inputs[1].tracked if node.name == "div" else node.has(Trait.SMOOTH)
 
 
-def _replay(nodes: Sequence[Node], operands: Sequence[Value], *args: Any) -> Array:
-    env = dict(zip(operands, args, strict=True))
-    for node in nodes:
-        with node.source():
-            env[node.outputs[0]] = _in_range(node, *(env[value] for value in node.inputs))
-    return env[nodes[-1].outputs[0]]
+def _composed(steps: Graph, *args: Array) -> Array:
+    """Evaluate a chain, with each step in a form whose derivatives stay in range."""
+    return steps.evaluate(*args, bind=lambda node, *xs: [_in_range(node, *xs)])[0]
 
 
 RULES: dict[str, Rule] = (
-    dict.fromkeys(SMOOTH, _smooth)
+    dict.fromkeys(named(Trait.SMOOTH), _smooth)
     | dict.fromkeys(("max", "min", "clamp"), partial(_piecewise_linear, selects=True))
     | dict.fromkeys(("rem", "Ldexp"), _piecewise_linear)
     | {"abs": _abs, "fma": _fma, "sign": _sign}

@@ -16,7 +16,14 @@ from jax.extend.core import jaxpr_as_fun
 from sparselap import sparsity
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, Result, is_jet
-from sparselap.interpreter.rules.ports import Packed, Port, fitted, pack, traced, unpack
+from sparselap.interpreter.rules.jet_formats import (
+    JetFormat,
+    Packed,
+    fit_carry,
+    pack,
+    trace_once,
+    unpack,
+)
 from sparselap.interpreter.rules.scan_rows import scan_like, with_rows_hoisted
 from sparselap.interpreter.walk import Rule, Site, plain
 
@@ -40,9 +47,9 @@ def _while(site: Site, *operands: Jet) -> list[Result]:
             site.params["cond_jaxpr"], site.arguments[:tests] + [parts[0] for parts in carry]
         )[0]
 
-    ports, again = fitted(initial, step)
-    final = lax.while_loop(test, lambda carry: pack(ports, again(carry)), pack(ports, initial))
-    return unpack(ports, final)
+    formats, again = fit_carry(initial, step)
+    final = lax.while_loop(test, lambda carry: pack(formats, again(carry)), pack(formats, initial))
+    return unpack(formats, final)
 
 
 def _until_all_stop(site: Site, *args: Any) -> list[Any]:
@@ -70,7 +77,7 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
     fixed, initial = items[:constants], items[constants : constants + carried]
     scanned = [_rows(item) for item in items[constants + carried :]]
     xs = [arrays for arrays, _ in scanned]
-    stacked: list[Port] = []
+    stacked: list[JetFormat] = []
 
     def step(site: Site, carry: list[Result], row: list[Any]) -> list[Result]:
         row = [rebuild(*arrays) for (_, rebuild), arrays in zip(scanned, row, strict=True)]
@@ -80,19 +87,19 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
     copies = site.interpreter.copies * site.params["length"]
     repeated = replace(site, interpreter=replace(site.interpreter, copies=copies))
     if 0 < copies <= _MOST_UNROLLED and _carries_run_time_indices(
-        site, items, lambda: traced(partial(step, repeated, initial), any_row)[0][:carried]
+        site, items, lambda: trace_once(partial(step, repeated, initial), any_row)[0][:carried]
     ):
         return repeated.interpret(partial(_unrolled, site), *operands)
-    ports, again = fitted(initial, partial(step, site), any_row)
+    formats, again = fit_carry(initial, partial(step, site), any_row)
 
     def body(carry: list[Packed], row: list[Any]) -> tuple[list[Packed], list[Packed]]:
         results = again(carry, row)
-        stacked[:] = [Port().widened(y) for y in results[carried:]]
-        return pack(ports, results[:carried]), pack(stacked, results[carried:])
+        stacked[:] = [JetFormat().widened(y) for y in results[carried:]]
+        return pack(formats, results[:carried]), pack(stacked, results[carried:])
 
-    final, ys = scan_like(site, body, pack(ports, initial), xs)
-    return unpack(ports, final) + [
-        port.unpack_stacked(y) for port, y in zip(stacked, ys, strict=True)
+    final, ys = scan_like(site, body, pack(formats, initial), xs)
+    return unpack(formats, final) + [
+        form.unpack_stacked(y) for form, y in zip(stacked, ys, strict=True)
     ]
 
 
@@ -128,11 +135,11 @@ def _rows(item: Result) -> tuple[list[Any], Callable[..., Result]]:
         return [item], lambda row: row
     arrays, rebuild = sparsity.unstack(item.jacobian)
 
-    def row(value: Any, laplacian: Any, live: Any, *arrays: Any) -> Jet:
-        return Jet(value, rebuild(*arrays), laplacian, live=live)
+    def row(value: Any, laplacian: Any, active: Any, *arrays: Any) -> Jet:
+        return Jet(value, rebuild(*arrays), laplacian, active=active)
 
-    live = None if item.live is None else item.full_live()
-    return [item.value, item.laplacian, live, *arrays], row
+    active = None if item.active is None else item.full_activity()
+    return [item.value, item.laplacian, active, *arrays], row
 
 
 RULES: dict[str, Rule] = {"scan": _scan, "while": _while}

@@ -15,13 +15,13 @@ from jax.export import is_symbolic_dim
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Node, Value
+from sparselap.interpreter.activity_masks import masked
+from sparselap.interpreter.graph import Node, Value, is_inexact
 from sparselap.interpreter.jet import Jet
-from sparselap.interpreter.live_masks import masked
+from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.rules.arithmetic import combination
 from sparselap.interpreter.walk import Match, Site
 
-_READS = "broadcast_in_dim dynamic_slice gather neg reshape rev slice squeeze transpose".split()
 _MOST_ELEMENTS = 2**24  # Up to here, float32 can number them.
 
 
@@ -45,9 +45,15 @@ def difference(node: Node) -> Match | None:
 def _reads(value: Value) -> tuple[Value, list[Node]]:
     """The array whose elements `value` holds, up to their sign, and the steps from it."""
     steps: list[Node] = []
-    while step := value.made_by(*_READS):
+    while (step := value.node) and (step.name == "neg" or _reads_one_array(step)):
         value, steps = step.inputs[0], [step, *steps]
     return value, steps
+
+
+def _reads_one_array(node: Node) -> bool:
+    """Return whether the node's only output holds elements of its first operand and of no other."""
+    moves = node.has(Trait.MOVE) and not node.has(Trait.IDENTITY) and len(node.outputs) == 1
+    return moves and not any(is_inexact(value.aval) for value in node.inputs[1:])
 
 
 def _difference(

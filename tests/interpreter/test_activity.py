@@ -7,7 +7,7 @@ import pytest
 from jax import lax, nn
 
 from sparselap import hessian_diagonal, laplacian
-from sparselap.interpreter.graph import Value, downstream, flatten
+from sparselap.interpreter.graph import downstream, flatten
 from tests.cases import with_jvp, with_vjp
 from tests.oracle import (
     assert_agrees,
@@ -140,7 +140,7 @@ def test_no_constant_mask_meets_a_traced_one(name):
         return jnp.sqrt(jnp.stack([a + nn.relu(x.sum()), a * nn.relu(x.sum())])).sum()
 
     jaxpr = traced(f, X)
-    graph = flatten(jaxpr, [Value(aval) for aval in jaxpr.in_avals])
+    graph = flatten(jaxpr)
     hidden = [v for n in graph.nodes if n.label == "optimization_barrier" for v in n.outputs]
     unknown = downstream(graph.nodes, graph.inputs + hidden)
     joined = [v for n in unknown if n.name == "or" and n.outputs[0].shape for v in n.inputs]

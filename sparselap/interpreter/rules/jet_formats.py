@@ -27,7 +27,7 @@ Packed = tuple[PyTree, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Port:
+class JetFormat:
     """This is the fixed format in which one value enters or leaves control flow.
 
     Without a `packing` the value goes alone. Otherwise its Jacobian goes with it in that packing,
@@ -39,7 +39,7 @@ class Port:
     masked: bool = False
     widenings: int = 0
 
-    def widened(self, item: Result, most: int | None = None) -> "Port":
+    def widened(self, item: Result, most: int | None = None) -> "JetFormat":
         """Return a format that `item` fits too, which is this very one if it already does.
 
         After `most` widenings, the Jacobian turns dense.
@@ -48,12 +48,14 @@ class Port:
             return self if self.masked else replace(self, masked=True)
         packing = self.packing.widened(item.jacobian) if self.packing else Packing.of(item.jacobian)
         curved = self.curved or item.laplacian is not None
-        masked = self.masked or item.live is not None
+        masked = self.masked or item.active is not None
         if packing is self.packing:
             same = (curved, masked) == (self.curved, self.masked)
-            return self if same else Port(packing, curved, masked, self.widenings)
+            return self if same else JetFormat(packing, curved, masked, self.widenings)
         exhausted = most is not None and self.widenings > most
-        return Port(packing.dense() if exhausted else packing, curved, masked, self.widenings + 1)
+        return JetFormat(
+            packing.dense() if exhausted else packing, curved, masked, self.widenings + 1
+        )
 
     def pack(self, item: Result) -> Packed:
         """Return the arrays of `item` in this format, with zeros for what it lacks."""
@@ -63,7 +65,7 @@ class Port:
         parts = (
             self.packing.pack(jet.jacobian),
             jet.full_laplacian() if self.curved else None,
-            jet.full_live() if self.masked else None,
+            jet.full_activity() if self.masked else None,
         )
         return jet.value, *jax.tree.map(
             lambda part: compat.vary_like(part, jax.typeof(jet.value)), parts
@@ -73,28 +75,28 @@ class Port:
         """Return the jet, or the plain array, that `pack` made these arrays from."""
         if self.packing is None:
             return packed[0]
-        value, data, laplacian, live = packed
-        return Jet(value, self.packing.unpack(data), laplacian, live=live)
+        value, data, laplacian, active = packed
+        return Jet(value, self.packing.unpack(data), laplacian, active=active)
 
     def unpack_stacked(self, packed: Packed) -> Result:
         """Return the jet of a scan's output, from the packed arrays of all its steps."""
         if self.packing is None:
             return packed[0]
-        value, data, laplacian, live = packed
-        return Jet(value, self.packing.unpack_stacked(data, len(value)), laplacian, live=live)
+        value, data, laplacian, active = packed
+        return Jet(value, self.packing.unpack_stacked(data, len(value)), laplacian, active=active)
 
 
-def pack(ports: Sequence[Port], items: Sequence[Result]) -> list[Packed]:
+def pack(formats: Sequence[JetFormat], items: Sequence[Result]) -> list[Packed]:
     """Pack each item in its own format."""
-    return [port.pack(item) for port, item in zip(ports, items, strict=True)]
+    return [form.pack(item) for form, item in zip(formats, items, strict=True)]
 
 
-def unpack(ports: Sequence[Port], packed: Sequence[Packed]) -> list[Result]:
+def unpack(formats: Sequence[JetFormat], packed: Sequence[Packed]) -> list[Result]:
     """Unpack each item from its own format."""
-    return [port.unpack(arrays) for port, arrays in zip(ports, packed, strict=True)]
+    return [form.unpack(arrays) for form, arrays in zip(formats, packed, strict=True)]
 
 
-def traced(
+def trace_once(
     walk: Callable[..., list[Result]], *args: PyTree
 ) -> tuple[list[Result], Callable[..., list[Result]]]:
     """Trace `walk(*args)` once, without running it.
@@ -117,31 +119,35 @@ def traced(
     )
 
 
-def widened(ports: Sequence[Port], items: Sequence[Result], most: int | None = None) -> list[Port]:
+def widened(
+    formats: Sequence[JetFormat], items: Sequence[Result], most: int | None = None
+) -> list[JetFormat]:
     """Widen each format to fit the item at its position. The items need only have types."""
-    found: list[Port] = []
-    jax.make_jaxpr(lambda xs: found.extend(map(partial(Port.widened, most=most), ports, xs)))(items)
+    found: list[JetFormat] = []
+    jax.make_jaxpr(
+        lambda xs: found.extend(map(partial(JetFormat.widened, most=most), formats, xs))
+    )(items)
     return found
 
 
-def fitted(
+def fit_carry(
     initial: Sequence[Result], step: Callable[..., list[Result]], row: PyTree = ()
-) -> tuple[list[Port], Callable[..., list[Result]]]:
+) -> tuple[list[JetFormat], Callable[..., list[Result]]]:
     """Find formats that fit a loop's carry at the start and after any number of steps.
 
     The first results of `step(carry, row)` are the new carry. Return the formats, and a traced
     `step` that takes the carry packed in them.
     """
-    ports = [Port().widened(item) for item in initial]
+    formats = [JetFormat().widened(item) for item in initial]
     while True:
-        results, again = traced(partial(_on_packed, step, ports), pack(ports, initial), row)
-        if (wider := widened(ports, results, _MOST_WIDENINGS)) == ports:
-            return ports, again
-        ports = wider
+        results, again = trace_once(partial(_on_packed, step, formats), pack(formats, initial), row)
+        if (wider := widened(formats, results, _MOST_WIDENINGS)) == formats:
+            return formats, again
+        formats = wider
 
 
 def _on_packed(
-    step: Callable[..., list[Result]], ports: list[Port], carry: list[Packed], row: PyTree
+    step: Callable[..., list[Result]], formats: list[JetFormat], carry: list[Packed], row: PyTree
 ) -> list[Result]:
     """Apply `step` to a carry that is packed."""
-    return step(unpack(ports, carry), row)
+    return step(unpack(formats, carry), row)

@@ -1,4 +1,4 @@
-"""The forms that an activity mask takes, and the logic on them. `liveness.py` has their purpose.
+"""The forms that an activity mask takes, and the logic on them. `activity.py` has their purpose.
 
 A mask broadcasts to its array's shape. It is a JAX array in general, a NumPy array if it is known
 at trace time, and None if it is known to be true everywhere, as after the first dense layer.
@@ -20,34 +20,34 @@ from jax import Array, lax
 
 from sparselap import sparsity
 
-Live = Array | np.ndarray | None
+ActivityMask = Array | np.ndarray | None
 NOWHERE = np.zeros((), bool)
 
 
-def is_known(live: Live) -> bool:
+def is_known(active: ActivityMask) -> bool:
     """Return whether the mask is known at trace time."""
-    return live is None or isinstance(live, np.ndarray)
+    return active is None or isinstance(active, np.ndarray)
 
 
-def known_mask(array: np.ndarray | np.generic) -> Live:
+def known_mask(array: np.ndarray | np.generic) -> ActivityMask:
     """Return the mask that is true where `array` is not zero, in its smallest form."""
-    live = np.asarray(sparsity.shrink(np.asarray(array), 0) != 0)
-    return None if live.all() else live
+    active = np.asarray(sparsity.shrink(np.asarray(array), 0) != 0)
+    return None if active.all() else active
 
 
-def traced(live: Live) -> Array:
+def traced(active: ActivityMask) -> Array:
     """Return the mask as a JAX array that XLA does not take for a constant."""
-    if live is None or isinstance(live, np.ndarray):
-        return lax.optimization_barrier(masked(jnp.array(True), live))
-    return live
+    if active is None or isinstance(active, np.ndarray):
+        return lax.optimization_barrier(masked(jnp.array(True), active))
+    return active
 
 
-def masked(array: Array, live: Live) -> Array:
+def masked(array: Array, active: ActivityMask) -> Array:
     """Return `array` with zeros where the mask is false, even in place of NaN."""
-    return array if live is None else sparsity.keep(array, live)
+    return array if active is None else sparsity.keep(array, active)
 
 
-def both(a: Live, b: Live) -> Live:
+def both(a: ActivityMask, b: ActivityMask) -> ActivityMask:
     """Return the mask that is true where both masks are."""
     if a is None or b is None:
         return b if a is None else a
@@ -56,18 +56,18 @@ def both(a: Live, b: Live) -> Live:
     return NOWHERE if _is_nowhere(a) or _is_nowhere(b) else traced(a) & traced(b)
 
 
-def either(lives: Sequence[Live]) -> Live:
+def either(masks: Sequence[ActivityMask]) -> ActivityMask:
     """Return the mask that is true where any of the masks is."""
-    if any(live is None for live in lives):
+    if any(active is None for active in masks):
         return None
-    fixed = known_mask(reduce(np.logical_or, filter(is_known, lives), NOWHERE))  # type: ignore[arg-type]
+    fixed = known_mask(reduce(np.logical_or, filter(is_known, masks), NOWHERE))  # type: ignore[arg-type]
     # The operands of x * x share one mask.
-    rest = list({id(live): live for live in lives if not is_known(live)}.values())
+    rest = list({id(active): active for active in masks if not is_known(active)}.values())
     if fixed is None or not rest:
         return fixed
     return reduce(jnp.logical_or, map(traced, rest if _is_nowhere(fixed) else [*rest, fixed]))
 
 
-def _is_nowhere(live: Live) -> bool:
+def _is_nowhere(active: ActivityMask) -> bool:
     """Return whether the mask is known to be false everywhere."""
-    return isinstance(live, np.ndarray) and not live.any()
+    return isinstance(active, np.ndarray) and not active.any()
