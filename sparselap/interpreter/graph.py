@@ -31,9 +31,8 @@ from jax.typing import ArrayLike
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.location import line_of, our_fault
-from sparselap.interpreter.primitives import TRAITS, Trait, named
+from sparselap.interpreter.primitives import TRAITS, Trait
 
-CONTROL_FLOW = tuple(sorted(named(Trait.CONTROL_FLOW)))
 AnyJaxpr = core.ClosedJaxpr | core.Jaxpr
 Params = dict[str, Any]  # An equation's parameters, whose types depend on its primitive.
 _64_BIT_TYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
@@ -43,7 +42,7 @@ _64_BIT_TYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint
 class Value:
     """A value is a variable of a graph: an input, a constant, or an output of a node."""
 
-    aval: Any  # Or the type of a token or of a mutable array.
+    aval: ShapedArray  # Or the type of a token or of a mutable array.
     node: "Node | None" = None  # The node that makes it.
     constant: Any = None  # A literal or a closed-over array, which may be a tracer.
     outer: "Value | None" = None  # For an input, the same value in the enclosing graph.
@@ -310,12 +309,6 @@ def split(graph: Graph, late: Callable[[Node], bool]) -> tuple[Graph, Graph]:
     second.inputs = graph.inputs + crossing
     first = ancestors(crossing, kept - later, nodes.__contains__)
     return Graph(graph.inputs, first, crossing), second
-
-
-def replay(
-    nodes: Iterable[Node], env: Mapping[Value, Any], outputs: Iterable[Value]
-) -> list[Array]:
-    return Graph(list(env), list(nodes), list(outputs)).evaluate(*env.values())
 
 
 def _inline(
