@@ -1,6 +1,6 @@
 """Every transform goes through this file: it traces a function, seeds its inputs and walks it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from sparselap import custom_hessian
 from sparselap.frontend import arguments, folx
@@ -41,21 +42,21 @@ class Call:
     `fn` takes only the arguments that are differentiated, and closes over all others.
     """
 
-    fn: Callable[[Any], tuple[Any, Any]]  # inputs -> (outputs, aux)
-    inputs: Any  # One argument, or a tuple of them, as `jax.grad` would return its gradient.
-    positional: tuple[Any, ...]  # The same, always as a tuple.
+    fn: Callable[[PyTree], tuple[PyTree, PyTree]]  # inputs -> (outputs, aux)
+    inputs: PyTree  # One argument, or a tuple of them, as `jax.grad` would return its gradient.
+    positional: tuple[PyTree, ...]  # The same, always as a tuple.
     # The function's traces, by the mesh axes that the seeds vary along. They are kept because a
     # function with state must be called only once.
-    traces: dict[Any, Any] = field(default_factory=dict)
+    traces: dict[frozenset[Hashable], tuple[Any, ...]] = field(default_factory=dict)
     weights: Sequence[Array] | None = None  # Those of marked inputs.
 
     @classmethod
     def of(
         cls,
         name: str,
-        f: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        f: Callable[..., PyTree],
+        args: Sequence[PyTree],
+        kwargs: dict[str, PyTree],
         argnums: arguments.Argnums,
         has_aux: bool,
     ) -> "Call":
@@ -73,10 +74,10 @@ class Call:
         single = len(chosen) == 1 and not np.iterable(argnums)
         first = next(filter(is_triple, jax.tree.leaves([args[i] for i in chosen], is_triple)), None)
 
-        def checked(i: int) -> Any:
+        def checked(i: int) -> PyTree:
             """Return argument `i`, with each leaf checked and converted to an input."""
 
-            def check(path: Any, leaf: Any) -> Any:
+            def check(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
                 label = f"argument {i}{jax.tree_util.keystr(path)}"
                 if first is None:
                     return arguments.real_input(leaf, label)
@@ -84,7 +85,7 @@ class Call:
 
             return jax.tree.map_with_path(check, args[i], is_leaf=is_triple)
 
-        def fn(inputs: Any) -> tuple[Any, Any]:
+        def fn(inputs: PyTree) -> tuple[PyTree, PyTree]:
             try:
                 result = f(*replaced(args, chosen, [inputs] if single else inputs), **kwargs)
             except (TypeError, ValueError, IndexError, AttributeError):
@@ -104,7 +105,12 @@ class Call:
 
     @classmethod
     def _of_marked(
-        cls, name: str, f: Callable[..., Any], given: Any, argnums: arguments.Argnums, has_aux: bool
+        cls,
+        name: str,
+        f: Callable[..., PyTree],
+        given: PyTree,
+        argnums: arguments.Argnums,
+        has_aux: bool,
     ) -> "Call":
         """Return the call whose inputs are the leaves of `given` that `make_laplacian_input` has
         marked."""
@@ -117,7 +123,7 @@ class Call:
                 "Choose what to differentiate in one way only.",
             )
 
-        def unmarked(*xs: Array) -> Any:
+        def unmarked(*xs: Array) -> PyTree:
             return f(*jax.tree.unflatten(structure, replaced(leaves, marks, xs)))
 
         chosen = range(len(marks)) if len(marks) > 1 else 0
@@ -138,7 +144,7 @@ class Call:
         options: Options,
         seed: Seed = Seed(),
         adapt: Callable[[Interpreter], Interpreter] = lambda interpreter: interpreter,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         """Walk the function, and return its outputs and its aux.
 
         Each output that has derivatives is a `Jet`. `seed` gives the inputs' Jacobians and
@@ -159,7 +165,7 @@ class Call:
         moving = triples or dict(enumerate(leaves))
         traced: list[Any] = []  # What `make_jaxpr` cannot return: structures, and aux's strings.
 
-        def flat(*xs: Array) -> tuple[list[Any], list[Any]]:
+        def flat(*xs: Array) -> tuple[list[Array], list[jax.core.Tracer]]:
             """Call the function on flat inputs, and return flat outputs and the aux's tracers."""
             outputs, aux = self.fn(structure.unflatten(replaced(leaves, moving, xs)))
             extras, aux_structure = jax.tree.flatten(aux)
@@ -222,18 +228,18 @@ class Call:
 
 def transform(
     name: str,
-    compute: Callable[[Call], tuple[Any, Any]],
-    f: Callable[..., Any],
+    compute: Callable[[Call], tuple[PyTree, PyTree]],
+    f: Callable[..., PyTree],
     argnums: arguments.Argnums,
     has_aux: bool,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Return the transformed function that users call, for the transform called `name`.
 
     It makes a `Call` of `f` from its arguments, and `compute(call)` gives its result and its aux.
     """
     arguments.check_function(f)
 
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if "weights" in kwargs:
             folx.check_weights_keyword(f)
         # Indices and masks are worked out on the host, which is no transfer of the user's data.

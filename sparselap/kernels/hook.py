@@ -5,10 +5,9 @@ from functools import partial
 
 import jax
 
-from sparselap.interpreter.execution.windows import Walk
 from sparselap.interpreter.graph import Node
 from sparselap.interpreter.jet import Result
-from sparselap.interpreter.walk import Interpreter
+from sparselap.interpreter.walk import Interpreter, Walk
 from sparselap.kernels.fusion.rewrite import run_fused
 from sparselap.kernels.regions import primitive
 from sparselap.kernels.regions.kernel import Kernel

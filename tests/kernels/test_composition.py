@@ -180,6 +180,26 @@ def test_an_outer_transform_without_kernels_walks_the_bodies():
         assert_near(*(jax.jit(twice(on))(point(3)) for on in (True, False)))
 
 
+@pytest.mark.core
+@pytest.mark.skipif("jax_custom_jvp3" not in jax.config.values, reason="this JAX lacks the flag")
+def test_a_body_may_hold_primitives_that_jax_expands_before_lowering(forced):
+    def fn(x):
+        q = mixed(x, 4, 4)
+        return jax.nn.softmax(q @ q.T) @ q
+
+    flags = {
+        name: jax.config.values[name] for name in ("jax_custom_jvp3", "jax_softmax_custom_jvp")
+    }
+    try:
+        for name in flags:
+            jax.config.update(name, True)
+        assert_near(jax.jit(fused(fn))(point(3)), jax.jit(plain(fn))(point(3)))
+    finally:
+        for name, before in flags.items():
+            jax.config.update(name, before)
+    assert forced.names == ["attention"]
+
+
 OPERATORS = {
     "laplacian": (sparselap.laplacian, ALL),
     "kinetic_energy": (partial(sparselap.kinetic_energy, masses=np.arange(1.0, 6)), ALL),

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -22,9 +23,10 @@ from sparselap.interpreter.pushforwards import Function, jvp_of, replaced
 from sparselap.interpreter.walk import Rule, Site
 
 NAME = "sparselap_deferred"
+Types = Sequence[ShapedArray]
 
 
-def call(fn: Function, operands: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+def call(fn: Function, operands: Sequence[Array], types: Types) -> list[Array]:
     """Return `fn(*operands)`, whose results have these `types`, without tracing `fn` yet.
 
     It may run after the caller has returned, so it must close over no tracer, and over nothing that
@@ -40,19 +42,23 @@ def call(fn: Function, operands: Sequence[Array], types: Sequence[Any]) -> list[
     return _deferred.bind(*operands, fn=as_of_now, types=tuple(types))
 
 
-def _run(*operands: Array, fn: Function, types: Any) -> list[Array]:
+def _run(*operands: Array, fn: Function, types: Types) -> list[Array]:
     return fn(*operands)
 
 
-def _batch(operands: Any, axes: Any, *, fn: Function, types: Any) -> tuple[Any, Any]:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, fn: Function, types: Types
+) -> tuple[list[Array], list[int]]:
     """Apply `vmap` to a deferred call, by deferring the batched function."""
     axes = tuple(axis if isinstance(axis, int) else None for axis in axes)
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    stacked = tuple(jax.core.ShapedArray((size, *aval.shape), aval.dtype) for aval in types)
+    stacked = tuple(ShapedArray((size, *aval.shape), aval.dtype) for aval in types)
     return _deferred.bind(*operands, fn=jax.vmap(fn, axes), types=stacked), [0] * len(types)
 
 
-def _transpose(cotangents: Any, *operands: Any, fn: Function, types: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Array | ad.Zero], *operands: Any, fn: Function, types: Types
+) -> list[Array | None]:
     """Transpose a deferred call that is linear in its undefined operands. This traces it."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     transposed = jax.linear_transpose(

@@ -20,7 +20,7 @@ from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Graph, Node, Value
 from sparselap.interpreter.jet import Jet, Result, total
 from sparselap.interpreter.static import approximate_value
-from sparselap.interpreter.walk import Match, Pattern, Site, plain
+from sparselap.interpreter.walk import Match, Matcher, Site, plain
 from sparselap.kernels.codegen.attention import source
 from sparselap.kernels.templates.attention_graph import Attention, Labels, find
 from sparselap.kernels.templates.common import (
@@ -40,10 +40,10 @@ class _SparseOutputError(Exception):
     """The usual rules keep this output's Jacobian sparse, while a kernel would write it dense."""
 
 
-def match(report: Report, usual: Sequence[Pattern], node: Node) -> Match | None:
+def match(report: Report, usual: Sequence[Matcher], node: Node) -> Match | None:
     """Match the last dot of an attention. The rule's operands are all that the attention reads.
 
-    `usual` are the patterns to walk its nodes with, for the region's body or in place of a region.
+    `usual` are the matchers to walk its nodes with, for the region's body or in place of a region.
     """
     if not (found := find(node)):
         return None
@@ -54,7 +54,7 @@ def match(report: Report, usual: Sequence[Pattern], node: Node) -> Match | None:
 
 def _attention(
     report: Report,
-    usual: Sequence[Pattern],
+    usual: Sequence[Matcher],
     found: Attention,
     inputs: Sequence[Value],
     site: Site,
@@ -64,7 +64,7 @@ def _attention(
     rules = replace(site.interpreter.rules, patterns=usual)
     site = replace(site, interpreter=replace(site.interpreter, rules=rules))
     reason = why_unsupported(site, [jet.jacobian for jet in jets if jet.tracked], "float32")
-    if any(jet.vanishes for jet in jets):
+    if any(jet.value_is_zero for jet in jets):
         reason = "it is part of a derivative rule"
     if not reason:
         try:
