@@ -54,6 +54,7 @@ class Mark:
 
     @property
     def arity(self) -> int:
+        """The number of arguments."""
         return len(self.avals)
 
     def try_rule(self, args: Sequence[Array]) -> Sequence[Parts]:

@@ -49,10 +49,10 @@ def as_broadcast(value: Value) -> Broadcast:
 
     For `x[None, :]` with `x` of shape (5,), this returns `x` and `{1: 0}`.
     """
-    long = [axis for axis, size in enumerate(value.shape) if size != 1]
+    long = list(_own_axes(value))
     if node := value.made_by("broadcast_in_dim", "reshape"):
         (operand,) = node.inputs
-        before = [axis for axis, size in enumerate(operand.shape) if size != 1]
+        before = list(_own_axes(operand))
         base, along = as_broadcast(operand)
         if node.name == "broadcast_in_dim":
             moved = node.params["broadcast_dimensions"]
@@ -60,7 +60,12 @@ def as_broadcast(value: Value) -> Broadcast:
         same = [operand.shape[axis] for axis in before] == [value.shape[axis] for axis in long]
         if same and node.params["dimensions"] is None:
             return Broadcast(base, {long[before.index(axis)]: own for axis, own in along.items()})
-    return Broadcast(value, {axis: axis for axis in long})
+    return Broadcast(value, _own_axes(value))
+
+
+def _own_axes(value: Value) -> dict[int, int]:
+    """Map each axis of `value` whose size is not 1 to itself."""
+    return {axis: axis for axis, size in enumerate(value.shape) if size != 1}
 
 
 def _sum_of(summand: Pattern) -> Pattern:
@@ -90,12 +95,16 @@ _LOGSUMEXP_RULE = _sum_of(Pattern("mul", _P, _T))
 def find_softmax(node: Node, masked: bool = False) -> Softmax | None:
     """Return the softmax whose last step is `node`, if there is one.
 
-    With `masked`, it may also be `jax.nn.softmax(a, where=mask)`.
+    With `masked`, it may also be `jax.nn.softmax(a, where=mask)`. The mask is then one of the
+    node's own inputs.
     """
     if node.name == "custom_jvp_call":
         return _custom_softmax(node) if len(node.inputs) <= 1 + masked else None
     found = _written_softmax(node.outputs[0])
-    return found if found and (masked or not found.mask) else None
+    if not (found and found.mask):
+        return found
+    mask = node.inputs[0]  # As the node reads it, after any broadcast.
+    return found._replace(mask=Broadcast(mask, _own_axes(mask))) if masked else None
 
 
 def find_logsumexp(node: Node) -> Softmax | None:
@@ -198,10 +207,10 @@ def _summed_axes(total: Value, keepdims: bool) -> Axes | None:
     rank, axes = len(base.node.inputs[0].shape), tuple(map(int, base.node.params["axes"]))
     if keepdims:
         kept = [axis for axis in range(rank) if axis not in axes]
-        fits = along == {kept[axis]: axis for axis, size in enumerate(base.shape) if size != 1}
+        fits = along == {kept[axis]: axis for axis in _own_axes(base)}
         fits = fits and len(total.shape) in (0, rank)
     else:
-        long = [axis for axis, size in enumerate(total.shape) if size != 1]
+        long = list(_own_axes(total))
         fits = sorted(along) == long and [along[axis] for axis in long] == sorted(along.values())
     return axes if fits else None
 

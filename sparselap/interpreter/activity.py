@@ -29,14 +29,7 @@ from sparselap.interpreter.activity_masks import (
     masked,
     traced,
 )
-from sparselap.interpreter.graph import (
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    downstream,
-    is_inexact,
-)
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, is_inexact
 from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.pushforwards import derivative_graph, forward, transposed
 from sparselap.interpreter.static import cheap_value, evaluate, has_plain_types, static_value
@@ -46,9 +39,8 @@ _SINGULAR = named(Trait.SMOOTH) - named(Trait.FINITE_SLOPE)
 _FOLLOWED = {"dot_general", "reduce_max", "sort"} | named(
     Trait.ELEMENTWISE | Trait.SELECTION | Trait.MOVE | Trait.SUM | Trait.CUSTOM_DERIVATIVE
 )
-Masks = Mapping[
-    Value, ActivityMask
-]  # For the values that have derivatives. All others are constant.
+# The masks of the values that have derivatives. All other values are constant.
+Masks = Mapping[Value, ActivityMask]
 
 
 def may_be_singular(node: Node) -> bool:
@@ -251,11 +243,9 @@ def _of_graph(
 
     Rules inside the rule are not followed, since one may call its own function.
     """
-    followed = ancestors(graph.outputs, through=_is_followed)
     moving = downstream(graph.nodes, known)
-    followed = [
-        node for node in followed if node in moving and not node.has(Trait.CUSTOM_DERIVATIVE)
-    ]
+    reached = ancestors(graph.outputs, through=_is_followed)
+    followed = [n for n in reached if n in moving and not n.has(Trait.CUSTOM_DERIVATIVE)]
     if not any(map(_selects, followed)) and all(active is None for active in known.values()):
         return [None] * len(graph.outputs)
     read = [value for node in followed for value in node.inputs]

@@ -204,6 +204,7 @@ class Graph:
         self._list_users()
 
     def _list_users(self) -> None:
+        """Fill in the `users` of all the graph's values anew."""
         for value in (*self.inputs, *(x for n in self.nodes for x in (*n.inputs, *n.outputs))):
             value.users = []
         for user, values in (*((node, node.inputs) for node in self.nodes), (None, self.outputs)):
@@ -346,6 +347,7 @@ def _constant(aval: Any, constant: ArrayLike) -> Value:
 
 
 def _has_zero_derivative(node: Node) -> bool:
+    """Return whether `node` is constant between its jumps, or stops derivatives."""
     if node.name == "sign":
         return not jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
     return node.has(Trait.FLAT)

@@ -60,6 +60,7 @@ def _gives_zero(node: Node, zeros: set[Value]) -> bool:
 
 
 def _is_literal_zero(value: Value) -> bool:
+    """Return whether `value` is a floating scalar constant that is zero."""
     if value.constant is None or not (value.static and is_inexact(value.aval)) or value.shape:
         return False
     return bool(np.asarray(value.constant) == 0)
@@ -84,6 +85,7 @@ def _offset(graph: Graph, tangents: Sequence[Value]) -> Node | None:
 
 
 def _has_a_while_loop(node: Node) -> bool:
+    """Return whether `node` is a `while` loop or holds one, as an iterative solver does."""
     return any(compat.name(eqn) == "while" for eqn in compat.equations(node.eqn))
 
 

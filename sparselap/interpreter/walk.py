@@ -332,6 +332,7 @@ def plain(jet: Jet) -> Result:
 
 
 def _refuse_a_huge_jacobian(site: Site, jacobian: Jacobian) -> None:
+    """Raise if a rule's Jacobian would take more memory than any device has."""
     size = sparsity.stored_bytes(jacobian)
     if not is_symbolic_dim(size) and size > site.interpreter.most_bytes:
         raise site.error(

@@ -155,6 +155,17 @@ def test_a_mask_from_outside_the_function_is_hidden_from_xla():
     assert primitives(f, X, KEEP, argnums=0)["optimization_barrier"] == 1
 
 
+def test_a_mask_passes_through_a_primitive_that_returns_its_operands():
+    def f(x, hand_on):
+        a, b = hand_on((jnp.where(KEEP, x**2, 0), x))
+        return (jnp.sqrt(a) * b).sum()
+
+    got, want = (
+        laplacian(f, argnums=0)(X, hand_on) for hand_on in (lax.optimization_barrier, tuple)
+    )
+    assert jnp.isfinite(want) and jnp.allclose(got, want)
+
+
 def test_a_parameter_that_is_zero_is_no_mask():
     def energy(w):
         return laplacian(lambda x: jnp.sqrt(1 + w * x**2).sum())(X)

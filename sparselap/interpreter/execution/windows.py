@@ -30,7 +30,15 @@ from jax.interpreters import ad
 
 from sparselap import sparsity
 from sparselap.interpreter.execution.devices import Devices, Partial
-from sparselap.interpreter.graph import Graph, Node, Value, downstream, flatten, holding, split
+from sparselap.interpreter.graph import (
+    Graph,
+    Node,
+    Value,
+    downstream,
+    flatten,
+    holding,
+    split,
+)
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site, Walk

@@ -24,13 +24,7 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.interpreter import activity, compat
 from sparselap.interpreter.activity_masks import ActivityMask, masked
-from sparselap.interpreter.graph import (
-    Graph,
-    Node,
-    downstream,
-    flatten,
-    named_axes,
-)
+from sparselap.interpreter.graph import Graph, Node, downstream, flatten, named_axes
 from sparselap.interpreter.jet import Jet, Result, times
 from sparselap.interpreter.linearity import nonlinear_step, zero_values
 from sparselap.interpreter.pushforwards import (
@@ -43,11 +37,7 @@ from sparselap.interpreter.pushforwards import (
     restricted,
     transposed,
 )
-from sparselap.interpreter.rules.generic import (
-    differentiating,
-    floating_outputs,
-    nested_jvp,
-)
+from sparselap.interpreter.rules.generic import differentiating, floating_outputs, nested_jvp
 from sparselap.interpreter.walk import Rule, Site
 
 # A rule may call its own function on a tangent, which would recurse forever.

@@ -31,12 +31,14 @@ def _at_run_time(site: Site, operands: Sequence[Jet], block: Shape) -> Sequence[
 
 
 def _dynamic_slice(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
+    """Slice the derivatives, with an exact sparsity pattern if the start is static."""
     if output_ranges(site.node) is None:
         return _at_run_time(site, operands, site.shape)
     return cut(site, *operands)
 
 
 def _dynamic_update_slice(site: Site, *operands: Jet) -> Sequence[Result]:
+    """Write the update's derivatives over those of the operand."""
     old, new = operands[0].jacobian, operands[1].jacobian
     if (starts := block_starts(site.node, 2, new.shape)) is None:
         return _at_run_time(site, operands, new.shape)

@@ -144,6 +144,7 @@ def _permuted(site: Site, operands: tuple[Jet, ...], order: Array, axis: int) ->
 
 
 def _sort(site: Site, *operands: Jet) -> Sequence[Result]:
+    """Put the derivatives of each operand in the order in which the keys are sorted."""
     axis, stable, keys = (site.params[key] for key in ("dimension", "is_stable", "num_keys"))
     positions = lax.broadcasted_iota(np.int32, site.shape, axis)
     order = lax.sort((*map(jnp.asarray, site.arguments[:keys]), positions), axis, stable, keys)[-1]
@@ -151,6 +152,7 @@ def _sort(site: Site, *operands: Jet) -> Sequence[Result]:
 
 
 def _top_k(site: Site, operand: Jet) -> Sequence[Result]:
+    """Take the derivatives of the k largest elements. The second output is their positions."""
     order, axis = site.values[1], compat.top_k_axis(site.params, len(site.shape))
     return [*_permuted(site, (operand,), order, axis), order]
 

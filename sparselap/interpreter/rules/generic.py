@@ -107,6 +107,7 @@ def _independent(axes_of: Callable[[Params, int], Axes], loss: Loss | None = "pr
 
 
 def _all_but(axis: int, rank: int) -> Axes:
+    """Return all the axes of an array of this rank, except for `axis`."""
     return [other for other in range(rank) if other != axis]
 
 

@@ -17,6 +17,7 @@ from sparselap.sparsity import Jacobian
 
 
 def _reshape(site: Site, jacobian: Jacobian) -> Jacobian:
+    """Reshape the Jacobian, after the transpose that `lax.reshape` may include."""
     if site.params["dimensions"] is not None:
         jacobian = sparsity.transpose(jacobian, site.params["dimensions"])
     return sparsity.reshape(jacobian, site.shape)
@@ -65,12 +66,14 @@ def cut(site: Site, jacobian: Jacobian, *_: Jacobian) -> list[Jacobian]:
 
 
 def _stack(site: Site, *jacobians: Jacobian) -> Jacobian:
+    """Join the Jacobians along a new axis."""
     axis = site.params["axis"]
     shape = (*site.shape[:axis], 1, *site.shape[axis + 1 :])
     return sparsity.concatenate([sparsity.reshape(j, shape) for j in jacobians], axis)
 
 
 def _tile(site: Site, jacobian: Jacobian) -> Jacobian:
+    """Repeat the Jacobian along each axis, by a broadcast and a reshape."""
     shape = tuple(n for pair in zip(site.params["reps"], jacobian.shape, strict=True) for n in pair)
     return sparsity.reshape(
         sparsity.broadcast(jacobian, shape, range(1, len(shape), 2)), site.shape
@@ -115,6 +118,7 @@ def _zeros(like: Jacobian, axis: int, length: int) -> Jacobian:
 
 
 def _pad(site: Site, jacobian: Jacobian, padding: Jacobian) -> Jacobian:
+    """Pad the Jacobian with that of the padding value, which is usually zero."""
     jacobian, inside = padded(jacobian, site.params["padding_config"])
     return sparsity.add(jacobian, sparsity.select(sparsity.broadcast(padding, site.shape), ~inside))
 
