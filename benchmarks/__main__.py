@@ -1,4 +1,4 @@
-"""Time sparselap beside folx and a plain autodiff loop. docs/performance.md gives the method."""
+"""Time sparselap beside folx and plain autodiff. docs/reference/performance.md has the method."""
 
 import argparse
 import importlib.metadata

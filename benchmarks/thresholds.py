@@ -13,7 +13,7 @@ from benchmarks.tables import short
 from benchmarks.workloads import AWKWARD, CASES
 from sparselap.diagnostics import candidates
 from sparselap.diagnostics.subject import Subject
-from sparselap.diagnostics.trials import Trial, interleave
+from sparselap.diagnostics.timing import TimedProgram, interleave
 from sparselap.sparsity import Threshold
 
 WORKLOADS = {name: case.full for name, case in CASES.items()} | AWKWARD
@@ -27,14 +27,14 @@ def sweep(
     """The least seconds at each threshold, under `vmap`; inf if it would not fit."""
     fn, params, walkers = workload
     _, fixed = candidates.thresholds(Subject("tune", fn, (params, walkers[0]), {"argnums": 1}))
-    programs: dict[str, Trial] = {}
-    trials: dict[Threshold, Trial] = {}
+    programs: dict[str, TimedProgram] = {}
+    trials: dict[Threshold, TimedProgram] = {}
     thresholds: list[Threshold] = ["auto", *fixed]
     for threshold in thresholds:
         one = sparselap.value_grad_and_laplacian(fn, threshold, argnums=1, **options)
         lowered = jax.jit(jax.vmap(one, (None, 0))).lower(params, walkers)
         if (text := lowered.as_text()) not in programs:
-            programs[text] = trial = Trial.of(lowered, (params, walkers))
+            programs[text] = trial = TimedProgram.of(lowered, (params, walkers))
             if trial.bytes <= memory_limit:
                 trial.warm_up()
         trials[threshold] = programs[text]

@@ -1,1 +1,1 @@
-"""Tracking speed across JAX releases and commits. docs/versions.md gives the method."""
+"""Tracking speed across JAX releases and commits. docs/how-to/jax-releases.md gives the method."""

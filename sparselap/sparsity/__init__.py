@@ -1,33 +1,36 @@
-"""Sparse Jacobians and the operations on them. Knows nothing of jaxprs.
+"""This package holds sparse Jacobians and the operations on them. It knows nothing of jaxprs.
 
-Each operation is one function, written for a sum of terms. `annex/` adds its cases for graphs.
+Its folders are layers, and each imports only from those before it:
+
+- `arrays/` has helpers for plain arrays: an einsum, gathers and compiler barriers.
+- `storage/` says what a Jacobian is: terms, their sparsity patterns, and when they turn dense.
+- `operations/` has a file for each family of operations that a rule may call.
+- `uneven/` has the segment sums of graphs, and the rows of uneven width that they leave.
+
+Code outside imports from here alone.
 """
 
-from sparselap.sparsity.addition import add
-from sparselap.sparsity.aliases import Ledger
-from sparselap.sparsity.annex.entries import listed_axis
-from sparselap.sparsity.annex.listing import sum_edges
-from sparselap.sparsity.annex.segments import Routes, sum_into
-from sparselap.sparsity.bundle import Bundle, bundle
-from sparselap.sparsity.concatenation import concatenate, storage
-from sparselap.sparsity.contraction import contract, for_product, sum_over, sums_narrowly
-from sparselap.sparsity.directions import Directions, Metric, Threshold, Window, is_threshold
-from sparselap.sparsity.einsum import Contraction, unrolled_sum
-from sparselap.sparsity.forms import densify, partition, under
-from sparselap.sparsity.hints import (
-    apart,
-    copied,
+from sparselap.sparsity.arrays.axes import shrink
+from sparselap.sparsity.arrays.barriers import (
+    cpu_barrier,
+    cpu_copy,
+    cpu_cotangent_barrier,
+    cuda_barrier,
     hide_indices,
     identity,
-    stored,
-    stored_cotangent,
 )
-from sparselap.sparsity.indexing import scatter, take
-from sparselap.sparsity.inner import inner
-from sparselap.sparsity.jacobian import Jacobian, from_dense, seed
-from sparselap.sparsity.masks import shrink
-from sparselap.sparsity.measures import (
+from sparselap.sparsity.arrays.einsum import Contraction, unrolled_sum
+from sparselap.sparsity.arrays.gathers import batched_like, keep
+from sparselap.sparsity.operations.addition import add
+from sparselap.sparsity.operations.concatenation import concatenate, concatenation_key
+from sparselap.sparsity.operations.contraction import contract, for_product, sum_over, sums_narrowly
+from sparselap.sparsity.operations.fixed_slots import FixedSlots, can_flatten, flatten, unstack
+from sparselap.sparsity.operations.forms import densify, partition, with_directions
+from sparselap.sparsity.operations.indexing import scatter, take
+from sparselap.sparsity.operations.inner import inner
+from sparselap.sparsity.operations.measures import (
     changes_along_rows,
+    coo_axis,
     dense_bytes,
     dependencies,
     is_dense,
@@ -37,8 +40,8 @@ from sparselap.sparsity.measures import (
     stored_bytes,
     width,
 )
-from sparselap.sparsity.packing import Packing, is_portable, portable, unstack
-from sparselap.sparsity.pointwise import (
+from sparselap.sparsity.operations.pointwise import (
+    apply_scales,
     conjugate,
     convert,
     imaginary_part,
@@ -46,35 +49,53 @@ from sparselap.sparsity.pointwise import (
     scale,
     select,
 )
-from sparselap.sparsity.rearrange import broadcast, cut, flip, reshape, transpose
-from sparselap.sparsity.slots import batched_like, keep
+from sparselap.sparsity.operations.rearrange import broadcast, cut, flip, reshape, transpose
+from sparselap.sparsity.operations.tangents import Tangents, as_tangents
+from sparselap.sparsity.storage.directions import (
+    Directions,
+    Ledger,
+    Metric,
+    Threshold,
+    Window,
+    is_threshold,
+)
+from sparselap.sparsity.storage.jacobian import Jacobian, from_dense, seed
+from sparselap.sparsity.uneven.static_segments import Edges, static_segment_sum
+from sparselap.sparsity.uneven.traced_segments import traced_segment_sum
 
 __all__ = [
-    "Bundle",
     "Contraction",
     "Directions",
+    "Edges",
+    "FixedSlots",
     "Jacobian",
     "Ledger",
     "Metric",
-    "Packing",
-    "Routes",
+    "Tangents",
     "Threshold",
     "Window",
     "add",
-    "apart",
+    "apply_scales",
+    "as_tangents",
     "batched_like",
     "broadcast",
-    "bundle",
+    "can_flatten",
     "changes_along_rows",
     "concatenate",
+    "concatenation_key",
     "conjugate",
     "contract",
     "convert",
-    "copied",
+    "coo_axis",
+    "cpu_barrier",
+    "cpu_copy",
+    "cpu_cotangent_barrier",
+    "cuda_barrier",
     "cut",
     "dense_bytes",
     "densify",
     "dependencies",
+    "flatten",
     "flip",
     "for_product",
     "from_dense",
@@ -85,12 +106,9 @@ __all__ = [
     "is_dense",
     "is_indexed_at_run_time",
     "is_local",
-    "is_portable",
     "is_threshold",
     "keep",
-    "listed_axis",
     "partition",
-    "portable",
     "reached",
     "real_part",
     "reshape",
@@ -99,18 +117,32 @@ __all__ = [
     "seed",
     "select",
     "shrink",
-    "storage",
-    "stored",
+    "static_segment_sum",
     "stored_bytes",
-    "stored_cotangent",
-    "sum_edges",
-    "sum_into",
     "sum_over",
     "sums_narrowly",
     "take",
+    "traced_segment_sum",
     "transpose",
-    "under",
     "unrolled_sum",
     "unstack",
     "width",
+    "with_directions",
 ]
+
+# Former names.
+Bundle = Tangents
+bundle = as_tangents
+Packing = FixedSlots
+Routes = Edges
+apart = cuda_barrier
+copied = cpu_copy
+stored = cpu_barrier
+stored_cotangent = cpu_cotangent_barrier
+is_portable = can_flatten
+portable = flatten
+listed_axis = coo_axis
+storage = concatenation_key
+sum_edges = traced_segment_sum
+sum_into = static_segment_sum
+under = with_directions

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sparselap.sparsity.masks import Mask
-from sparselap.sparsity.terms import DenseTerm, Term
+from sparselap.sparsity.storage.patterns import Pattern
+from sparselap.sparsity.storage.terms import DenseTerm, Term
 
 COUNT = 24
 
@@ -23,13 +23,15 @@ def random_terms(rng, shape):
         if rng.random() < 0.5:
             unused = rng.random((rng.choice([1, width]), *some_axes())) < 0.3
             index, data = np.where(unused, COUNT, index), np.where(unused, 0, data)
-        yield Term.of(Mask(index, COUNT), data, scale)
+        yield Term.of(Pattern(index, COUNT), data, scale)
 
 
 def dense_of(terms, shape):
     total = np.zeros((COUNT, *shape))
     for term in terms:
-        index = term.mask.index if term.mask else np.arange(COUNT).reshape(-1, *[1] * len(shape))
+        index = (
+            term.pattern.index if term.pattern else np.arange(COUNT).reshape(-1, *[1] * len(shape))
+        )
         for d in range(COUNT):
             total[d] += np.where(index == d, term.product(), 0).sum(0)
     return total

@@ -1,4 +1,4 @@
-"""The operations against NumPy, on Jacobians with arbitrary masks."""
+"""The operations against NumPy, on Jacobians with arbitrary sparsity patterns."""
 
 import jax
 import numpy as np
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sparselap import sparsity
 from sparselap.sparsity import Contraction, Directions, Jacobian
-from sparselap.sparsity.addition import summed
+from sparselap.sparsity.operations.addition import sum_terms
 from tests.oracle import assert_close
 from tests.sparsity.arrays import COUNT, dense_of, random_terms
 
@@ -32,7 +32,7 @@ def test_add_contract_and_inner(contraction, threshold, seed):
     @jax.jit
     def run(terms):
         zeros = (Jacobian(Directions(COUNT, threshold), shape, np.dtype(float)) for shape in shapes)
-        left, right = map(summed, zeros, terms)
+        left, right = map(sum_terms, zeros, terms)
         product = sparsity.contract(left, b[0] + 1, spec)
         inners = [
             sparsity.inner(*args)

@@ -4,9 +4,6 @@ A step takes `(rng, jacobian, dense)` and returns the last two. A JAX array as a
 known only at run time, and a NumPy array as static.
 """
 
-import importlib
-import pkgutil
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,13 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparselap import sparsity
-from sparselap.sparsity import Contraction, Directions, Jacobian, Ledger, Packing, Routes
-from sparselap.sparsity.addition import summed
-from sparselap.sparsity.annex.entries import Entries
-from sparselap.sparsity.annex.hubs import Hubs
-from sparselap.sparsity.operation import Operation
-from sparselap.sparsity.slots import laid_along
-from sparselap.sparsity.terms import AliasedTerm
+from sparselap.sparsity import Contraction, Directions, Edges, FixedSlots, Jacobian
+from sparselap.sparsity.arrays.axes import laid_along
+from sparselap.sparsity.operations.addition import sum_terms
+from sparselap.sparsity.storage.terms import AliasedTerm
+from sparselap.sparsity.uneven.coo import CooList
+from sparselap.sparsity.uneven.hubs import Hubs
 from tests.oracle import assert_close
 from tests.sparsity.arrays import COUNT, dense_of, random_terms
 
@@ -31,7 +27,7 @@ ROWS = COUNT // 2
 def of_terms(rng, directions, shape=(3, 4)):
     terms = list(random_terms(rng, shape))
     like = Jacobian(directions, shape, np.dtype(float))
-    return summed(like, jax.tree.map(jnp.asarray, terms)), dense_of(terms, shape)
+    return sum_terms(like, jax.tree.map(jnp.asarray, terms)), dense_of(terms, shape)
 
 
 def gathered(rng, directions, rows):
@@ -60,15 +56,17 @@ def with_hubs(rng, directions):
     targets = rng.permutation([*range(10), *[rng.integers(10)] * 9])
     rows = rng.integers(4, size=len(targets))
     edges, weights = gathered(rng, directions, rows)
-    routes = Routes(edges.shape, (10, 2), np.arange(len(rows)), targets, {1: 1})
-    jacobian = sparsity.sum_into(edges, routes)
+    links = Edges(edges.shape, (10, 2), np.arange(len(rows)), targets, {1: 1})
+    jacobian = sparsity.static_segment_sum(edges, links)
     return jacobian, summed_by(targets, dense_rows(rows, weights), 10)
 
 
 def with_entries(rng, directions):
     rows, targets = rng.integers(ROWS, size=7), rng.integers(7, size=7)  # 6 is dropped.
     edges, weights = gathered(rng, directions, jnp.array(rows))
-    jacobian = sparsity.sum_edges(edges, (6, 2), 0, jnp.array(targets)[:, None], {1: 1}, "targets")
+    jacobian = sparsity.traced_segment_sum(
+        edges, (6, 2), 0, jnp.array(targets)[:, None], {1: 1}, "targets"
+    )
     return jacobian, summed_by(targets, dense_rows(rows, weights), 6)
 
 
@@ -83,6 +81,10 @@ def either(rng, array):
 def scale(rng, j, a):
     factor = broadcastable(rng, j.shape)
     return sparsity.scale(j, factor), a * factor
+
+
+def apply_scales(rng, j, a):
+    return sparsity.apply_scales(j), a
 
 
 def select(rng, j, a):
@@ -138,7 +140,7 @@ def scatter(rng, j, a):
     return sparsity.scatter(j, a.shape[1:], laid(jnp.array(at)), kept, kept), a
 
 
-def partner(rng, j, a):
+def companion(rng, j, a):
     """Another Jacobian of the same shape."""
     if rng.random() < 0.3:
         return of_terms(rng, j.directions, j.shape)
@@ -146,12 +148,12 @@ def partner(rng, j, a):
 
 
 def add(rng, j, a):
-    other, b = partner(rng, j, a)
+    other, b = companion(rng, j, a)
     return sparsity.add(j, other, cancelling=rng.random() < 0.3), a + b
 
 
 def concatenate(rng, j, a):
-    (other, b), axis = partner(rng, j, a), int(rng.integers(len(j.shape)))
+    (other, b), axis = companion(rng, j, a), int(rng.integers(len(j.shape)))
     return sparsity.concatenate([j, other], axis), np.concatenate([a, b], axis + 1)
 
 
@@ -163,8 +165,8 @@ def contract(rng, j, a):
 
 
 def pack(rng, j, a):
-    packing = Packing.of(j)
-    return packing.unpack(packing.pack(j)), a
+    slots = FixedSlots.of(j)
+    return slots.unpack(slots.pack(j)), a
 
 
 def cross_a_jit(rng, j, a):
@@ -173,7 +175,7 @@ def cross_a_jit(rng, j, a):
 
 FORMS = {f.__name__: f for f in (of_terms, with_aliases, with_hubs, with_entries)}
 STEPS = [scale, select, broadcast, transpose, reshape, cut, flip, take, scatter]
-STEPS += [add, add, concatenate, contract, pack, cross_a_jit]
+STEPS += [apply_scales, add, add, concatenate, contract, pack, cross_a_jit]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -188,10 +190,10 @@ def test_values_inner_products_and_masks(form, steps, threshold, seed):
 
     @jax.jit
     def run():
-        j, a = FORMS[form](rng, Directions(COUNT, threshold, ledger=Ledger()))
+        j, a = FORMS[form](rng, Directions(COUNT, threshold))
         for step in steps:
             j, a = step(rng, j, a)
-        other, b = partner(rng, j, a)
+        other, b = companion(rng, j, a)
         assert j.shape == a.shape[1:] and sparsity.dependencies(j)[a != 0].all()
         wanted[:] = a, (a * a).sum(0), (a * b).sum(0)
         return sparsity.densify(j), sparsity.inner(j, j), sparsity.inner(j, other)
@@ -201,14 +203,7 @@ def test_values_inner_products_and_masks(form, steps, threshold, seed):
 
 
 def test_each_start_has_its_form():
-    rng, directions = np.random.default_rng(0), Directions(COUNT, ledger=Ledger())
+    rng, directions = np.random.default_rng(0), Directions(COUNT)
     assert isinstance(with_aliases(rng, directions)[0]._terms[0], AliasedTerm)
-    assert isinstance(with_hubs(rng, directions)[0]._annex, Hubs)
-    assert isinstance(with_entries(rng, directions)[0]._annex, Entries)
-
-
-def test_each_operation_has_a_case_for_each_annex():
-    found = pkgutil.walk_packages(sparsity.__path__, "sparselap.sparsity.")
-    members = (x for module in found for x in vars(importlib.import_module(module.name)).values())
-    cases = {x.__name__: set(x.cases) for x in members if isinstance(x, Operation)}
-    assert "add" in cases and cases == {name: {Hubs, Entries} for name in cases}
+    assert isinstance(with_hubs(rng, directions)[0]._uneven, Hubs)
+    assert isinstance(with_entries(rng, directions)[0]._uneven, CooList)

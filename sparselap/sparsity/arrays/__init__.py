@@ -1,0 +1,1 @@
+"""These helpers work on plain arrays, and know nothing of Jacobians."""

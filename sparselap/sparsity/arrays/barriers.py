@@ -1,0 +1,104 @@
+"""These identity primitives steer XLA on one platform, and compile to nothing on the others.
+
+| Function | Placed on | Without it, XLA |
+|---|---|---|
+| `cpu_barrier` | A copy that dots share; small factors | Repeats the work for each reader |
+| `cpu_cotangent_barrier` | A dot's dense Jacobian in a window | Slows a transposing copy |
+| `cpu_copy` | An array that is updated in place | May read what it has just overwritten |
+| `cuda_barrier` | A last-axis sum's value and Laplacian | Tunes a kernel for each layer norm |
+| `cuda_barrier` | A slope that scales a dense Jacobian | Makes two passes over the Jacobian |
+| `cuda_barrier` | A factor that keeps squares in range | Repeats its arithmetic in each reader |
+| `cuda_row_major` | A wide Jacobian that is summed | Transposes it around each dot |
+| `static_indices` | A gather's NumPy indices | Folds the gather wrongly, before JAX 0.8.3 |
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def identity(
+    name: str,
+    typed: Callable[..., jax.core.ShapedArray] = lambda aval: aval,
+    transposed: Callable[..., Mapping[str, object]] = dict,
+) -> Primitive:
+    """Define a linear primitive that returns its operand.
+
+    Its result has the type `typed(aval, **params)`. Its transpose is the same primitive, with the
+    parameters `transposed(**params)`.
+    """
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, **_: x)
+    primitive.def_abstract_eval(typed)
+    mlir.register_lowering(primitive, lambda _, x, **params: [x])
+    batching.primitive_batchers[primitive] = lambda xs, axes, **p: (
+        primitive.bind(*xs, **p),
+        axes[0],
+    )
+    ad.deflinear2(primitive, lambda t, _, **params: [primitive.bind(t, **transposed(**params))])
+    return primitive
+
+
+def _identity_on(platform: str, name: str, rule: mlir.LoweringRule) -> Callable[[Array], Array]:
+    """Define an identity that is lowered by `rule` on one platform, and to nothing elsewhere."""
+    primitive = identity(name)
+    mlir.register_lowering(primitive, rule, platform=platform)
+    return primitive.bind
+
+
+def _lowering(fn: Callable[..., Array]) -> mlir.LoweringRule:
+    """Make a lowering rule from a JAX function with one result."""
+    return mlir.lower_fun(fn, multiple_results=False)
+
+
+def _lower_row_major(context: mlir.LoweringRuleContext, array: Any) -> Any:
+    """Constrain an MLIR value to the row-major layout, except for `jax.export`, which refuses."""
+    if context.module_context.lowering_parameters.for_export:
+        return [array]
+    rule = _lowering(lambda x: with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
+    return rule(context, array)
+
+
+def _rounded_to_itself(array: Array) -> Array:
+    """Round `array` to the precision that it has. XLA keeps that, while it drops a plain copy."""
+    if jnp.iscomplexobj(array):
+        return lax.complex(*map(_rounded_to_itself, (array.real, array.imag)))
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    info = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, info.nexp, info.nmant)
+
+
+# These two keep XLA from fusing what makes an array into what reads it.
+cpu_barrier = _identity_on("cpu", "stored", _lowering(lax.optimization_barrier))
+cuda_barrier = _identity_on("cuda", "apart", _lowering(lax.optimization_barrier))
+# This gives an array a buffer of its own.
+cpu_copy = _identity_on("cpu", "copied", _lowering(_rounded_to_itself))
+# This keeps the axes in their order in memory. Left to itself, XLA spreads the layout of some small
+# array over whole Jacobians, and transposes them before and after each dot.
+cuda_row_major = _identity_on("cuda", "in_order", _lower_row_major)
+
+_indices = identity("indices")
+# This marks the NumPy indices of a gather, for `hide_indices`.
+static_indices = _indices.bind
+
+_cotangent = identity(
+    "stored_cotangent", lambda aval, backward: aval, lambda backward: {"backward": True}
+)
+mlir.register_lowering(
+    _cotangent, _lowering(lambda x, backward: lax.optimization_barrier(x) if backward else x), "cpu"
+)
+# This is `cpu_barrier` for the array's cotangent alone, so it acts only under `grad`.
+cpu_cotangent_barrier = partial(_cotangent.bind, backward=False)
+
+
+def hide_indices() -> None:
+    """Put a barrier on the NumPy indices of our gathers, so that XLA cannot constant-fold them."""
+    mlir.register_lowering(_indices, _lowering(lax.optimization_barrier))

@@ -1,0 +1,1 @@
+"""These modules say what a Jacobian is: its terms, their sparsity patterns and its directions."""
