@@ -39,7 +39,7 @@ class Traces(NamedTuple):
         """
         batch, n = g.ndim - 2, g.shape[-1]
         spec = partial(Contraction.of, batch=batch)
-        if (listed := sparsity.listed_axis(jacobian)) == batch + 1:  # The dot must keep that axis.
+        if (coo := sparsity.coo_axis(jacobian)) == batch + 1:  # The dot must keep that axis.
             turned = sparsity.transpose(jacobian, (*range(batch), batch + 1, batch))
             return cls.of(site, turned, g.mT, w, v, alpha)
         both = sparsity.contract(
@@ -52,7 +52,7 @@ class Traces(NamedTuple):
         )
         # Summed over the directions alone, the product needs no dot, and so no transposed copy.
         square = site.inner(partner, m, spec("ij,ji->ij"))
-        if listed is None:  # A strided slice beats a gather.
+        if coo is None:  # A strided slice beats a gather.
             columns = sparsity.transpose(both, (*range(batch), batch + 1, batch))
             flat = sparsity.reshape(columns, (*m.shape[:batch], n * (n + 1)))
             trace = sparsity.sum_over(sparsity.cut(flat, {batch: range(0, n * n, n + 1)}), [batch])

@@ -22,7 +22,7 @@ from sparselap.interpreter.jet import Jet, Result, value_of
 from sparselap.interpreter.location import our_fault, user_line
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.interpreter.walk import Interpreter, RuleSet, default_settings
-from sparselap.sparsity import Directions, Ledger
+from sparselap.sparsity import Directions
 from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
@@ -189,11 +189,7 @@ class Call:
             seed.metric, a=compat.vary(seed.metric.a, frozenset.intersection(*axes))
         )
         directions = Directions(
-            seed.count(seeded),
-            options.threshold,
-            largest=graph.largest(),
-            metric=metric,
-            ledger=Ledger(),
+            seed.count(seeded), options.threshold, largest=graph.largest(), metric=metric
         )
         varying = frozenset.union(*axes)
         interpreter = Interpreter(

@@ -32,7 +32,7 @@ def why_unsupported(site: Site, jacobians: Sequence[Jacobian], *types: str) -> s
         return "only first derivatives are needed"
     if directions.metric:
         return "the operator weights its sum over directions"
-    if not all(map(sparsity.is_portable, jacobians)):
+    if not all(map(sparsity.can_flatten, jacobians)):
         return "a Jacobian follows run-time indices, or has a few far wider rows"
     return None
 
@@ -63,7 +63,7 @@ def bind_template(
     caller still has to scale a sum over directions by `over_all_windows`.
     """
     jacobians, arrays = operands
-    directions, parts, rebuild = sparsity.portable(jacobians)
+    directions, parts, rebuild = sparsity.flatten(jacobians)
     leaves, structure = jax.tree.flatten((parts, list(arrays)))
     outer = site.interpreter
     inner = Interpreter(outer.rules, directions, outer.jacobian_precision)
