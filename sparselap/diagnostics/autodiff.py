@@ -97,6 +97,6 @@ def _coefficient_matrix(seed: Seed) -> Array | None:
         return metric.a if metric else None
     count = metric.a.shape[-1]
     rows = np.arange(count)
-    columns = rows if metric.partners is None else metric.partners
+    columns = rows if metric.columns is None else metric.columns
     matrix = jnp.zeros((count, count + 1), metric.a.dtype).at[rows, columns].add(metric.a)
     return matrix[seed.index][:, seed.index]

@@ -88,7 +88,7 @@ def seed_of(
         known = jax.tree.map(lambda x: np.ones(x.shape) if _is_traced(x) else x, a)
         kept = np.asarray(_per_scalar(known, inputs, "a", forms, _real)) != 0
     known_zero, kept = ~kept if keep_all else None, kept | keep_all
-    metric = Metric(jnp.asarray(diagonal[kept.nonzero()]), silent=known_zero)
+    metric = Metric(jnp.asarray(diagonal[kept.nonzero()]), known_zero=known_zero)
     return replace(seed, index=np.where(kept, kept.cumsum() - 1, -1), metric=metric)
 
 

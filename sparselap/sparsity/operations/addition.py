@@ -55,6 +55,7 @@ def add(*jacobians: Jacobian, cancelling: bool = False) -> Jacobian:
 
 def made_dense(jacobian: Jacobian) -> Jacobian:
     """Turn every term dense. Unlike `densify`, this keeps the terms' broadcasts and scales."""
+    assert jacobian._uneven is None
     return sum_terms(
         jacobian, (term.aligned(None, jacobian.directions) for term in jacobian._terms)
     )

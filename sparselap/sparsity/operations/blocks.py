@@ -30,9 +30,9 @@ def without_metric(jacobian: Jacobian) -> Jacobian:
 
 def times_metric(jacobian: Jacobian, metric: Metric) -> Jacobian:
     """Return the product of a metric of blocks with the Jacobian. The result has no metric."""
-    assert metric.partners is not None
+    assert metric.columns is not None
     # One more direction, for unused slots.
-    columns = np.pad(metric.partners, [(0, 0), (0, 1)], constant_values=jacobian.directions.count)
+    columns = np.pad(metric.columns, [(0, 0), (0, 1)], constant_values=jacobian.directions.count)
     weights = jnp.pad(metric.a.astype(jnp.finfo(jacobian.dtype).dtype), [(0, 0), (0, 1)])
     return times_blocks(without_metric(jacobian), columns, weights)
 

@@ -25,6 +25,7 @@ def to_array(jacobian: Jacobian, pattern: Pattern | None) -> Array:
 
     The pattern must cover the terms. None means dense.
     """
+    assert jacobian._uneven is None
     shape = (pattern.width if pattern else jacobian.directions.slots, *jacobian.shape)
     if jacobian.is_zero:
         return jnp.zeros(shape, jacobian.dtype)

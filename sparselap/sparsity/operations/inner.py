@@ -48,7 +48,7 @@ def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> A
     labels, metric = tuple(range(len(left.shape))), left.directions.metric
     if metric and any(_has_zero_weight(x, metric) for x in (left, right)):
         return None
-    if metric and metric.partners is not None:
+    if metric and metric.columns is not None:
         if width(left) <= width(right):
             left, right = times_metric(left, metric), without_metric(right)
         else:
@@ -58,9 +58,9 @@ def inner(left: Jacobian, right: Jacobian, form: Contraction | None = None) -> A
 
 def _has_zero_weight(jacobian: Jacobian, metric: Metric) -> bool:
     """Say whether `metric` is known to be zero along every direction that the Jacobian holds."""
-    if metric.silent is None or not has_only_static_patterns(jacobian):
+    if metric.known_zero is None or not has_only_static_patterns(jacobian):
         return False
-    return all(np.append(metric.silent, True)[p.index].all() for p in jacobian._patterns)
+    return all(np.append(metric.known_zero, True)[p.index].all() for p in jacobian._patterns)
 
 
 def sum_of_products(left: Jacobian, right: Jacobian, spec: Contraction) -> Array | None:

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from sparselap.sparsity.operations.forms import as_terms
 from sparselap.sparsity.storage.jacobian import Jacobian
 from sparselap.sparsity.storage.patterns import cover, into_slots, repeats, union
 from sparselap.sparsity.storage.terms import Term
@@ -59,10 +58,12 @@ def has_only_static_patterns(jacobian: Jacobian) -> bool:
 
 def dependencies(jacobian: Jacobian) -> np.ndarray:
     """Return booleans `(directions, *shape)` that say where the Jacobian can be non-zero."""
+    if uneven := jacobian._uneven:
+        return uneven.dependencies(jacobian._even)
     count, size = jacobian.directions.count, math.prod(jacobian.shape)
-    jacobian, found = as_terms(jacobian), np.zeros((count + 1, size), bool)
     if not has_only_static_patterns(jacobian):
         return np.ones((count, *jacobian.shape), bool)
+    found = np.zeros((count + 1, size), bool)
     for pattern in jacobian._patterns:
         index = np.broadcast_to(pattern.index, (pattern.width, *jacobian.shape))
         found[index.reshape(-1, size), np.arange(size)] = True
@@ -89,8 +90,8 @@ def is_local(jacobian: Jacobian, axis: int, across: int) -> bool:
         return True
     index = cover(jacobian._patterns, [across]).index
     count, metric = jacobian.directions.count, jacobian.directions.metric
-    if metric and metric.partners is not None:  # The directions of one block count as one.
-        index = union([np.append(metric.partners.min(0), count)[index]], count)
+    if metric and metric.columns is not None:  # The directions of one block count as one.
+        index = union([np.append(metric.columns.min(0), count)[index]], count)
     varies = index.shape[axis + 1] == jacobian.shape[axis]
     return varies and not repeats(into_slots(index, [axis]), count)
 

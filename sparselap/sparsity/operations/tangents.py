@@ -93,11 +93,11 @@ class Tangents:
 def as_tangents(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Tangents:
     """Align `jacobians` to common slots.
 
-    `independent[i]` lists the axes of the i-th along which the function treats positions apart.
+    `independent[i]` lists the axes of the i-th along which the function never mixes positions.
     """
     jacobians, directions = list(map(as_terms, jacobians)), jacobians[0].directions
     n, metric = len(jacobians), directions.metric
-    if metric and metric.partners is not None:  # Its products may need slots of their own.
+    if metric and metric.columns is not None:  # Its products may need slots of their own.
         jacobians += [times_metric(jacobian, metric) for jacobian in jacobians]
     pairs = list(zip(jacobians, cycle(independent)))
     common = None

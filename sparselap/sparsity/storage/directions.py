@@ -58,20 +58,20 @@ class Metric:
     """A metric is a symmetric matrix that turns the sum over directions into Σ a[d, e] Ja[d] Jb[e].
 
     It has one of three forms. A vector `a` is the diagonal. A matrix `a` is the whole metric, which
-    needs dense terms and a single window. With `partners` it is made of small blocks, and `a[j, d]`
-    is the entry in row `d` and column `partners[j, d]`. It is never factored, so a gradient with
+    needs dense terms and a single window. With `columns` it is made of small blocks, and `a[j, d]`
+    is the entry in row `d` and column `columns[j, d]`. It is never factored, so a gradient with
     respect to it is finite everywhere.
     """
 
     a: Array
-    partners: np.ndarray | None = None
+    columns: np.ndarray | None = None
     grain: int = 1  # No block straddles a multiple of it, so a window may start there.
-    silent: np.ndarray | None = None  # True for each direction whose weights are known to be zero.
+    known_zero: np.ndarray | None = None  # For each direction: are all its weights zero?
 
     @property
     def is_full(self) -> bool:
         """A full metric is a whole matrix, and neither diagonal nor made of blocks."""
-        return self.a.ndim == 2 and self.partners is None
+        return self.a.ndim == 2 and self.columns is None
 
     def applied(self, data: Array, index: AnyArray | None, window: Window | None) -> Array:
         """Multiply `data` by a diagonal or full metric. `index` gives its slots' directions, and is

@@ -137,6 +137,10 @@ class UnevenRows(ABC):
     def width(self, terms: Jacobian) -> int:
         """Return the width that diagnostics report for the whole Jacobian."""
 
+    def dependencies(self, terms: Jacobian) -> np.ndarray:
+        """Say where the whole Jacobian can be non-zero. For all that is known here, anywhere."""
+        return np.ones((terms.directions.count, *terms.shape), bool)
+
     @abstractmethod
     def reshape(self, terms: Jacobian, shape: Shape) -> Jacobian:
         """Reshape the whole Jacobian, in a way that splits or merges the axis of the rows."""

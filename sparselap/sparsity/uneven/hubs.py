@@ -32,7 +32,7 @@ from sparselap.sparsity.operations.contraction import constant_for, contract
 from sparselap.sparsity.operations.forms import as_terms, densify, with_directions
 from sparselap.sparsity.operations.indexing import scatter, take
 from sparselap.sparsity.operations.inner import sum_of_products
-from sparselap.sparsity.operations.measures import all_terms, width
+from sparselap.sparsity.operations.measures import all_terms, dependencies, width
 from sparselap.sparsity.operations.pointwise import select
 from sparselap.sparsity.operations.rearrange import reshape
 from sparselap.sparsity.storage.directions import Directions
@@ -97,6 +97,12 @@ class Hubs(UnevenRows):
     def width(self, terms: Jacobian) -> int:
         """Return the width of the widest row."""
         return max(width(terms), width(self.data))
+
+    def dependencies(self, terms: Jacobian) -> np.ndarray:
+        """Say where the terms, or in their own rows the hubs, can be non-zero."""
+        found = dependencies(terms)
+        found[(slice(None),) * (self.axis + 1) + (self.rows,)] = dependencies(self.data)
+        return found
 
     def reshape(self, terms: Jacobian, shape: Shape) -> Jacobian:
         """Split or merge the hubs' axis by a gather, and then reshape the other axes."""

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import sparselap
 from benchmarks import models
 from tests.oracle import WHOLE, assert_agrees, assert_close, dot_flops, largest_array, normal
+from tests.sparsity.annex.layers import ring_with_hubs
 from tests.sparsity.annex.test_random_graphs import agrees, chunk_sizes, thresholds
 
 N, F = 24, 3
@@ -141,6 +142,28 @@ def test_no_row_turns_dense(name):
     n = 200
     fn = traced(network([name], "total"), edge_list(n, 2 * n))
     assert largest_array(fn, normal(n, 2)) <= 2 * n * n  # A table of directions by rows, at most.
+
+
+def test_a_second_traced_sum_pools_the_entries_too():
+    def fn(x, i, j):
+        return jnp.sin(jax.ops.segment_sum(jnp.tanh(summed(x, i, j)), j % 20, 20))
+
+    right(fn, normal(40, 2), edge_list(40, 40))
+
+
+@pytest.mark.parametrize(
+    "meet",
+    [jnp.multiply, lambda a, b: jnp.concatenate([a, b]), lambda a, b: a @ b.T],
+    ids=["product", "concatenation", "dot"],
+)
+def test_a_list_meets_hubs(meet):
+    senders, receivers = ring_with_hubs(N, (3, 20))
+
+    def fn(x, i, j):
+        hubs = jax.ops.segment_sum(jnp.sin(dense(x))[senders], receivers, N)
+        return jnp.sin(meet(summed(x, i, j), hubs / 4))
+
+    right(fn, normal(N, 2), edge_list(N, N))
 
 
 def test_a_determinant_costs_its_entries():
