@@ -109,8 +109,10 @@ class Recorder:
             nested.end = None
 
         def again(directions: Directions) -> list[Jacobian]:
-            directions = replace(directions, ledger=site.interpreter.directions.ledger)
-            jets = [replace(x, jacobian=sparsity.under(x.jacobian, directions)) for x in operands]
+            jets = [
+                replace(x, jacobian=sparsity.with_directions(x.jacobian, directions))
+                for x in operands
+            ]
             other = Interpreter(site.interpreter.rules, directions, second_order=False)
             made: list[Result] = []
             jax.make_jaxpr(lambda: made.extend(apply(replace(site, interpreter=other), jets)))()

@@ -44,10 +44,6 @@ class Jet:
     active: ActivityMask = None  # It is false where a selection has made an element constant.
     loss: Loss | None = None  # In a rule's result, this tells `explain` why sparsity was lost.
 
-    @property
-    def vanishes(self) -> bool:
-        return self.value_is_zero
-
     def full_laplacian(self) -> Array:
         """Return the Laplacian as an array, even if it is zero."""
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian

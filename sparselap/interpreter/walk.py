@@ -75,7 +75,6 @@ class Match(NamedTuple):
 
 # Looks upstream of a node for steps that one rule can take together, such as a softmax.
 Matcher = Callable[[Node], Match | None]
-Pattern = Matcher
 
 
 class PrimitiveWithRule(Primitive):

@@ -130,7 +130,7 @@ def _dot(site: Site, weights: Jet, *pieces: Jet, side: int, axis: int) -> Jet:
     # Pieces that are stored alike still share a dot: each dot writes a whole output.
     groups: dict[Hashable, list[tuple[Jacobian, range]]] = defaultdict(list)
     for jacobian, span in _placed(pieces, axis, len(spec.left)):
-        groups[sparsity.storage(jacobian, axis)].append((jacobian, span))
+        groups[sparsity.concatenation_key(jacobian, axis)].append((jacobian, span))
     jacobians = []
     for group in groups.values():
         rows = [lax.slice_in_dim(weights.value, s.start, s.stop, axis=across) for _, s in group]
