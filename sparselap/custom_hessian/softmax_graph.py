@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from sparselap.interpreter.expressions import Behind, Bindings, Either, Expr
 from sparselap.interpreter.graph import Node, Value
-from sparselap.interpreter.patterns import Behind, Bindings, Either, Pattern
 from sparselap.interpreter.pushforwards import derivative_graph
 from sparselap.interpreter.rules.derivatives import body
 from sparselap.interpreter.static import static_value
@@ -68,28 +68,28 @@ def _own_axes(value: Value) -> dict[int, int]:
     return {axis: axis for axis, size in enumerate(value.shape) if size != 1}
 
 
-def _sum_of(summand: Pattern) -> Pattern:
-    """Return the pattern of a sum over some axes, which may have been broadcast again."""
-    return Behind(lambda value: as_broadcast(value).base, Pattern("reduce_sum", summand))
+def _sum_of(summand: Expr) -> Expr:
+    """Return the expression for a sum over some axes, which may have been broadcast again."""
+    return Behind(lambda value: as_broadcast(value).base, Expr("reduce_sum", summand))
 
 
-def _maybe_masked(inner: Pattern) -> Pattern:
-    """Return the pattern of `inner`, or of `where(mask, inner, other)`."""
-    return Either(Pattern("select_n", Pattern(), Pattern(), inner), inner)
+def _maybe_masked(inner: Expr) -> Expr:
+    """Return the expression for `inner`, or of `where(mask, inner, other)`."""
+    return Either(Expr("select_n", Expr(), Expr(), inner), inner)
 
 
-_LOGITS, _P, _T = Pattern(), Pattern(), Pattern()
-_EXP = Pattern("exp", _LOGITS)
+_LOGITS, _P, _T = Expr(), Expr(), Expr()
+_EXP = Expr("exp", _LOGITS)
 _TOTAL = _sum_of(_maybe_masked(_EXP))
-_SOFTMAX = _maybe_masked(Pattern("div", _EXP, _TOTAL))
+_SOFTMAX = _maybe_masked(Expr("div", _EXP, _TOTAL))
 # A softmax's rule is p (t - Σ p t). Since p is zero outside a mask, any part of it may be masked.
-_TANGENTS = [Either(Pattern("transpose", _T), _maybe_masked(_T)) for _ in range(2)]
-_MEAN = _sum_of(_maybe_masked(Pattern("mul", _P, _TANGENTS[0])))
-_SOFTMAX_RULE = _maybe_masked(Pattern("mul", _P, Pattern("sub", _TANGENTS[1], _MEAN)))
+_TANGENTS = [Either(Expr("transpose", _T), _maybe_masked(_T)) for _ in range(2)]
+_MEAN = _sum_of(_maybe_masked(Expr("mul", _P, _TANGENTS[0])))
+_SOFTMAX_RULE = _maybe_masked(Expr("mul", _P, Expr("sub", _TANGENTS[1], _MEAN)))
 
 _PLAIN_TOTAL = _sum_of(_EXP)
-_LOGSUMEXP = Pattern("log", Either(Pattern("abs", _PLAIN_TOTAL), _PLAIN_TOTAL))
-_LOGSUMEXP_RULE = _sum_of(Pattern("mul", _P, _T))
+_LOGSUMEXP = Expr("log", Either(Expr("abs", _PLAIN_TOTAL), _PLAIN_TOTAL))
+_LOGSUMEXP_RULE = _sum_of(Expr("mul", _P, _T))
 
 
 def find_softmax(node: Node, masked: bool = False) -> Softmax | None:
@@ -186,8 +186,8 @@ def _call_in_rule(node: Node, softmax: Softmax) -> Node | None:
 def _masks(found: Bindings) -> list[Broadcast] | None:
     """Return the mask of each `where` in a match, or None unless all are `where(mask, ..., 0)`."""
     masks = []
-    for pattern, value in found.items():
-        if pattern.name == "select_n" and value.node:
+    for expression, value in found.items():
+        if expression.name == "select_n" and value.node:
             mask, outside, _ = map(as_broadcast, value.node.inputs)
             fill = static_value(outside.base)
             if mask.base.dtype != bool or fill is None or fill.any():

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from sparselap.interpreter.expressions import Behind, Either, Expr
 from sparselap.interpreter.graph import attached, downstream, flatten, split
-from sparselap.interpreter.patterns import Behind, Either, Pattern
 
 pytestmark = pytest.mark.core
 
@@ -63,11 +63,11 @@ def test_each_effect_stays_in_one_part():
         (lambda a, b: a + jnp.sin(a), False),
     ],
 )
-def test_a_pattern_matches_its_expression_alone(fn, found):
+def test_an_expression_matches_only_its_own_steps(fn, found):
     def unsigned(value):
         return node.inputs[0] if (node := value.made_by("neg")) else value
 
-    x = Pattern()
-    pattern = Pattern("mul", x, Either(Pattern("sin", x), Behind(unsigned, Pattern("cos", x))))
+    x = Expr()
+    expression = Expr("mul", x, Either(Expr("sin", x), Behind(unsigned, Expr("cos", x))))
     graph = graph_of(fn, 1.0, 2.0)
-    assert [m[x] for m in pattern.matches(graph.outputs[0])] == graph.inputs[:1] * found
+    assert [m[x] for m in expression.matches(graph.outputs[0])] == graph.inputs[:1] * found

@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from sparselap import sparsity
 from sparselap.interpreter import compat
+from sparselap.interpreter.expressions import Expr
 from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet, Result, lossy
-from sparselap.interpreter.patterns import Pattern
 from sparselap.interpreter.rules.addressing import Addressing
 from sparselap.interpreter.rules.linear import on_array
 from sparselap.interpreter.static import static_value
@@ -30,8 +30,8 @@ _PREPARATIONS = frozenset(
 )
 _DEEPEST = 8
 # where(i < 0, i + n, i), by which JAX counts a negative index from the end.
-_I, _ZERO, _N = Pattern(), Pattern(), Pattern()
-_WRAPPED = Pattern("select_n", Pattern("lt", _I, _ZERO), _I, Pattern("add", _I, _N))
+_I, _ZERO, _N = Expr(), Expr(), Expr()
+_WRAPPED = Expr("select_n", Expr("lt", _I, _ZERO), _I, Expr("add", _I, _N))
 
 
 def gathered_ranges(node: Node) -> list[dict[int, range]] | None:

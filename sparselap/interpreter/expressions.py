@@ -1,12 +1,12 @@
 """Expressions to look for in a graph, written as data.
 
-A pattern is a tree of primitives. A pattern that occurs twice in the tree has to match the same
-value both times, and a match says which value each part of the tree stands for.
+An expression is a tree of primitives. A part that occurs twice in the tree has to match the same
+value both times, and a match says which value each part stands for.
 
 >>> import jax
 >>> from sparselap.interpreter.graph import flatten
->>> x = Pattern()
->>> silu = Pattern("mul", x, Pattern("logistic", x))
+>>> x = Expr()
+>>> silu = Expr("mul", x, Expr("logistic", x))
 >>> graph = flatten(jax.make_jaxpr(lambda a: jax.lax.logistic(a) * a)(1.0))
 >>> next(silu.matches(graph.outputs[0]))[x] is graph.inputs[0]
 True
@@ -16,16 +16,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from sparselap.interpreter.graph import Value
 
-Bindings = dict["Pattern", Value]
+Bindings = dict["Expr", Value]
 
 
-class Pattern:
-    """A pattern matches a value that the primitive `name` makes from matching `operands`.
+class Expr:
+    """An expression matches a value that the primitive `name` makes from matching `operands`.
 
     Without a name it matches any value. The operands of `mul` match in either order.
     """
 
-    def __init__(self, name: str | None = None, *operands: "Pattern") -> None:
+    def __init__(self, name: str | None = None, *operands: "Expr") -> None:
         self.name, self.operands = name, operands
 
     def matches(self, value: Value, given: Bindings | None = None) -> Iterator[Bindings]:
@@ -37,7 +37,7 @@ class Pattern:
             yield given
 
     def _match_parts(self, value: Value, given: Bindings) -> Iterator[Bindings]:
-        """Yield each way in which this pattern's operands match those behind `value`."""
+        """Yield each way in which this expression's operands match those behind `value`."""
         if self.name is None:
             yield given
         elif (node := value.made_by(self.name)) and len(node.inputs) == len(self.operands):
@@ -46,10 +46,10 @@ class Pattern:
                 yield from _match_all(self.operands, node.inputs[::-1], given)
 
 
-class Either(Pattern):
-    """This pattern matches whatever any of its alternatives does."""
+class Either(Expr):
+    """This expression matches whatever any of its alternatives does."""
 
-    def __init__(self, *alternatives: Pattern) -> None:
+    def __init__(self, *alternatives: Expr) -> None:
         super().__init__(None, *alternatives)
 
     def _match_parts(self, value: Value, given: Bindings) -> Iterator[Bindings]:
@@ -57,13 +57,13 @@ class Either(Pattern):
             yield from alternative.matches(value, given)
 
 
-class Behind(Pattern):
-    """This pattern matches a value if `inner` matches `skip(value)`, which lies further upstream.
+class Behind(Expr):
+    """This expression matches a value if `inner` matches `skip(value)`, a value upstream of it.
 
     It looks through steps whose number is not fixed, such as broadcasts.
     """
 
-    def __init__(self, skip: Callable[[Value], Value], inner: Pattern) -> None:
+    def __init__(self, skip: Callable[[Value], Value], inner: Expr) -> None:
         super().__init__(None, inner)
         self.skip = skip
 
@@ -72,11 +72,11 @@ class Behind(Pattern):
 
 
 def _match_all(
-    patterns: Sequence[Pattern], values: Sequence[Value], given: Bindings
+    expressions: Sequence[Expr], values: Sequence[Value], given: Bindings
 ) -> Iterator[Bindings]:
-    """Yield each way in which all `values` match their `patterns` together."""
-    if not patterns:
+    """Yield each way in which all `values` match their `expressions` together."""
+    if not expressions:
         yield given
         return
-    for found in patterns[0].matches(values[0], given):
-        yield from _match_all(patterns[1:], values[1:], found)
+    for found in expressions[0].matches(values[0], given):
+        yield from _match_all(expressions[1:], values[1:], found)
