@@ -53,7 +53,6 @@ from sparselap.sparsity.operations.rearrange import broadcast, cut, flip, reshap
 from sparselap.sparsity.operations.tangents import Tangents, as_tangents
 from sparselap.sparsity.storage.directions import (
     Directions,
-    Ledger,
     Metric,
     Threshold,
     Window,
@@ -69,7 +68,6 @@ __all__ = [
     "Edges",
     "FixedSlots",
     "Jacobian",
-    "Ledger",
     "Metric",
     "Tangents",
     "Threshold",
@@ -142,7 +140,6 @@ stored_cotangent = cpu_cotangent_barrier
 is_portable = can_flatten
 portable = flatten
 listed_axis = coo_axis
-storage = concatenation_key
 sum_edges = traced_segment_sum
 sum_into = static_segment_sum
 under = with_directions

@@ -131,9 +131,11 @@ def multiply_out(
     copies = math.prod(n for label, n in sizes.items() if label not in present | set(out))
 
     def needed(*without: int) -> set[Hashable]:
+        """Return the labels of the output and of all factors but those at `without`."""
         return set(out).union(*(f.labels for i, f in enumerate(factors) if i not in without))
 
     def size(pair: tuple[int, int]) -> int:
+        """Return the size of the pair's product, counted as no less than the largest factor."""
         labels = {*factors[pair[0]].labels, *factors[pair[1]].labels}
         return max(largest, math.prod(sizes[label] for label in labels & needed(*pair)))
 

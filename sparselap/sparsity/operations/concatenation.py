@@ -69,6 +69,7 @@ def _join_terms(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Te
     ones = (1,) * first.data.ndim
 
     def join(parts: Mapping[int, ArrayT], filler: ArrayT) -> ArrayT:
+        """Concatenate the pieces' `parts`, with `filler` for a piece that has none."""
         shape = np.broadcast_shapes(*(resized(part.shape[1:], axis, 1) for part in parts.values()))
         sizes = dict(enumerate(shape))
         stretched = [

@@ -110,6 +110,7 @@ def _contract_term(
     axes = [axis for axis, label in enumerate(spec.left) if label not in spec.out]
 
     def to_output(index: np.ndarray) -> np.ndarray:
+        """Drop the summed axes of `index`, and put the others in the output's order."""
         kept = [spec.out.index(label) for label in spec.left if label in spec.out]
         return place(index.squeeze(tuple(axis + 1 for axis in axes)), kept, len(spec.out))
 
@@ -164,6 +165,7 @@ def _multiply_parts(
     gone = {label for label in spec.left if label not in spec.out}
 
     def along(array: Array | None) -> set[Hashable]:
+        """Return the labels along which `array` varies."""
         return set() if array is None else {x for i, x in enumerate(labels) if array.shape[i] > 1}
 
     tied = set(moved) | (gone & along(term.data))

@@ -113,6 +113,7 @@ def flatten(
     empty = [Jacobian(directions, j.shape, j.dtype) for j in jacobians]
 
     def valid(term: Term) -> Term:
+        """Zero the term's unused slots, which may have been given any numbers."""
         data = keep(term.data, term.pattern.used) if term.pattern else term.data
         return Term.of(term.pattern, data, term.scale)
 

@@ -130,6 +130,7 @@ def _gathered_pattern(
     aliases = united([pattern.aliases, (AliasTable(keys, table),)])
 
     def placed(per_column: np.ndarray) -> np.ndarray:
+        """Give each slot and kept position the number that belongs to its column."""
         parts = per_column[rows].reshape(pattern.width, *(index.shape[axis + 1] for axis in kept))
         return place(parts, list(kept.values()), rank)
 

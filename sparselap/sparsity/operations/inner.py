@@ -153,9 +153,11 @@ class _JointAxes:
         self.spec, self._right_rank = replace(spec, right=self.labels), len(spec.right)
 
     def left(self, part: ArrayT) -> ArrayT:
+        """Lay out a part of the left operand's term along the joint axes."""
         return place(part, [self.labels.index(x) for x in self.spec.left], len(self.labels))
 
     def right(self, part: ArrayT) -> ArrayT:
+        """Lay out a part of the right operand's term along the joint axes."""
         return place(part, range(self._right_rank), len(self.labels))
 
 
@@ -209,6 +211,7 @@ def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | 
     varying = [x for x, size in zip((SLOT, *joint.labels), match.shape, strict=True) if size > 1]
 
     def arranged(labels: Labels) -> np.ndarray:
+        """Lay `match` out along `labels`."""
         squeezed = match.reshape(1, *(size for size in match.shape if size > 1))
         return place(squeezed, [labels.index(label) for label in varying], len(labels))[0]
 

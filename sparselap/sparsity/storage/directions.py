@@ -85,10 +85,6 @@ class Metric:
         return data * laid_along(window.cut(a) if window else a, 0, data.ndim)
 
 
-class Ledger:
-    """Nothing reads this."""
-
-
 @dataclass(frozen=True)
 class Directions:
     """These are the settings that all Jacobians of one walk share.
@@ -108,7 +104,6 @@ class Directions:
     metric: Metric | None = None  # None is the identity.
     # This is called with each width that is compared with the threshold, for diagnostics.
     listen: Callable[[int], None] = field(default=lambda _: None, compare=False)
-    ledger: Ledger | None = field(default=None, compare=False)
 
     @property
     def slots(self) -> int:

@@ -108,10 +108,12 @@ class DenseTerm(Term):
         return super().premultiplied() if small else self
 
     def aligned(self, pattern: Pattern | None, directions: Directions) -> Term:
+        """Return this term, which already has a slot for every direction."""
         assert pattern is None
         return self
 
     def simplified(self, directions: Directions) -> Term | None:
+        """Return this term, or with no threshold an indexed term that names every direction."""
         if directions.threshold is not None:
             return self
         index = laid_along(np.arange(len(self.data), dtype=np.int32), 0, self.data.ndim)
@@ -129,6 +131,7 @@ class IndexedTerm(Term):
     scale: Array | None = None
 
     def aligned(self, pattern: Pattern | None, directions: Directions) -> Term:
+        """Move the data to the slots of `pattern`, or to dense ones. Aliases are looked up."""
         if self.pattern is pattern:
             return self
         source = self.pattern.resolved(self.pattern.filled)
@@ -143,6 +146,7 @@ class IndexedTerm(Term):
         return Term.of(pattern, data, self.scale)
 
     def simplified(self, directions: Directions) -> Term | None:
+        """Drop unused slots, and turn dense if too many are left. Return None if none is."""
         if not self.pattern.used.any():
             return None
         pattern = self.pattern.compacted()
@@ -165,15 +169,18 @@ class AliasedTerm(IndexedTerm):
     """
 
     def deduplicated(self, directions: Directions) -> Term:
+        """Move the numbers of aliases that mean one direction into the first such slot."""
         return self.aligned(cover([self.pattern]), directions)
 
     def tree_flatten(self) -> tuple[_AliasedArrays, _AliasedStatics]:
+        """Make the alias tables leaves of the pytree, and the NumPy index static."""
         index = self.pattern.index.astype(np.int32)
         statics = index.tobytes(), index.shape, self.pattern.count
         return (self.pattern.aliases, self.data, self.scale), statics
 
     @classmethod
     def tree_unflatten(cls, statics: _AliasedStatics, arrays: _AliasedArrays) -> Self:
+        """Rebuild the term from what `tree_flatten` returned."""
         (index, shape, count), (aliases, data, scale) = statics, arrays
         return cls(
             Pattern(np.frombuffer(index, np.int32).reshape(shape), count, aliases), data, scale

@@ -61,6 +61,7 @@ def multiply_in_window(
     own = at | {SLOT: (wanted % window.size)[:, None]}
 
     def picked(factor: Factor, where: Mapping[Hashable, np.ndarray]) -> Factor:
+        """Gather `factor` at the positions `where`, for the window's directions alone."""
         rest = [label for label in factor.labels if label not in where]
         if len(rest) == len(factor.labels):
             return factor

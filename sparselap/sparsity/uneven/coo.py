@@ -245,6 +245,7 @@ class CooList(UnevenRows):
         shape = self.data_shape(other.shape, axis)
 
         def product(theirs: Jacobian) -> Array:
+            """Multiply each entry by its counterpart in `theirs`, and add the products by row."""
             part, at = sum_of_products(data, theirs, replace(spec, out=out)), out.index(label)
             assert part is not None
             part = expand(part, self.data_shape(part.shape, at))
