@@ -24,28 +24,34 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape)
 
 
+def autodiff(fn, *args, reverse=False):
+    """(value, Jacobian, the Hessian's diagonal) for each output leaf, with the inputs' axis first.
+    `reverse` is for a `custom_vjp`."""
+    flat, unravel = ravel_pytree(args)
+
+    def leaves(z):
+        return [jnp.asarray(y) for y in jax.tree.leaves(fn(*unravel(z)))]
+
+    def floats(z):
+        return [y if jnp.issubdtype(y.dtype, jnp.inexact) else 0.0 * y for y in leaves(z)]
+
+    def along(v):
+        return jax.jvp(lambda z: jax.jvp(floats, (z,), (v,))[1], (flat,), (v,))
+
+    if reverse:
+        first = [jnp.moveaxis(y, -1, 0) for y in jax.jacrev(floats)(flat)]
+        hessians = jax.jacrev(jax.jacrev(floats))(flat)
+        diagonal = [jnp.moveaxis(jnp.diagonal(y, 0, -2, -1), -1, 0) for y in hessians]
+    else:
+        first, diagonal = jax.vmap(along)(jnp.eye(flat.size, dtype=flat.dtype))
+    return list(zip(leaves(flat), first, diagonal, strict=True))
+
+
 def reference(fn, *args, reverse=False):
-    """(value, Jacobian, Laplacian) for each output leaf. `reverse` is for a `custom_vjp`."""
+    """(value, Jacobian, Laplacian) for each output leaf."""
 
     def differentiate(*args):
-        flat, unravel = ravel_pytree(args)
-
-        def leaves(z):
-            return [jnp.asarray(y) for y in jax.tree.leaves(fn(*unravel(z)))]
-
-        def floats(z):
-            return [y if jnp.issubdtype(y.dtype, jnp.inexact) else 0.0 * y for y in leaves(z)]
-
-        def along(v):
-            return jax.jvp(lambda z: jax.jvp(floats, (z,), (v,))[1], (flat,), (v,))
-
-        if reverse:
-            first = [jnp.moveaxis(y, -1, 0) for y in jax.jacrev(floats)(flat)]
-            second = [jnp.trace(y, 0, -2, -1) for y in jax.jacrev(jax.jacrev(floats))(flat)]
-        else:
-            first, diagonal = jax.vmap(along)(jnp.eye(flat.size, dtype=flat.dtype))
-            second = [y.sum(0) for y in diagonal]
-        return list(zip(leaves(flat), first, second, strict=True))
+        return [(y, j, h.sum(0)) for y, j, h in autodiff(fn, *args, reverse=reverse)]
 
     return jax.device_get(jax.jit(differentiate)(*args))
 

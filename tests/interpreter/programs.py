@@ -16,6 +16,14 @@ STEPS = {}
 GUARDED = {}
 
 
+class Draws(np.random.Generator):
+    """A step's random choices. A `jitter` of 0, which may be traced, leaves ties as they are."""
+
+    def __init__(self, seed, jitter=1):
+        super().__init__(np.random.PCG64(seed))
+        self.jitter = jitter
+
+
 def step(fn):
     STEPS[fn.__name__] = fn
     return fn
@@ -46,7 +54,7 @@ def full(b, shape):
 
 def jitter(rng, a):
     """Without ties, at which rounding would decide the derivative."""
-    return a + rng.uniform(-0.1, 0.1, a.shape)
+    return a + rng.jitter * rng.uniform(-0.1, 0.1, a.shape)
 
 
 @step
@@ -336,13 +344,17 @@ GUARDED["scatter"] = lambda rng, a, b: scatter(rng, copied(a), b)
 GUARDED["dynamic"] = lambda rng, a, b: dynamic(rng, copied(a), b)
 
 
+def small(array):
+    while array.size > 200 or array.ndim > 4:
+        array = jnp.sin(array).sum(int(np.argmax(array.shape)))
+    return array
+
+
 def run(program, *inputs, guarded=False):
     """Each step reads two earlier values, counted from the latest. The last two are the outputs."""
     values = list(inputs)
     for name, first, second, seed in program:
         a, b = (values[-1 - back % len(values)] for back in (first, second))
-        result = (STEPS | GUARDED if guarded else STEPS)[name](np.random.default_rng(seed), a, b)
-        while result.size > 200 or result.ndim > 4:
-            result = jnp.sin(result).sum(int(np.argmax(result.shape)))
-        values.append(result)
+        step = (STEPS | GUARDED if guarded else STEPS)[name]
+        values.append(small(step(Draws(seed), a, b)))
     return jnp.sin(values[-1]), values[-2]

@@ -1,0 +1,136 @@
+"""More steps for random programs. Those of `programs.py` keep their operands moderate and apart.
+These take them as they come, so they meet float32's limits, exact zeros and singular matrices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, nn
+
+from sparselap import custom_laplacian, forward_laplacian
+from tests.interpreter.programs import full, pick, with_axis
+
+
+def powers(rng, a, b):
+    """Logarithms, roots and powers, whose derivatives are as far out of range as the operand."""
+    b = full(b, a.shape)
+    u = pick(rng, jnp.abs(a), jnp.abs(a) + jnp.abs(b), a * a + b * b, jnp.abs(a).sum())
+    return pick(
+        rng,
+        jnp.log,
+        jnp.log1p,
+        jnp.sqrt,
+        jnp.cbrt,
+        lax.rsqrt,
+        jnp.arcsinh,
+        jnp.arctan,
+        lambda u: 1 / u,
+        lambda u: u**-2,
+        lambda u: u**0.3,
+        lambda u: u**3,
+        lambda u: u * jnp.log(u),
+        lambda u: u / (1 + u),
+        lambda u: jnp.exp(-u),
+        lambda u: jnp.log(u[..., None] * np.array([1.0, 3.0])),
+    )(u)
+
+
+def ratios(rng, a, b):
+    """Products and quotients, in which two sizes may cancel."""
+    a, axis = with_axis(rng, a, nonempty=True)
+    b = full(b, a.shape)
+    return pick(
+        rng,
+        lambda: a * b,
+        lambda: a / b,
+        lambda: a / jnp.abs(b).sum(axis, keepdims=True),
+        lambda: jnp.arctan2(a, b),
+        lambda: jnp.hypot(a, b),
+        lambda: jnp.linalg.norm(a, axis=axis),
+        lambda: a / jnp.linalg.norm(b),
+        lambda: jnp.log(jnp.abs(jnp.tensordot(a, b, (axis, axis)))),
+        lambda: jnp.log(jnp.abs(a.prod(axis))),
+        lambda: jnp.std(a),
+        lambda: nn.logsumexp(a, axis, b=jnp.abs(b)),
+        lambda: nn.softmax(a, axis) * b,
+    )()
+
+
+def moduli(rng, a, b):
+    """Functions of a complex number that may be zero."""
+    b = full(b, a.shape)
+    z = pick(rng, lax.complex(a, b), jnp.exp(1j * a) - jnp.exp(1j * b), (a + 2j * b) * b)
+    return pick(
+        rng,
+        lambda: jnp.abs(z) ** 2,
+        lambda: (2 * jnp.abs(z)) ** 2,
+        lambda: jnp.abs(z) ** 3,
+        lambda: jnp.cos(jnp.abs(z)),
+        lambda: jnp.abs(z),
+        lambda: jnp.linalg.norm(z) ** 2,
+        lambda: jnp.log(z).real,
+        lambda: jnp.angle(z),
+        lambda: (z * z.conj()).real,
+    )()
+
+
+def determinants(rng, a, b):
+    """Functions of a matrix that may be singular, and may have zeros."""
+    n = int(rng.integers(1, 6))
+    m = jnp.take(jnp.append(a, b), rng.permutation(n * n).reshape(n, n), mode="wrap")
+    m = pick(rng, m, m, m * (rng.random((n, n)) < 0.6), m + jnp.abs(m).sum() * np.eye(n))
+    return pick(
+        rng,
+        lambda: jnp.linalg.det(m),
+        lambda: jnp.linalg.det(m + 1j * m.T).imag,
+        lambda: jnp.linalg.slogdet(m)[1],
+        lambda: jnp.linalg.inv(m),
+        lambda: jnp.linalg.solve(m, full(b, (n,))),
+    )()
+
+
+def extremes(rng, a, b):
+    """A maximum of an affine layer, whose copies XLA may round differently."""
+    gain, bias = rng.standard_normal((2, 4))
+    h = jnp.append(a, b)[:, None] * gain + bias
+    return pick(
+        rng,
+        lambda: lax.reduce_window(h, -jnp.inf, lax.max, (2, 1), (2, 1), "SAME"),
+        lambda: h.max(1),
+        lambda: h.min(0),
+        lambda: jnp.maximum(h, h[::-1]),
+        lambda: jax.ops.segment_max(h, np.arange(len(h)) // 2, (len(h) + 1) // 2),
+        lambda: lax.cummax(h),
+        lambda: jnp.clip(h, h[0] - 1, h[-1] + 1),
+    )()
+
+
+def _with_a_rule(rng, body):
+    def by_jvp():
+        layer = jax.custom_jvp(body)
+        layer.defjvp(lambda xs, ts: jax.jvp(body, xs, ts))
+        return layer
+
+    def by_laplacian():
+        layer = custom_laplacian(body)
+        layer.deflaplacian(lambda x: forward_laplacian(body)(x))
+        return layer
+
+    return pick(rng, by_jvp, by_laplacian)()
+
+
+def local_constant(rng, a, b, guard=False):
+    """A derivative rule that reads an array from around its call."""
+    c = jnp.arange(1.0, 3.0).sum() / 4
+    return (jnp.sin(c * a) if guard else _with_a_rule(rng, lambda a: jnp.sin(c * a))(a))
+
+
+def loop_variable(rng, a, b, guard=False):
+    """A derivative rule that reads a variable which changes later. It may be refused."""
+    wrap = pick(rng, lambda f: f, jax.jit, jax.checkpoint)
+    for k in (0.5, 2.0):
+        a = jnp.sin(k * a) if guard else wrap(_with_a_rule(rng, lambda a: jnp.sin(k * a)))(a)  # noqa: B023
+    return a
+
+
+HARD = {fn.__name__: fn for fn in (powers, ratios, moduli, determinants, extremes)}
+WITH_RULES = {fn.__name__: fn for fn in (local_constant, loop_variable)}
