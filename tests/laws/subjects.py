@@ -1,8 +1,9 @@
 """The functions that the laws are tried on: conformance cases and random programs, each with some
 of its parts wrapped and some of its arrays scaled."""
 
+import runpy
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from sparselap.interpreter import compat
-from tests.cases import CASES
+from tests import cases
 from tests.interpreter.programs import GUARDED, STEPS, Draws, pick, small
 from tests.laws.hard_steps import HARD, WITH_RULES
 
@@ -120,9 +121,19 @@ def _by_equations(fn, seed, knobs, *args, wrap, scale):
     return jax.tree.unflatten(jax.tree.structure(shapes), [read(values, y) for y in jaxpr.outvars])
 
 
+@cache
+def _cases(wide):
+    """Return a copy of the cases for each setting of `jax_enable_x64`. JAX remembers the type that
+    it first gave to a NumPy constant."""
+    return runpy.run_path(cases.__file__)["CASES"]
+
+
 def case(name, seed):
-    fn, args = CASES[name]
-    run = partial(_by_equations, fn, seed, scale=True)
+    def run(*args, wrap):
+        fn = _cases(jax.config.read("jax_enable_x64"))[name].fn
+        return _by_equations(fn, seed, *args, wrap=wrap, scale=True)
+
+    args = cases.CASES[name].args
     return Subject(partial(run, wrap=True), partial(run, wrap=False), args, name, "vjp" in name)
 
 

@@ -73,10 +73,10 @@ class Bench:
 
         def run(knobs, args):
             first = self.scales(knobs)[0]
-            cast = partial(jax.tree.map, lambda x: np.asarray(x, dtype))
-            knobs = Knobs(cast(np.array(knobs.scales)), cast(knobs.jitter))
+            floats = np.array(knobs.scales), knobs.jitter, jax.tree.map(lambda x: x * first, args)
+            scales, jitter, args = jax.tree.map(lambda x: np.asarray(x, dtype), floats)
             with compat.x64(dtype == np.float64):
-                outputs = fn(knobs, cast(jax.tree.map(lambda x: x * first, args)))
+                outputs = fn(Knobs(scales, jitter), args)
             return jax.tree.map(lambda y: np.asarray(y) + np.float64(0), outputs)
 
         return run
@@ -175,7 +175,7 @@ def obeys_the_laws(subject, dtype, seed):
     except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
         pytest.skip(f"JAX refuses it: {error}")  # As it does some empty arrays.
     try:
-        with jax.debug_nans(clean and not os.environ.get('NONANS')):
+        with jax.debug_nans(clean):
             bench.ours(Knobs(), args)
     except ValueError as error:
         assert subject.may_be_refused and "loop variable" in str(error)
