@@ -51,9 +51,7 @@ def nested_wrappers(layer, x, n):
 
 
 def nested_loops(layer, x, n):
-    for _ in range(n):
-        layer = partial(lax.fori_loop, 0, 2, lambda _, x, inner=layer: inner(x))
-    return sparselap.laplacian(layer), x
+    return steps(partial(lax.fori_loop, 0, 3, lambda _, x: layer(x)), x, n)
 
 
 def walkers(layer, x, n):
