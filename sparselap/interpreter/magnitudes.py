@@ -1,16 +1,17 @@
 """Keeping a second derivative within the range of its type.
 
 The term f″ Σ J² is often ordinary where its two factors are not: for log(1e-25) in float32, f″
-overflows and Σ J² underflows. So it is computed as (f″ t²) · Σ (k J)² / (k t)². The *gain* k is
-guessed from the values, and only has to bring k J within 18 decades of 1. The sum then tells the
-true size t of J, and f″ t² is a second derivative along a tangent of that size, as in autodiff.
+overflows and Σ J² underflows. So it is computed as (f″ t²) · Σ (k J)² / (k t)², with two numbers
+for each element. The *gain* k is guessed from the values, and only has to bring k J within 18
+decades of 1. It scales J, so the sum is still one pass. That sum then tells the true size t of J,
+and f″ t² is a second derivative along a tangent of that size, as in autodiff.
 
 Both are powers of two, so they change no rounding. They cancel, so they need no derivatives.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,19 +27,27 @@ _HIGHEST_MILD_POWER, _LARGEST_MILD_FACTOR = 3, 2.0**10
 
 
 def is_mild(node: Node) -> bool:
-    """Whether steps such as this one give a moderate f″. Then Σ J² leaves the range only where the
-    whole term does, or where the function is flat, and so it needs no gain."""
+    """Tell whether elementwise steps such as this one, or `tanh`, give a moderate f″.
+
+    Then Σ J² leaves the range only where the whole term does, or where the function is flat, and
+    so it needs no gain.
+    """
     if node.name == "integer_pow":
         return 0 <= node.params["y"] <= _HIGHEST_MILD_POWER
     if node.name == "mul" or (node.name == "div" and not node.inputs[1].tracked):
-        factors = (None if v.shape else cheap_value(v) for v in node.inputs if not v.tracked)
-        most = _LARGEST_MILD_FACTOR
-        return all(x is not None and 1 / most <= abs(complex(x)) <= most for x in factors)
+        return not has_extreme_factor(node)
     return node.has(Trait.MILD)
 
 
+def has_extreme_factor(node: Node) -> bool:
+    """Tell whether the node multiplies or divides by a constant that may be huge or tiny."""
+    constants = [v for v in node.inputs if not v.tracked] if node.name in ("div", "mul") else []
+    factors, most = (None if v.shape else cheap_value(v) for v in constants), _LARGEST_MILD_FACTOR
+    return not all(x is not None and 1 / most <= abs(complex(x)) <= most for x in factors)
+
+
 class Size(NamedTuple):
-    """Of a Jacobian that has been multiplied by a gain k."""
+    """This is the measured size t of a Jacobian that has been multiplied by a gain k."""
 
     tangent: Array  # t
     reciprocal: Array  # 1 / (k t)
@@ -46,7 +55,7 @@ class Size(NamedTuple):
 
 @jax.jit
 def gain(x: Array, slope: Array) -> Array:
-    """About √|f″|, taking slope / x for f″. It has the type of float32 at least.
+    """Return a power of two near √|f″|, taking slope / x for f″, in float32 at least.
 
     It leans towards 1, since x may be small by chance, and a tail's curvature exceeds the guess.
     A slope that is larger than x, as an envelope's, is left out: it would make the sum as large.
@@ -62,7 +71,7 @@ def gain(x: Array, slope: Array) -> Array:
 
 @partial(jax.jit, static_argnums=2)
 def size(squares: Array, k: Array, dtype: np.dtype) -> Size:
-    """From Σ (k J)². The tangent has the type `dtype`."""
+    """Return the size of J, from `squares` = Σ (k J)². The tangent has the type `dtype`."""
     total, k, limits = abs(lax.stop_gradient(squares)), k.real, jnp.finfo(dtype)
     root = jnp.sqrt(jnp.minimum(total, jnp.finfo(total.dtype).max))
     # Where J is zero, the tangent is at most 1, so that the curvature stays finite.
@@ -74,7 +83,7 @@ def size(squares: Array, k: Array, dtype: np.dtype) -> Size:
 
 
 def unless_flat(squares: Array, weight: Array) -> Array:
-    """A sum of squares, with zero where it has overflowed and its `weight` is zero.
+    """Return a sum of squares, with zero where it has overflowed and its `weight` is zero.
 
     A finite Jacobian adds nothing where a function is flat. An infinite one comes with a Laplacian
     that is not finite either, so a true singularity still shows.
@@ -82,8 +91,8 @@ def unless_flat(squares: Array, weight: Array) -> Array:
     return jnp.where((weight == 0) & ~jnp.isfinite(squares), np.zeros((), squares.dtype), squares)
 
 
-def near_one(node: Node, fn: Callable[..., Array], args: Sequence[Any]) -> Array:
-    """`fn(*args)`, the node's function, in a form whose derivatives stay in range.
+def near_one(node: Node, fn: Callable[..., Array], args: Sequence[Array]) -> Array:
+    """Compute the node's function, `fn(*args)`, in a form whose derivatives stay in range.
 
     JAX's go through x⁻² or the like, whatever the size of the tangent, and that leaves the range
     long before x does. Here the operand is divided by its own value first, which is held constant.
@@ -109,18 +118,19 @@ def near_one(node: Node, fn: Callable[..., Array], args: Sequence[Any]) -> Array
 
 
 def _anchor(x: Array, default: int) -> Array:
-    """`x` as a constant, or `default` where it is not finite or is the pole, `default - 1`."""
+    """Return `x` as a constant, or `default` where it is not finite or is `default - 1`."""
     x = lax.stop_gradient(x)
     regular = jnp.isfinite(x) & (x != default - 1)
     return lax.select(regular, x, jnp.full_like(x, default))
 
 
 def _bits(x: Array) -> Array:
+    """Return the bits of a float as an integer."""
     return lax.bitcast_convert_type(x, np.dtype(f"int{jnp.finfo(x.dtype).bits}"))
 
 
 def _exponent(x: Array) -> Array:
-    """⌊log₂ |x|⌋. It is 0 at zero, and just above the range for what is not finite."""
+    """Return ⌊log₂ |x|⌋. It is 0 at zero, and just above the range for what is not finite."""
     x = abs(lax.stop_gradient(x))
     x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
     field = (_bits(x) >> jnp.finfo(x.dtype).nmant).astype(np.int32)
@@ -128,5 +138,5 @@ def _exponent(x: Array) -> Array:
 
 
 def _rounded_down(x: Array) -> Array:
-    """To a power of two."""
+    """Round a positive float down to a power of two."""
     return lax.bitcast_convert_type(_bits(x) & -(1 << int(jnp.finfo(x.dtype).nmant)), x.dtype)

@@ -121,7 +121,7 @@ def _with_a_rule(rng, body):
 def local_constant(rng, a, b, guard=False):
     """A derivative rule that reads an array from around its call."""
     c = jnp.arange(1.0, 3.0).sum() / 4
-    return (jnp.sin(c * a) if guard else _with_a_rule(rng, lambda a: jnp.sin(c * a))(a))
+    return jnp.sin(c * a) if guard else _with_a_rule(rng, lambda a: jnp.sin(c * a))(a)
 
 
 def loop_variable(rng, a, b, guard=False):

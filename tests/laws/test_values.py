@@ -97,7 +97,9 @@ def some_scales(rng, dtype):
 
 def moved(rng, args, relative=0.0, absolute=0.0):
     def one(x):
-        return x * (1 + relative * rng.choice([-1, 1], x.shape)) + absolute * rng.normal(size=x.shape)
+        return x * (1 + relative * rng.choice([-1, 1], x.shape)) + absolute * rng.normal(
+            size=x.shape
+        )
 
     return jax.tree.map(one, args)
 

@@ -1,4 +1,4 @@
-"""Sums, products, quotients, selects, and the parts of a complex number."""
+"""Rules for sums, products, quotients, selects, and the parts of a complex number."""
 
 from collections.abc import Callable
 
@@ -9,25 +9,35 @@ from jax import Array
 from sparselap import sparsity
 from sparselap.interpreter.activity_masks import masked
 from sparselap.interpreter.jet import Jet, times, total
+from sparselap.interpreter.magnitudes import has_extreme_factor
 from sparselap.interpreter.rules.linear import linear
 from sparselap.interpreter.walk import Rule, Site
 from sparselap.sparsity import Jacobian, add, scale
 
 
 def like_output(site: Site, jet: Jet) -> Jacobian:
-    """An operand's Jacobian with the output's shape and type. This copies nothing."""
+    """Return an operand's Jacobian with the output's shape and type. This copies nothing."""
     return sparsity.broadcast(
         sparsity.convert(jet.jacobian, site.node.outputs[0].dtype), site.shape
     )
 
 
 def cancelled(site: Site, jet: Jet) -> Jacobian:
-    """`like_output`, for a rule that squares the Jacobian or scales it by what may be huge."""
-    return add(like_output(site, jet), cancelling=True)
+    """Return `like_output`, for a rule that squares the Jacobian or scales it by what may be huge.
+
+    Its terms have cancelled where they can, and its own scales are multiplied out.
+    """
+    return sparsity.apply_scales(add(like_output(site, jet), cancelling=True))
+
+
+def _for_a_constant_factor(site: Site, jet: Jet) -> Jacobian:
+    """Return `like_output`, for a product with a constant or a quotient by one."""
+    jacobian = like_output(site, jet)
+    return sparsity.apply_scales(jacobian) if has_extreme_factor(site.node) else jacobian
 
 
 def combination(*coefficients: complex) -> Callable[..., Jet]:
-    """y = Σ cᵢ xᵢ."""
+    """Return the rule for the linear combination y = Σ cᵢ xᵢ of the operands."""
 
     def rule(site: Site, *operands: Jet) -> Jet:
         jacobians, laplacians = [], []
@@ -42,10 +52,10 @@ def combination(*coefficients: complex) -> Callable[..., Jet]:
 
 
 def _mul(site: Site, a: Jet, b: Jet) -> Jet:
-    """J = Ja b + a Jb,  L = La b + a Lb + 2 Σ Ja Jb."""
+    """Apply the product rule:  J = Ja b + a Jb,  L = La b + a Lb + 2 Σ Ja Jb."""
     same = a.jacobian is b.jacobian
     a, b = (jet.astype(site.node.outputs[0].dtype) for jet in (a, b))
-    read = cancelled if a.tracked and b.tracked else like_output
+    read = cancelled if a.tracked and b.tracked else _for_a_constant_factor
     ja = read(site, a)
     jb = ja if same else read(site, b)
     halves = [
@@ -61,16 +71,16 @@ def _mul(site: Site, a: Jet, b: Jet) -> Jet:
 
 
 def _div(site: Site, a: Jet, b: Jet) -> Jet:
-    """J = (Ja - y Jb) / b,  L = (La - y Lb - 2 Σ J Jb) / b.
+    """Apply the quotient rule to y = a / b:  J = (Ja - y Jb) / b,  L = (La - y Lb - 2 Σ J Jb) / b.
 
     `y` is the last scale on `Jb`, so a denominator that is broadcast keeps its small Jacobian.
     """
     active = None if a.tracked else b.active
     reciprocal, y, jb = masked(1 / b.value, active), masked(site.value, active), cancelled(site, b)
-    ja = cancelled(site, a) if b.tracked else like_output(site, a)
+    ja = cancelled(site, a) if b.tracked else _for_a_constant_factor(site, a)
     jacobian, laplacian = scale(ja, reciprocal), a.laplacian
     if b.tracked and not a.value_is_zero:
-        jacobian = add(jacobian, scale(scale(jb, -reciprocal), y))
+        jacobian = add(jacobian, scale(sparsity.apply_scales(scale(jb, -reciprocal)), y))
         laplacian = total(laplacian, times(-y, b.laplacian))
     laplacian = total(laplacian, times(-2, site.inner(jacobian, jb)))
     return Jet(
@@ -79,6 +89,7 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
 
 
 def _select(site: Site, _: Jacobian, *cases: Jacobian) -> Jacobian:
+    """Return the Jacobian of `select_n`, in which each element has that of its chosen case."""
     known = site.static(0)
     which = jnp.asarray(site.arguments[0]) if known is None else known
 
@@ -96,6 +107,7 @@ def _select(site: Site, _: Jacobian, *cases: Jacobian) -> Jacobian:
 
 
 def _unary(operation: Callable[[Jacobian], Jacobian]) -> Rule:
+    """Return the rule for a linear primitive that applies `operation` to its one operand."""
     return linear(lambda _, jacobian: operation(jacobian))
 
 

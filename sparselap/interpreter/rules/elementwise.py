@@ -1,9 +1,12 @@
-"""Elementwise functions, and chains of them. The derivatives come from JAX's own JVP rules."""
+"""Rules for elementwise functions, and for chains of them. JAX's JVP rules give the derivatives.
+
+Step by step, `x * sigmoid(x)` would take two sums over directions, one for the sigmoid and one for
+the product. `chain` finds that both steps are a function of `x` alone, whose rule takes one sum.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import combinations
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +30,9 @@ Function = Callable[..., Array]
 
 
 def _partial(fn: Function, position: int, tangent: Array | None = None) -> Function:
-    """∂fn / ∂(its argument at `position`), elementwise, times `tangent`."""
+    """Return the elementwise derivative of `fn` by one argument, times `tangent`."""
 
-    def derivative(*args: Any) -> Array:
+    def derivative(*args: Array) -> Array:
         def along(x: Array) -> Array:
             return fn(*args[:position], x, *args[position + 1 :])
 
@@ -41,15 +44,21 @@ def _partial(fn: Function, position: int, tangent: Array | None = None) -> Funct
 
 
 def _smooth(site: Site, *operands: Jet) -> Jet:
+    """Apply the chain rule to one smooth primitive, such as `exp`."""
     return _curved(partial(_in_range, site.node), [site.node], site, *operands)
 
 
 def _curved(fn: Function, steps: Sequence[Node], site: Site, *operands: Jet) -> Jet:
-    """J = Σᵢ fᵢ Jᵢ,  L = Σᵢ fᵢ Lᵢ + Σᵢⱼ fᵢⱼ Σ Jᵢ Jⱼ,  where `fn` computes the `steps`."""
+    """Apply the chain rule to the elementwise function `fn`, which computes the nodes `steps`.
+
+    With its partial derivatives fᵢ and fᵢⱼ:  J = Σᵢ fᵢ Jᵢ,  L = Σᵢ fᵢ Lᵢ + Σᵢⱼ fᵢⱼ Σ Jᵢ Jⱼ.
+    """
     args = [jet.value for jet in operands]
     dtype = site.node.outputs[0].dtype
     jacobians = {
-        i: sparsity.add(sparsity.convert(jet.jacobian, dtype), cancelling=True)
+        i: sparsity.apply_scales(
+            sparsity.add(sparsity.convert(jet.jacobian, dtype), cancelling=True)
+        )
         for i, jet in enumerate(operands)
         if jet.tracked
     }
@@ -57,7 +66,9 @@ def _curved(fn: Function, steps: Sequence[Node], site: Site, *operands: Jet) -> 
         slopes = {i: masked(_partial(fn, i)(*args), operands[i].active) for i in jacobians}
         # On a GPU, a kernel that made both a slope and the Laplacian would hold the new Jacobian
         # back until the sum over the old one is done, and so rule out one pass for both.
-        slopes |= {i: sparsity.apart(slopes[i]) for i in slopes if sparsity.is_dense(jacobians[i])}
+        slopes |= {
+            i: sparsity.cuda_barrier(slopes[i]) for i in slopes if sparsity.is_dense(jacobians[i])
+        }
         parts = [times(slope, operands[i].laplacian) for i, slope in slopes.items()]
         if site.interpreter.second_order:
             mild = all(map(magnitudes.is_mild, steps))
@@ -75,11 +86,14 @@ def _curvature_terms(
     jacobians: dict[int, Jacobian],
     slopes: dict[int, Array] | None,
 ) -> Iterator[Array]:
-    """fᵢⱼ Σ Jᵢ Jⱼ. With `slopes`, both factors are kept in range as `magnitudes.py` describes."""
+    """Yield the Laplacian's term fᵢⱼ Σ Jᵢ Jⱼ for each pair of operands.
+
+    With `slopes`, both factors are kept in range as `magnitudes.py` describes.
+    """
     args = [jet.value for jet in operands]
     jacobians, gains, sizes = dict(jacobians), {}, {}
     for i, slope in (slopes or {}).items():
-        k = gains[i] = sparsity.apart(magnitudes.gain(args[i], slope))
+        k = gains[i] = sparsity.cuda_barrier(magnitudes.gain(args[i], slope))
         jacobians[i] = sparsity.scale(sparsity.convert(jacobians[i], k.dtype), k)
     sums = {(i, i): sparsity.inner(jacobian, jacobian) for i, jacobian in jacobians.items()}
     for i, k in gains.items():
@@ -97,12 +111,15 @@ def _curvature_terms(
             curvature = reduce(masked, (operands[i].active for i in set(pair)), second(*args))
             term = curvature * magnitudes.unless_flat(products, curvature)
             if sizes and term.shape == products.shape:
-                term = sparsity.apart(term)
+                term = sparsity.cuda_barrier(term)
             yield term if pair[0] == pair[1] else 2 * term
 
 
 def _piecewise_linear(site: Site, *operands: Jet, selects: bool = False) -> Jet:
-    """No curvature. With `selects`, an operand that is not chosen is dropped, NaN or not."""
+    """Apply the chain rule to a function without curvature, such as `abs`.
+
+    With `selects`, an operand that is not chosen is dropped, even if its derivatives are NaN.
+    """
     args = [jet.value for jet in operands]
     jacobians, laplacians = [], []
     for i, jet in enumerate(operands):
@@ -120,8 +137,11 @@ def _piecewise_linear(site: Site, *operands: Jet, selects: bool = False) -> Jet:
     return Jet(site.value, sparsity.add(*jacobians), total(*laplacians))
 
 
-def _linear_slope(node: Node, position: int, args: Sequence[Any]) -> Array:
-    """JAX's, except that `max` and `min` compare their operands, and not one with the result."""
+def _linear_slope(node: Node, position: int, args: Sequence[Array]) -> Array:
+    """Return the derivative by one operand.
+
+    It is JAX's, except that `max` and `min` compare their operands, and not one with the result.
+    """
     if node.name not in ("max", "min") or jnp.iscomplexobj(args[0]):
         return _partial(partial(_apply, node), position)(*args)
     x, other = args[position], args[1 - position]
@@ -134,7 +154,7 @@ def _abs(site: Site, x: Jet) -> Jet:
 
 
 def _sign(site: Site, z: Jet) -> Sequence[Result]:
-    """z / |z| for a complex z, which some releases of JAX give a zero derivative."""
+    """Differentiate z / |z| for a complex z, which some releases of JAX give a zero derivative."""
 
     def phase(z: Array) -> Array:
         nonzero = jnp.where(z == 0, 1, z)
@@ -147,24 +167,26 @@ def _fma(site: Site, *operands: Jet) -> Jet:
     return site.rewritten(lambda a, b, c: a * b + c, *operands)
 
 
-def _in_range(node: Node, *args: Any) -> Array:
+def _in_range(node: Node, *args: Array) -> Array:
+    """Compute the node in a form whose derivatives stay within the range of their type."""
     return magnitudes.near_one(node, partial(_apply, node), args)
 
 
-def _apply(node: Node, *args: Any) -> Array:
+def _apply(node: Node, *args: Array) -> Array:
+    """Compute the node, in a form that JAX can differentiate wherever it is smooth."""
     return _power(node, *args) if _may_be_affine(node) else node.bind(*args)[0]
 
 
 def _may_be_affine(node: Node) -> bool:
-    """Whether it is a power whose constant exponent may be 0 or 1."""
+    """Tell whether the node is a power whose constant exponent may be 0 or 1."""
     if node.name != "pow" or node.inputs[1].tracked:
         return False
     exponent = cheap_value(node.inputs[1])
     return exponent is None or bool(((exponent == 0) | (exponent == 1)).any())
 
 
-def _power(node: Node, x: Array, y: Any) -> Array:
-    """x⁰ and x¹ are 1 and x at 0 too, where y (y - 1) xʸ⁻² would be 0 · inf."""
+def _power(node: Node, x: Array, y: Array) -> Array:
+    """Compute xʸ so that x⁰ and x¹ have derivatives at 0, where y (y - 1) xʸ⁻² is 0 · inf."""
     affine = (x == 0) & ((y == 0) | (y == 1))
     power = node.bind(jnp.where(affine, 1, x), y)[0]
     return jnp.where(affine & (y == 1), x, power)
@@ -175,13 +197,17 @@ _WIDEST_CHAIN, _LONGEST_CHAIN = 16, 128
 
 
 def chain(last: Node) -> Match | None:
-    """Treat elementwise steps from one operand (x · sigmoid(x), gelu) as one function, so that
-    they cost one sum over directions and not one for each step. Where the steps broadcast the
-    operand, as exp(-distance · decay) does, that sum has the operand's small shape."""
+    """Match the elementwise steps that lead from a single operand to `last`, as one function.
+
+    They then cost one sum over directions. Where the steps broadcast the operand, as
+    exp(-distance · decay) does, that sum has the operand's small shape. A chain does not reach from
+    a curved step through a factor of unknown size: in 1e-21 · log(1e25), their slope underflows.
+    """
     if not last.has(Trait.SMOOTH | Trait.ARITHMETIC):
         return None
     members: list[Node] = []
     frontier = {last.outputs[0]}
+    multiplied: set[Value] = set()  # A factor of unknown size lies between these and `last`.
     curved: list[tuple[int, ...]] = []  # The shape of each step that has a second derivative.
     best: tuple[int, Value, list[Node]] | None = None
     while len(frontier) <= _WIDEST_CHAIN and len(members) < _LONGEST_CHAIN:
@@ -191,6 +217,10 @@ def chain(last: Node) -> Match | None:
             members and not set(value.users) <= set(members)
         ):
             break
+        if value in multiplied and _is_curved(node):
+            break
+        if value in multiplied or magnitudes.has_extreme_factor(node):
+            multiplied.update(node.inputs)
         members.append(node)
         frontier = (frontier - {value}) | {v for v in node.inputs if v.tracked}
         curved += [node.outputs[0].shape] * _is_curved(node)
@@ -209,12 +239,14 @@ def chain(last: Node) -> Match | None:
 
 
 def _can_join(node: Node, last: Node) -> bool:
+    """Tell whether `node` may be a step of the chain that ends in `last`."""
     same_type = all(v.dtype == last.outputs[0].dtype for v in node.inputs if v.tracked)
     joins = same_type and node.has(Trait.SMOOTH | Trait.ARITHMETIC)
     return joins and not (multiplies_by_a_mask(node) or modulus.power(node))
 
 
 def _is_curved(node: Node) -> bool:
+    """Tell whether an elementwise node has a second derivative."""
     if node.name == "mul":
         return all(value.tracked for value in node.inputs)
     return node.inputs[1].tracked if node.name == "div" else node.has(Trait.SMOOTH)

@@ -6,7 +6,7 @@ step. The body is traced, the carry is widened to two directions, and the body i
 its result fits, and that last trace is reused, so nested loops do not multiply the walks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -130,19 +130,20 @@ def widened(
     return found
 
 
-def fit_carry(
+def carry_formats(
     initial: Sequence[Result], step: Callable[..., list[Result]], row: PyTree = ()
-) -> tuple[list[JetFormat], Callable[..., list[Result]]]:
-    """Find formats that fit a loop's carry at the start and after any number of steps.
+) -> Iterator[tuple[list[JetFormat], list[Result], Callable[..., list[Result]]]]:
+    """Yield ever wider formats for a loop's carry. The last fit it after any number of steps.
 
-    The first results of `step(carry, row)` are the new carry. Return the formats, and a traced
-    `step` that takes the carry packed in them.
+    The first results of `step(carry, row)` are the new carry. With each list of formats come the
+    types of those results, and a traced `step` that takes the carry packed in the formats.
     """
     formats = [JetFormat().widened(item) for item in initial]
     while True:
         results, again = trace_once(partial(_on_packed, step, formats), pack(formats, initial), row)
+        yield formats, results, again
         if (wider := widened(formats, results, _MOST_WIDENINGS)) == formats:
-            return formats, again
+            return
         formats = wider
 
 

@@ -1,16 +1,16 @@
-"""`scan` and `while`. They stay loops, so the traced program's size ignores the trip count.
+"""Rules for `scan` and `while`. They stay loops, so the program's size ignores the trip count.
 
 Only a short scan whose carry is sparse by run-time indices is unrolled, since it would turn dense.
+Three steps of `x = x[jnp.argsort(x)]` become three gathers, while a hundred stay a loop.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from sparselap import sparsity
@@ -19,9 +19,9 @@ from sparselap.interpreter.jet import Jet, Result, is_jet
 from sparselap.interpreter.rules.jet_formats import (
     JetFormat,
     Packed,
-    fit_carry,
+    PyTree,
+    carry_formats,
     pack,
-    trace_once,
     unpack,
 )
 from sparselap.interpreter.rules.scan_rows import scan_like, with_rows_hoisted
@@ -31,33 +31,34 @@ _MOST_UNROLLED = 32  # Copies of a body, over all nested loops. Each is traced a
 
 
 def _while(site: Site, *operands: Jet) -> list[Result]:
+    """Run a `while` loop whose carry holds jets. Its condition sees only their values."""
     tests, constants = site.params["cond_nconsts"], site.params["body_nconsts"]
     if site.params["cond_jaxpr"].out_avals[0].shape:
         return site.interpret(partial(_until_all_stop, site), *operands)
     items = [plain(jet) for jet in operands]
     fixed, initial = items[tests : tests + constants], items[tests + constants :]
 
-    def step(carry: list[Result], _: Any) -> list[Result]:
+    def step(carry: list[Result], _: PyTree) -> list[Result]:
         return site.call(
             site.params["body_jaxpr"], fixed + carry, site.node.inputs[tests : tests + constants]
         )
 
-    def test(carry: list[Packed]) -> Any:
+    def test(carry: list[Packed]) -> Result:
         return site.call(
             site.params["cond_jaxpr"], site.arguments[:tests] + [parts[0] for parts in carry]
         )[0]
 
-    formats, again = fit_carry(initial, step)
+    *_, (formats, _, again) = carry_formats(initial, step)
     final = lax.while_loop(test, lambda carry: pack(formats, again(carry)), pack(formats, initial))
     return unpack(formats, final)
 
 
-def _until_all_stop(site: Site, *args: Any) -> list[Any]:
-    """A `while` under `vmap`, with a condition for each example, as one with a single condition."""
+def _until_all_stop(site: Site, *args: Array) -> list[Array]:
+    """Run a batched `while`, which has a condition for each example, as a loop with only one."""
     tests, constants = site.params["cond_nconsts"], site.params["body_nconsts"]
     test, step = (jaxpr_as_fun(site.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
 
-    def body(carry: list[Any]) -> list[Any]:
+    def body(carry: list[Array]) -> list[Array]:
         (going,) = test(*args[:tests], *carry)
         return [
             lax.select(lax.broadcast_in_dim(going, old.shape, range(going.ndim)), new, old)
@@ -70,6 +71,7 @@ def _until_all_stop(site: Site, *args: Any) -> list[Any]:
 
 
 def _scan(site: Site, *operands: Jet) -> list[Result]:
+    """Run a `scan` whose carry, inputs and outputs hold jets."""
     constants, carried = compat.scan_counts(site.params)
     items = [plain(jet) for jet in operands]
     if site.params["length"] and (rewritten := with_rows_hoisted(site, operands)):
@@ -79,20 +81,24 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
     xs = [arrays for arrays, _ in scanned]
     stacked: list[JetFormat] = []
 
-    def step(site: Site, carry: list[Result], row: list[Any]) -> list[Result]:
+    def step(site: Site, carry: list[Result], row: list[PyTree]) -> list[Result]:
         row = [rebuild(*arrays) for (_, rebuild), arrays in zip(scanned, row, strict=True)]
         return site.call(site.params["jaxpr"], fixed + carry + row, site.node.inputs[:constants])
 
     any_row = jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs)
     copies = site.interpreter.copies * site.params["length"]
     repeated = replace(site, interpreter=replace(site.interpreter, copies=copies))
-    if 0 < copies <= _MOST_UNROLLED and _carries_run_time_indices(
-        site, items, lambda: trace_once(partial(step, repeated, initial), any_row)[0][:carried]
-    ):
+    may_unroll = carried and 0 < copies <= _MOST_UNROLLED and _may_index_at_run_time(site, items)
+    if may_unroll and (site.params["length"] == 1 or _is_indexed_at_run_time(initial)):
         return repeated.interpret(partial(_unrolled, site), *operands)
-    formats, again = fit_carry(initial, partial(step, site), any_row)
+    # The first trace of the body shows whether to unroll. A trace for that alone would double the
+    # time with each level of nesting.
+    walk = partial(step, repeated if may_unroll else site)
+    for formats, results, again in carry_formats(initial, walk, any_row):  # noqa: B007
+        if may_unroll and _is_indexed_at_run_time(results[:carried]):
+            return repeated.interpret(partial(_unrolled, site), *operands)
 
-    def body(carry: list[Packed], row: list[Any]) -> tuple[list[Packed], list[Packed]]:
+    def body(carry: list[Packed], row: list[PyTree]) -> tuple[list[Packed], list[Packed]]:
         results = again(carry, row)
         stacked[:] = [JetFormat().widened(y) for y in results[carried:]]
         return pack(formats, results[:carried]), pack(stacked, results[carried:])
@@ -103,21 +109,19 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
     ]
 
 
-def _carries_run_time_indices(
-    site: Site, items: list[Result], first_step: Callable[[], list[Result]]
-) -> bool:
-    def found(items: list[Result]) -> bool:
-        return any(is_jet(x) and sparsity.is_indexed_at_run_time(x.jacobian) for x in items)
+def _is_indexed_at_run_time(items: Sequence[Result]) -> bool:
+    return any(is_jet(x) and sparsity.is_indexed_at_run_time(x.jacobian) for x in items)
 
-    constants, carried = compat.scan_counts(site.params)
+
+def _may_index_at_run_time(site: Site, operands: Sequence[Result]) -> bool:
+    """Tell whether a scan's operands are sparse by run-time indices, or its body may use such."""
     names = {eqn.primitive.name for eqn in compat.equations(site.node.eqn)}
-    possible = found(items) or not names.isdisjoint(("gather", "scatter-add", "sort", "top_k"))
-    return found(items[constants : constants + carried]) or (
-        bool(carried) and possible and found(first_step())
-    )
+    indexing = ("gather", "scatter-add", "sort", "top_k")
+    return _is_indexed_at_run_time(operands) or not names.isdisjoint(indexing)
 
 
-def _unrolled(site: Site, *args: Any) -> list[Any]:
+def _unrolled(site: Site, *args: Array) -> list[Array]:
+    """Compute a scan by a Python loop over its steps."""
     constants, carried = compat.scan_counts(site.params)
     carry, order = args[constants : constants + carried], -1 if site.params["reverse"] else 1
     outputs = []
@@ -129,13 +133,13 @@ def _unrolled(site: Site, *args: Any) -> list[Any]:
     return [*carry, *(jnp.stack(rows) for rows in zip(*outputs[::order], strict=True))]
 
 
-def _rows(item: Result) -> tuple[list[Any], Callable[..., Result]]:
-    """Arrays to scan over, and the function from one row of each to that row's jet."""
+def _rows(item: Result) -> tuple[list[PyTree], Callable[..., Result]]:
+    """Return arrays to scan over, and the function from one row of each to that row's jet."""
     if not isinstance(item, Jet):
         return [item], lambda row: row
     arrays, rebuild = sparsity.unstack(item.jacobian)
 
-    def row(value: Any, laplacian: Any, active: Any, *arrays: Any) -> Jet:
+    def row(value: Array, laplacian: Array | None, active: Array | None, *arrays: Array) -> Jet:
         return Jet(value, rebuild(*arrays), laplacian, active=active)
 
     active = None if item.active is None else item.full_activity()

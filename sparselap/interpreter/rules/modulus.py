@@ -1,4 +1,4 @@
-"""The modulus of a complex number, and its powers.
+"""Rules for the modulus of a complex number, and its powers.
 
 At z = 0, |z| is the tip of a cone and has no Laplacian, while |z|² is smooth. The chain rule cannot
 get from one to the other, so a power is taken straight from z.
@@ -18,14 +18,15 @@ from sparselap.interpreter.walk import Match, Site
 
 
 def modulus(site: Site, z: Jet) -> Jet:
-    """With w = J z̄ / |z|:  J = Re w,  L = Re(L z̄ / |z|) + Σ (Im w)² / |z|.
+    """Differentiate |z| for a complex z.
 
+    With w = J z̄ / |z|:  J = Re w,  L = Re(L z̄ / |z|) + Σ (Im w)² / |z|.
     At a zero, J is zero as in JAX, and L is NaN unless z is constant there to second order.
     """
     zero = z.value == 0
     size = jnp.where(zero, 1, site.value)
     phase = jnp.where(zero, 1, z.value.conj() * (1 / size))
-    turned = sparsity.scale(sparsity.add(z.jacobian, cancelling=True), phase)
+    turned = sparsity.scale(sparsity.apply_scales(sparsity.add(z.jacobian, cancelling=True)), phase)
     along = sparsity.real_part(turned)
     across = sparsity.scale(sparsity.imaginary_part(turned), 1 / jnp.sqrt(size))
     curved, bending = times(phase, z.laplacian), site.inner(across, across)
@@ -39,7 +40,7 @@ def modulus(site: Site, z: Jet) -> Jet:
 
 
 def power(node: Node) -> Match | None:
-    """|z|ᵖ, for a known p of at least 2."""
+    """Match |z|ᵖ, for a complex z and a known p of at least 2."""
     if node.name not in ("integer_pow", "mul", "pow", "square"):
         return None
     if (z := _under_modulus(node.inputs[0])) is None or z.shape != node.outputs[0].shape:
@@ -55,12 +56,15 @@ def power(node: Node) -> Match | None:
 
 
 def _under_modulus(value: Value) -> Value | None:
+    """Return z if `value` is |z| for a complex z."""
     node = value.made_by("abs")
     is_complex = node and jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
     return node.inputs[0] if node and is_complex and value.tracked else None
 
 
 def _power(site: Site, z: Jet, *, source: Value, exponent: float) -> Jet:
+    """Differentiate |z|ᵖ as a power of Re(z)² + Im(z)²."""
+
     def of(z: Array) -> Array:
         square = lax.square(z.real) + lax.square(z.imag)
         if exponent % 2 == 0:
