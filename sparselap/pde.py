@@ -23,9 +23,9 @@ from sparselap.frontend.coefficients import Coefficient
 from sparselap.frontend.options import JacobianPrecision, Options
 from sparselap.frontend.seeds import Seed, like_inputs
 from sparselap.interpreter import compat
+from sparselap.interpreter.activity import may_be_singular
 from sparselap.interpreter.graph import Graph
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
-from sparselap.interpreter.liveness import may_be_singular
 from sparselap.interpreter.primitives import Trait
 from sparselap.sparsity import Metric, Threshold
 

@@ -15,7 +15,7 @@ from sparselap.frontend.coefficients import Coefficient
 from sparselap.frontend.kinetic import kinetic
 from sparselap.frontend.options import JacobianPrecision, Options
 from sparselap.frontend.seeds import Seed, like_inputs
-from sparselap.interpreter.graph import holding
+from sparselap.interpreter.graph import allowing_64_bits
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
 from sparselap.sparsity import Threshold
 from sparselap.triple import Triple, flatten_to_triples
@@ -190,7 +190,7 @@ def _as_triple(seed: Seed, out: Jet | Array) -> Triple | Array:
     """Convert an output's jet to a `Triple`. An output without derivatives stays as it is."""
     if not isinstance(out, Jet):
         return out
-    with holding([out.jacobian]):
+    with allowing_64_bits([out.jacobian]):
         return Triple(out.value, seed.gradient(out), seed.operator(out))
 
 

@@ -72,7 +72,7 @@ def test_terms_are_private_to_sparsity():
     for path in SOURCES:
         if "sparsity" not in path.relative_to(PACKAGE).parts:
             assert not re.search(
-                r"\._terms|\._annex|\._uneven|sparselap\.sparsity\.[\w.]+ import",
+                r"\._terms|\._uneven|sparselap\.sparsity\.[\w.]+ import",
                 path.read_text("utf-8"),
             ), path
 

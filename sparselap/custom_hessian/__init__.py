@@ -6,7 +6,7 @@ function that is missed still comes out right, since its rule is then walked as 
 
 from sparselap.custom_hessian import determinants, softmax, solve, user_rules
 
-PATTERNS = (
+MATCHERS = (
     user_rules.match,
     determinants.match_slogdet,
     determinants.match_det,

@@ -40,7 +40,7 @@ def _solve(site: Site, *operands: Jet) -> Sequence[Result]:
         for b, ax in zip(sides, product(first_order, xs), strict=True)
     ]
     axes = _independent_axes(site.flatten(matvec, matrix + xs)) if len(sides) == 1 else []
-    slots = sparsity.bundle(residuals, [axes] * len(sides))
+    slots = sparsity.as_tangents(residuals, [axes] * len(sides))
     jets = [
         Jet(x, slots.jacobian(t, axes))
         for x, t in zip(xs, jax.vmap(inverse)(*slots.arrays), strict=True)

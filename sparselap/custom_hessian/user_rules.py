@@ -60,7 +60,7 @@ def _apply_rule(site: Site, *operands: Jet) -> Sequence[Result]:
     # The examples of a `vmap` can use the same slots, so the rule sees the width of one example.
     separate = [n for n, level in enumerate(levels) if all(level[i] for i in moving)]
     axes = [[sum(level[i] for level in levels[:n]) for n in separate] for i in moving]
-    slots = sparsity.bundle([args[i].jacobian for i in moving], axes)
+    slots = sparsity.as_tangents([args[i].jacobian for i in moving], axes)
     # The rule adds one window's curvature, so it gets that window's fraction of the Laplacian.
     fractions = [args[i].full_laplacian() / slots.windows for i in moving]
 

@@ -26,7 +26,7 @@ from sparselap.sparsity import Directions
 from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
-    (*custom_hessian.PATTERNS, *rules.PATTERNS),
+    (*custom_hessian.MATCHERS, *rules.MATCHERS),
     rules.BY_NAME | custom_hessian.BY_NAME | deferred.RULES,
     rules.FALLBACK,
 )

@@ -10,7 +10,7 @@ from sparselap.interpreter import compat
 def _through_a_branch(array: Array) -> Array:
     """The array itself. No release of XLA fuses across a conditional that it cannot decide."""
     hidden = lax.optimization_barrier(True)
-    return lax.cond(hidden, sparsity.copied, lambda x: lax.neg(lax.neg(x)), array)
+    return lax.cond(hidden, sparsity.cpu_copy, lambda x: lax.neg(lax.neg(x)), array)
 
 
 _BARRIER = mlir.lower_fun(lax.optimization_barrier, False)

@@ -120,7 +120,7 @@ class Node:
 
     def bind(self, *args: ArrayLike) -> list[Array]:
         """Apply the node's primitive, with its parameters, to `args`."""
-        with self.eqn.ctx.manager, holding((*self.inputs, *self.outputs)):
+        with self.eqn.ctx.manager, allowing_64_bits((*self.inputs, *self.outputs)):
             return compat.bind(self.eqn, args)
 
     def blamed(self) -> AbstractContextManager[None]:
@@ -135,7 +135,7 @@ class Node:
         stack = source_info_util.current_name_stack() + info.name_stack
         with (
             source_info_util.user_context(info.traceback if with_line else None, name_stack=stack),
-            holding((*self.inputs, *self.outputs)),
+            allowing_64_bits((*self.inputs, *self.outputs)),
         ):
             yield
 
@@ -145,7 +145,7 @@ class _Typed(Protocol):
     def dtype(self) -> np.dtype: ...
 
 
-def holding(arrays: Iterable[_Typed]) -> AbstractContextManager[object]:
+def allowing_64_bits(arrays: Iterable[_Typed]) -> AbstractContextManager[object]:
     """Return a context that turns on 64-bit types if any of `arrays` has one.
 
     A function may turn them on for a few of its steps, and JAX would otherwise narrow those arrays.

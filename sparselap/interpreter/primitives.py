@@ -66,7 +66,7 @@ _TABLE = {
     "iota": Trait.EXACT,
     "stop_gradient": Trait.EXACT | Trait.FLAT,
     # Our own identities, which a transform meets when it is applied to another's result
-    "apart copied in_order indices stored stored_cotangent": _HINT,
+    "cpu_barrier cpu_copy cpu_cotangent_barrier cuda_barrier cuda_row_major indices": _HINT,
     "fenced settled": _IDENTITY,
     # Elementwise functions
     "add add_any neg sub": _ARITHMETIC | Trait.LINEAR | Trait.MILD,

@@ -89,7 +89,7 @@ class PrimitiveWithRule(Primitive):
 class RuleSet:
     """A rule set holds all the rules that an interpreter chooses from."""
 
-    patterns: Sequence[Matcher]
+    matchers: Sequence[Matcher]
     by_name: Mapping[str, Rule]
     fallback: Rule
 
@@ -97,7 +97,7 @@ class RuleSet:
         """Choose the node's rule: the first matcher's, else its primitive's, else the fallback."""
         if isinstance(node.eqn.primitive, PrimitiveWithRule):
             return Match(node.eqn.primitive.rule, node.inputs)
-        found = next(filter(None, (matcher(node) for matcher in self.patterns)), None)
+        found = next(filter(None, (matcher(node) for matcher in self.matchers)), None)
         return found or Match(self.by_name.get(node.name, self.fallback), node.inputs)
 
 

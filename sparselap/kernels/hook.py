@@ -22,9 +22,9 @@ def walk_with_kernels(
 
     `report` is told which kernel each node is in, or why it is in none.
     """
-    usual = interpreter.rules.patterns
+    usual = interpreter.rules.matchers
     templates = partial(attention.match, report, usual), partial(determinant.match, report)
-    rules = replace(interpreter.rules, patterns=(*templates, *usual))
+    rules = replace(interpreter.rules, matchers=(*templates, *usual))
     interpreter = replace(interpreter, rules=rules)
     jaxpr, shapes = jax.make_jaxpr(lambda: walk(interpreter), return_shape=True)()
     results = run_fused(interpreter.directions.slots, report, jaxpr)

@@ -127,19 +127,3 @@ __all__ = [
     "width",
     "with_directions",
 ]
-
-# Former names.
-Bundle = Tangents
-bundle = as_tangents
-Packing = FixedSlots
-Routes = Edges
-apart = cuda_barrier
-copied = cpu_copy
-stored = cpu_barrier
-stored_cotangent = cpu_cotangent_barrier
-is_portable = can_flatten
-portable = flatten
-listed_axis = coo_axis
-sum_edges = traced_segment_sum
-sum_into = static_segment_sum
-under = with_directions

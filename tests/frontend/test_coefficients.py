@@ -18,8 +18,8 @@ from sparselap.diagnostics import attribution
 from tests.interpreter.execution.meshes import cube, mesh
 from tests.interpreter.programs import STEPS, run
 from tests.oracle import WHOLE, assert_close, normal
-from tests.sparsity.annex import test_pair_lists as pairs
-from tests.sparsity.annex.layers import nearest, ring_with_hubs
+from tests.sparsity.uneven import test_pair_lists as pairs
+from tests.sparsity.uneven.layers import nearest, ring_with_hubs
 
 N = 12
 X, A = normal(N, 2), normal(N, 2, 2)  # Indefinite, and not symmetric.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax, nn
 
-from sparselap.sparsity import copied
+from sparselap.sparsity import cpu_copy
 from tests.cases import with_jvp
 
 STEPS = {}
@@ -340,8 +340,8 @@ def masked(rng, a, b, guard=False):
 
 GUARDED["masked"] = partial(masked, guard=True)
 # XLA can miscompile plain autodiff of an update that overlaps its source.
-GUARDED["scatter"] = lambda rng, a, b: scatter(rng, copied(a), b)
-GUARDED["dynamic"] = lambda rng, a, b: dynamic(rng, copied(a), b)
+GUARDED["scatter"] = lambda rng, a, b: scatter(rng, cpu_copy(a), b)
+GUARDED["dynamic"] = lambda rng, a, b: dynamic(rng, cpu_copy(a), b)
 
 
 def small(array):

@@ -22,7 +22,7 @@ from tests.oracle import (
     normal,
     reference,
 )
-from tests.sparsity.annex.layers import nearest
+from tests.sparsity.uneven.layers import nearest
 
 W = normal(3, 4)
 

@@ -171,7 +171,7 @@ def _for_training(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Res
     arithmetic into the copy, which then takes several times as long.
     """
     return [
-        replace(y, jacobian=jax.tree.map(sparsity.stored_cotangent, y.jacobian))
+        replace(y, jacobian=jax.tree.map(sparsity.cpu_cotangent_barrier, y.jacobian))
         if site.node.name == "dot_general" and is_jet(y) and sparsity.is_dense(y.jacobian)
         else y
         for y in apply(site, operands)

@@ -34,9 +34,9 @@ from sparselap.interpreter.graph import (
     Graph,
     Node,
     Value,
+    allowing_64_bits,
     downstream,
     flatten,
-    holding,
     split,
 )
 from sparselap.interpreter.jet import Jet, Result
@@ -59,10 +59,10 @@ def in_windows(
     """
     directions, rules = interpreter.directions, interpreter.rules
     device_count = devices.count if devices else 1
-    grain = directions.metric.grain if directions.metric else 1
-    steps = -(-directions.count // (max(most - most % grain, grain) * device_count))
+    alignment = directions.metric.alignment if directions.metric else 1
+    steps = -(-directions.count // (max(most - most % alignment, alignment) * device_count))
     count = steps * device_count
-    size = -(-directions.count // (count * grain)) * grain
+    size = -(-directions.count // (count * alignment)) * alignment
     silenced = {
         name: partial(_silenced, rules.by_name[name], rules) for name in named(Trait.CONTROL_FLOW)
     }
@@ -76,7 +76,7 @@ def in_windows(
                 directions=within,
             )
         )
-        with holding(y.jacobian for y in results if isinstance(y, Jet)):
+        with allowing_64_bits(y.jacobian for y in results if isinstance(y, Jet)):
             return [
                 (y.value, sparsity.densify(y.jacobian), Window.averaged(y.full_laplacian()))
                 if isinstance(y, Jet)
@@ -108,7 +108,7 @@ def in_windows(
             return value
         return Jet(value, sparsity.from_dense(directions, rows[: directions.count]), laplacian)
 
-    with holding(graph.read()):
+    with allowing_64_bits(graph.read()):
         constants = [value.constant for value in traced]
         results = devices.combined(constants, on_device) if devices else on_device(0, constants)
         return [result(*parts) for parts in results]

@@ -44,7 +44,7 @@ _FAMILIES = (
 BY_NAME = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 assert len(BY_NAME) == sum(len(family.RULES) for family in _FAMILIES), "A name has two rules."
 BY_NAME |= {name: comparing.on_one_copy(BY_NAME[name]) for name in named(Trait.EXTREMUM)}
-PATTERNS = (
+MATCHERS = (
     concatenated.through_slice,
     concatenated.through_dot,
     modulus.power,

@@ -21,7 +21,7 @@ def _at_run_time(site: Site, operands: Sequence[Jet], block: Shape) -> Sequence[
     """
     arrays, starts = operands[: -len(block)], site.arguments[-len(block) :]
     axes = [axis for axis, size in enumerate(arrays[0].jacobian.shape) if block[axis] == size]
-    slots = sparsity.bundle([jet.jacobian for jet in arrays], [axes] * len(arrays))
+    slots = sparsity.as_tangents([jet.jacobian for jet in arrays], [axes] * len(arrays))
     (old, *new), starts = slots.arrays, [jnp.zeros_like(starts[0]), *starts]
     if new:
         moved = lax.dynamic_update_slice(old, new[0], starts, allow_negative_indices=False)

@@ -75,7 +75,7 @@ def nested_jvp(
     def curvature(u: Sequence[Array], v: Sequence[Array]) -> list[Array]:
         return second(lambda *at: slope(at, u), xs, typed(v))
 
-    slots = sparsity.bundle(
+    slots = sparsity.as_tangents(
         [operands[i].jacobian for i in moving], [inputs[i] if inputs else () for i in moving]
     )
     parts = []

@@ -24,7 +24,7 @@ def guarded(rule: Rule, update: int) -> Rule:
     def on_a_copy(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
         jets = list(operands)
         if jets[0].tracked and jets[update].tracked:
-            position, hint = 0, sparsity.copied
+            position, hint = 0, sparsity.cpu_copy
             if _writes_in_turns(site, update):  # A copy in each step would take quadratic time.
                 position, hint = update, fenced
             jets[position] = jax.tree.map(hint, jets[position])

@@ -16,7 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from sparselap.interpreter import compat
 from sparselap.interpreter.jet import Jet, Result, value_of
-from sparselap.sparsity import Packing
+from sparselap.sparsity import FixedSlots
 
 # A carry that still widens after this many steps (a stencil) would take as many as the loop has.
 _MOST_WIDENINGS = 3
@@ -30,11 +30,11 @@ Packed = tuple[PyTree, ...]
 class JetFormat:
     """This is the fixed format in which one value enters or leaves control flow.
 
-    Without a `packing` the value goes alone. Otherwise its Jacobian goes with it in that packing,
+    Without `slots` the value goes alone. Otherwise its Jacobian goes with it in those slots,
     its Laplacian if it is `curved`, and its activity mask if it is `masked`.
     """
 
-    packing: Packing | None = None
+    slots: FixedSlots | None = None
     curved: bool = False
     masked: bool = False
     widenings: int = 0
@@ -46,24 +46,22 @@ class JetFormat:
         """
         if not isinstance(item, Jet):
             return self if self.masked else replace(self, masked=True)
-        packing = self.packing.widened(item.jacobian) if self.packing else Packing.of(item.jacobian)
+        slots = self.slots.widened(item.jacobian) if self.slots else FixedSlots.of(item.jacobian)
         curved = self.curved or item.laplacian is not None
         masked = self.masked or item.active is not None
-        if packing is self.packing:
+        if slots is self.slots:
             same = (curved, masked) == (self.curved, self.masked)
-            return self if same else JetFormat(packing, curved, masked, self.widenings)
+            return self if same else JetFormat(slots, curved, masked, self.widenings)
         exhausted = most is not None and self.widenings > most
-        return JetFormat(
-            packing.dense() if exhausted else packing, curved, masked, self.widenings + 1
-        )
+        return JetFormat(slots.dense() if exhausted else slots, curved, masked, self.widenings + 1)
 
     def pack(self, item: Result) -> Packed:
         """Return the arrays of `item` in this format, with zeros for what it lacks."""
-        if self.packing is None:
+        if self.slots is None:
             return (value_of(item),)
-        jet = item if isinstance(item, Jet) else Jet(item, self.packing.unpack(None), tracked=False)
+        jet = item if isinstance(item, Jet) else Jet(item, self.slots.unpack(None), tracked=False)
         parts = (
-            self.packing.pack(jet.jacobian),
+            self.slots.pack(jet.jacobian),
             jet.full_laplacian() if self.curved else None,
             jet.full_activity() if self.masked else None,
         )
@@ -73,17 +71,17 @@ class JetFormat:
 
     def unpack(self, packed: Packed) -> Result:
         """Return the jet, or the plain array, that `pack` made these arrays from."""
-        if self.packing is None:
+        if self.slots is None:
             return packed[0]
         value, data, laplacian, active = packed
-        return Jet(value, self.packing.unpack(data), laplacian, active=active)
+        return Jet(value, self.slots.unpack(data), laplacian, active=active)
 
     def unpack_stacked(self, packed: Packed) -> Result:
         """Return the jet of a scan's output, from the packed arrays of all its steps."""
-        if self.packing is None:
+        if self.slots is None:
             return packed[0]
         value, data, laplacian, active = packed
-        return Jet(value, self.packing.unpack_stacked(data, len(value)), laplacian, active=active)
+        return Jet(value, self.slots.unpack_stacked(data, len(value)), laplacian, active=active)
 
 
 def pack(formats: Sequence[JetFormat], items: Sequence[Result]) -> list[Packed]:

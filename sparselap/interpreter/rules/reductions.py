@@ -20,15 +20,15 @@ def _sum(site: Site, x: Jet) -> Jet:
     short = len(axes) == 1 and axes[0] < len(shape) - 1 and 1 < shape[axes[0]] <= _MOST_SLICES
     if short and math.prod(site.shape) >= _SMALLEST_SLICE and x.laplacian is not None:
         # Stored here: fused into a later transpose or concatenation, the chain is not vectorised.
-        laplacian = sparsity.stored(sparsity.unrolled_sum(x.laplacian, axes[0]))
+        laplacian = sparsity.cpu_barrier(sparsity.unrolled_sum(x.laplacian, axes[0]))
         return Jet(site.value, jacobian, laplacian)
     y = linear_jets(site, [x], jacobian)[0]
     if axes != (len(shape) - 1,):
         return y
     # On a GPU, XLA makes a tiled kernel of a row's sum that is broadcast back, as in a layer norm.
     # It then searches the tilings anew for each operation that it fuses in, Jacobians and all.
-    fenced = None if y.laplacian is None else sparsity.apart(y.laplacian)
-    return Jet(sparsity.apart(y.value), jacobian, fenced)
+    fenced = None if y.laplacian is None else sparsity.cuda_barrier(y.laplacian)
+    return Jet(sparsity.cuda_barrier(y.value), jacobian, fenced)
 
 
 def _extreme(site: Site, x: Jet) -> Jet:

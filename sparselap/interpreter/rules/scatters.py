@@ -1,8 +1,8 @@
 """The rules for scatters, such as `x.at[i].add(u)` and segment sums, and for sparse matrices.
 
 With static indices, each update's directions go to its target at trace time. With traced ones, a
-sum over a list of edges stays sparse through `sparsity.sum_edges`, and any other gives each target
-all the directions that it might get.
+sum over a list of edges stays sparse through `sparsity.traced_segment_sum`, and any other gives
+each target all the directions that it might get.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from sparselap.interpreter.rules.generic import nested_jvp
 from sparselap.interpreter.rules.in_place import guarded
 from sparselap.interpreter.rules.linear import linear_jets
 from sparselap.interpreter.walk import Rule, Site
-from sparselap.sparsity import Jacobian, Routes
+from sparselap.sparsity import Edges, Jacobian
 
 
 def _addressing(site: Site) -> Addressing:
@@ -36,7 +36,7 @@ def _located(site: Site, indices: Indices) -> tuple[dict[int, Indices], Indices]
     return coordinates, np.ones((1,) * inside.ndim, bool) if clips else inside
 
 
-def _routes(site: Site, indices: np.ndarray) -> Routes:
+def _edges(site: Site, indices: np.ndarray) -> Edges:
     """Return the source and the target of each update that lands, for static `indices`."""
     addressing, (coordinates, lands) = _addressing(site), _located(site, indices)
     shape = [
@@ -46,7 +46,7 @@ def _routes(site: Site, indices: np.ndarray) -> Routes:
     for axis, at in coordinates.items():
         flat = flat * site.shape[axis] + at
     sources = np.flatnonzero(np.broadcast_to(lands, shape))
-    return Routes(addressing.shape, site.shape, sources, np.ravel(flat)[sources], addressing.uncut)
+    return Edges(addressing.shape, site.shape, sources, np.ravel(flat)[sources], addressing.uncut)
 
 
 def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Sequence[Result]:
@@ -54,7 +54,7 @@ def _add(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Sequence[Resul
     jacobians, loss = [operand.jacobian], None
     if not (updates.jacobian.is_zero or 0 in site.shape):
         if (known := site.static(1)) is not None:
-            landed = sparsity.sum_into(updates.jacobian, _routes(site, known))
+            landed = sparsity.static_segment_sum(updates.jacobian, _edges(site, known))
         else:
             landed, loss = _at_run_time(site, indices.value, updates.jacobian)
         jacobians.append(sparsity.scale(landed, -1) if site.node.name == "scatter-sub" else landed)
@@ -71,8 +71,10 @@ def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> tuple[Jacobia
         drops = site.params["mode"] != lax.GatherScatterMode.CLIP
         name = coordinate_names(site.node.inputs[1], addressing, wrap=drops)[axis]
         targets = jnp.where(lands, at, site.shape[axis])
-        if listed := sparsity.sum_edges(updates, site.shape, axis, targets, addressing.uncut, name):
-            return listed, None
+        if summed := sparsity.traced_segment_sum(
+            updates, site.shape, axis, targets, addressing.uncut, name
+        ):
+            return summed, None
     landing = sparsity.select(updates, lands)
     landed = sparsity.scatter(
         landing, site.shape, coordinates, addressing.uncut, addressing.independent
@@ -95,8 +97,8 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Se
         )
     if 0 in (*site.shape, *addressing.shape):
         return linear_jets(site, operands, operand.jacobian)
-    routes = _routes(site, known)
-    if len(np.unique(routes.targets)) < len(routes.targets):
+    edges = _edges(site, known)
+    if len(np.unique(edges.targets)) < len(edges.targets):
         return through_jvp(site, *operands)  # JAX's rule decides between duplicates.
     if not sets:
         numbers, mode = site.params["dimension_numbers"], site.params["mode"]
@@ -105,8 +107,8 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Se
             return a * lax.scatter(jnp.ones_like(a), at, b, numbers, mode=mode)
 
         return site.interpret(multiply, *operands)
-    landed = sparsity.sum_into(updates.jacobian, routes)
-    old = sparsity.select(operand.jacobian, routes.degrees == 0)
+    landed = sparsity.static_segment_sum(updates.jacobian, edges)
+    old = sparsity.select(operand.jacobian, edges.degrees == 0)
     return linear_jets(site, operands, sparsity.add(old, landed))
 
 

@@ -61,7 +61,7 @@ def _attention(
     *jets: Jet,
 ) -> Jet | list[Result]:
     """Return the output's jet from a region if a kernel can take it, or by the usual rules."""
-    rules = replace(site.interpreter.rules, patterns=usual)
+    rules = replace(site.interpreter.rules, matchers=usual)
     site = replace(site, interpreter=replace(site.interpreter, rules=rules))
     reason = why_unsupported(site, [jet.jacobian for jet in jets if jet.tracked], "float32")
     if any(jet.value_is_zero for jet in jets):

@@ -77,20 +77,20 @@ def _rounded_to_itself(array: Array) -> Array:
 
 
 # These two keep XLA from fusing what makes an array into what reads it.
-cpu_barrier = _identity_on("cpu", "stored", _lowering(lax.optimization_barrier))
-cuda_barrier = _identity_on("cuda", "apart", _lowering(lax.optimization_barrier))
+cpu_barrier = _identity_on("cpu", "cpu_barrier", _lowering(lax.optimization_barrier))
+cuda_barrier = _identity_on("cuda", "cuda_barrier", _lowering(lax.optimization_barrier))
 # This gives an array a buffer of its own.
-cpu_copy = _identity_on("cpu", "copied", _lowering(_rounded_to_itself))
+cpu_copy = _identity_on("cpu", "cpu_copy", _lowering(_rounded_to_itself))
 # This keeps the axes in their order in memory. Left to itself, XLA spreads the layout of some small
 # array over whole Jacobians, and transposes them before and after each dot.
-cuda_row_major = _identity_on("cuda", "in_order", _lower_row_major)
+cuda_row_major = _identity_on("cuda", "cuda_row_major", _lower_row_major)
 
 _indices = identity("indices")
 # This marks the NumPy indices of a gather, for `hide_indices`.
 static_indices = _indices.bind
 
 _cotangent = identity(
-    "stored_cotangent", lambda aval, backward: aval, lambda backward: {"backward": True}
+    "cpu_cotangent_barrier", lambda aval, backward: aval, lambda backward: {"backward": True}
 )
 mlir.register_lowering(
     _cotangent, _lowering(lambda x, backward: lax.optimization_barrier(x) if backward else x), "cpu"

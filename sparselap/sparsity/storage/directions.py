@@ -65,7 +65,7 @@ class Metric:
 
     a: Array
     columns: np.ndarray | None = None
-    grain: int = 1  # No block straddles a multiple of it, so a window may start there.
+    alignment: int = 1  # No block straddles a multiple of it, so a window may start there.
     known_zero: np.ndarray | None = None  # For each direction: are all its weights zero?
 
     @property

@@ -52,7 +52,9 @@ def test_numbers(fn, chunk_size):
 
 @pytest.mark.core
 def test_attentions_dots_share_one_order_of_each_operand():
-    copies = [s for s in outputs(attention, "stored") if math.prod(s) == D * ROWS * HEADS * COLUMNS]
+    copies = [
+        s for s in outputs(attention, "cpu_barrier") if math.prod(s) == D * ROWS * HEADS * COLUMNS
+    ]
     assert set(copies) == {(HEADS, ROWS * D, COLUMNS)}
     dots = [e for e in equations(traced(attention, X)) if e.primitive.name == "dot_general"]
     operands = {v.aval.shape for e in dots for v in e.invars if v.aval.ndim == 4}
@@ -65,7 +67,7 @@ def test_a_determinant_sums_its_square_without_padding_or_a_second_dot():
         return [s for s in outputs(determinants, name) if math.prod(s) >= D * HEADS * ROWS**2]
 
     assert not large("concatenate") and not large("pad")
-    assert (HEADS, ROWS, ROWS, D) in large("in_order")
+    assert (HEADS, ROWS, ROWS, D) in large("cuda_row_major")
 
 
 @pytest.mark.core

@@ -38,7 +38,7 @@ def test_a_loop_that_fills_rows_copies_nothing():
         return lax.fori_loop(1, 6, lambda i, a: a.at[i].set(jnp.sin(a[i - 1] * x)), jnp.outer(x, x))
 
     assert_agrees(fn, normal(6), thresholds=["auto"])
-    assert "copied" not in {eqn.primitive.name for eqn in equations(traced(fn, normal(6)))}
+    assert "cpu_copy" not in {eqn.primitive.name for eqn in equations(traced(fn, normal(6)))}
 
 
 def test_a_complex_update_nests_and_has_a_gradient():

@@ -121,7 +121,7 @@ def test_a_laplacian_rule_on_a_method():
 
 
 @pytest.mark.parametrize(
-    "name", ["round", "stop_gradient", "copy", "exp", "stack", "jit", "stored"]
+    "name", ["round", "stop_gradient", "copy", "exp", "stack", "jit", "cpu_barrier"]
 )
 def test_a_primitive_is_not_known_by_its_name(name):
     cube = primitive(name, lambda x: x**3)

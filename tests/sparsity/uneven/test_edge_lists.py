@@ -11,7 +11,7 @@ from jax.experimental.sparse import BCOO
 from benchmarks import models
 from sparselap import jacobian_sparsity, laplacian
 from tests.oracle import assert_agrees, assert_close, equations, largest_array, normal
-from tests.sparsity.annex.layers import EDGE_VALUES, REDUCTIONS, layer, ring_with_hubs
+from tests.sparsity.uneven.layers import EDGE_VALUES, REDUCTIONS, layer, ring_with_hubs
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

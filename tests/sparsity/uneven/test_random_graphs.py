@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.interpreter.programs import STEPS, run
 from tests.oracle import WHOLE, assert_agrees, normal, reference
-from tests.sparsity.annex.layers import EDGE_VALUES, REDUCTIONS, layer, ring_with_hubs
+from tests.sparsity.uneven.layers import EDGE_VALUES, REDUCTIONS, layer, ring_with_hubs
 
 thresholds = st.sampled_from(["auto", "auto", 1.0, 0, 2, 6, 0.3])
 chunk_sizes = st.sampled_from([WHOLE, WHOLE, 7])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import sparselap
 from benchmarks import models
 from tests.oracle import WHOLE, assert_agrees, assert_close, dot_flops, largest_array, normal
-from tests.sparsity.annex.layers import ring_with_hubs
-from tests.sparsity.annex.test_random_graphs import agrees, chunk_sizes, thresholds
+from tests.sparsity.uneven.layers import ring_with_hubs
+from tests.sparsity.uneven.test_random_graphs import agrees, chunk_sizes, thresholds
 
 N, F = 24, 3
 
