@@ -22,7 +22,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from sparselap.interpreter import compat
+from sparselap.interpreter import closures, compat
 from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.pushforwards import jvp_of, replaced
 
@@ -95,6 +95,7 @@ def marked_call(
 
     @jax.custom_jvp
     def call(*operands: Array) -> list[Array]:
+        closures.announce(mark)
         return marker_p.bind(*operands, *unmarked(*operands), mark=mark, batched=())
 
     call.defjvp(partial(jvp_of, unmarked), symbolic_zeros=True)

@@ -1,48 +1,98 @@
 """Tracing a function whose derivative rules read its local variables.
 
-`jax.grad` runs a `custom_jvp` rule when the function is called. A jaxpr keeps the rule as Python
-code, which runs after the tracing has ended, and so it does for `custom_vjp` and
-`custom_laplacian`. By then a loop variable has moved on, and a local array belongs to a finished
-trace. So each rule is traced when its call reaches our trace, alone or inside a `jit`, a loop or a
-branch, and again at the end.
+    for k in (1.0, 2.0):
+        layer = jax.custom_jvp(lambda x: jnp.sin(k * x))
+        layer.defjvp(lambda x, t: (jnp.sin(k * x[0]), k * jnp.cos(k * x[0]) * t[0]))
+        x = layer(x)
+
+`jax.grad` runs each of these rules when `layer` is called. A jaxpr keeps a rule as Python code,
+which runs after the tracing has ended, and so it does for `custom_vjp` and `custom_laplacian`. By
+then `k` has moved on, and a local array belongs to a finished trace.
+
+So each rule is traced as early as we can see it, and again at the end, and one that has changed is
+refused. For `custom_laplacian` that is at the call. For JAX's two it is when the call reaches our
+trace, alone or inside a `jit`, a loop, a branch or a `shard_map`, which is when JAX would run it.
+If a rule reads a local array, the function is traced once more with its constants computed at once.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax.extend import core, source_info_util
+from jax import Array
+from jax.core import AbstractValue
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact, new_inputs
+from sparselap.interpreter.graph import (
+    AnyJaxpr,
+    Graph,
+    Node,
+    Value,
+    flatten,
+    is_inexact,
+    new_inputs,
+)
+from sparselap.interpreter.jet import Result
 from sparselap.interpreter.location import users_fault
 from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.pushforwards import restricted
 from sparselap.interpreter.static import freeze_rounded
 from sparselap.interpreter.walk import default_settings
 
-# `_Watch` is on the stack of every equation, and must not pass for the user's line.
-source_info_util.register_exclusion(__file__)
-
 _CALLS = named(Trait.CUSTOM_DERIVATIVE)
 
 
 class Traced(NamedTuple):
+    """This is a user's function as a graph, with what it reads from enclosing transforms."""
+
     graph: Graph  # Its inputs are the arguments, which are tracked, and then `captured`.
-    captured: list[Any]  # The tracers that the function closes over.
+    captured: list[Result]  # The tracers that the function closes over.
     rules_capture: bool  # Some derivative rule closes over a tracer.
 
 
+class Marked(Protocol):
+    """This is what `custom_laplacian` records of one call."""
+
+    @property
+    def location(self) -> str: ...
+    @property
+    def avals(self) -> Sequence[AbstractValue]: ...
+    def try_rule(self, args: Sequence[Array]) -> object: ...
+
+
 class _Rule(NamedTuple):
-    jaxpr: Any  # None if the rule fails. The walk will report that, where it needs the rule.
-    tracers: list[Any]  # Those that it closes over, or JAX's error about one of them.
+    """This is a derivative rule, as it traced at one moment."""
+
+    jaxpr: AnyJaxpr | None  # None if the rule fails. The walk reports that, if it needs the rule.
+    tracers: list[object]  # Those that it closes over, or JAX's error about one of them.
 
 
-def trace(fn: Callable[..., Any], *args: Any) -> Traced:
+# While a function is traced, this hears of each call that has a rule.
+_listener: ContextVar[Callable[[Node | Marked], None] | None] = ContextVar("calls", default=None)
+
+
+def announce(call: Marked) -> None:
+    """Tell the transform that is tracing, if there is one, of a call of a `custom_laplacian`."""
+    if listener := _listener.get():
+        listener(call)
+
+
+@contextmanager
+def _listening(listener: Callable[[Node | Marked], None] | None) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def trace(fn: Callable[..., object], *args: Array) -> Traced:
     """Return the graph of `fn`, whose rules mean what they did at their calls."""
     graph, rules_capture = _watched(fn, args, nullcontext)
     if rules_capture and (first := _read_by_rules_alone(graph)):
@@ -58,7 +108,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
         graph = graph if first.keys() == second.keys() else concrete
     _refuse_one_rule_for_two_bodies(graph)
     graph = freeze_rounded(graph)
-    captured = {value: value.constant for value in graph.traced_constants()}
+    captured: dict[Value, Any] = {value: value.constant for value in graph.traced_constants()}
     for value in captured:
         value.constant = None
     graph.inputs += captured
@@ -66,81 +116,49 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
 
 
 def _watched(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    constants: Callable[[], AbstractContextManager[Any]],
+    fn: Callable[..., object],
+    args: Sequence[Array],
+    constants: Callable[[], AbstractContextManager[object]],
 ) -> tuple[Graph, bool]:
     """Return the graph, and whether any rule reads a tracer. A rule that changes is refused."""
-    capturing: list[bool] = []
+    wide = jax.config.read("jax_enable_x64")
+    precision = jax.config.values["jax_default_matmul_precision"]
+    at_the_call: dict[Node | Marked, _Rule] = {}
+    changed: list[Node | Marked] = []
 
-    def run(*args: Any) -> Any:
+    def rule(call: Node | Marked) -> _Rule:
+        """Trace the rule under our caller's settings, since others may hold around the call."""
+        with compat.x64(wide), jax.default_matmul_precision(precision):
+            return _rule(call)
+
+    def remember(call: Node | Marked) -> None:
+        if call not in at_the_call:
+            at_the_call[call] = rule(call)
+
+    def remember_all(jaxpr: AnyJaxpr) -> None:
+        for call in _calls(flatten(jaxpr)):
+            remember(_mark(call) or call)
+
+    def has_changed(call: Node | Marked) -> bool:
+        first = at_the_call[call].jaxpr
+        return bool(first and (last := rule(call).jaxpr) and _content(first) != _content(last))
+
+    def run(*args: Array) -> object:
         with constants():
-            with compat.take_current_trace() as staging:
-                watch = _Watch(staging)
-                with compat.set_current_trace(watch):
-                    result = fn(*args)
-            for call, first in watch.rules:
-                capturing.append(bool(first.tracers))
-                last = first.jaxpr and watch.rule(call).jaxpr
-                if last and _content(first.jaxpr) != _content(last):
-                    raise _changed(call)
+            with _listening(remember), compat.watching_jaxprs(remember_all):
+                result = fn(*args)
+            changed.extend(filter(has_changed, at_the_call))
         return result
 
     with users_fault():
         jaxpr = jax.make_jaxpr(run)(*args)
-    return flatten(jaxpr, new_inputs(jaxpr, tracked=True)), any(capturing)
-
-
-class _Watch:
-    """A trace that hands everything to `trace`, and traces the derivative rules that pass by."""
-
-    def __init__(self, trace: Any) -> None:
-        self._trace = trace
-        self._seen: dict[int, Any] = {}  # Jaxprs, by their identity.
-        self._wide = jax.config.read("jax_enable_x64")
-        self._precision = jax.config.values["jax_default_matmul_precision"]
-        self.rules: list[tuple[Node, _Rule]] = []  # Each call, with its rule at the time.
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._trace, name)
-
-    def rule(self, call: Node) -> _Rule:
-        """Trace the rule under our caller's settings, since others may hold around the call."""
-        with compat.x64(self._wide), jax.default_matmul_precision(self._precision):
-            return _rule(call)
-
-    def process_custom_jvp_call(self, *args: Any, **params: Any) -> Any:
-        return self._process(lambda t: t.process_custom_jvp_call(*args, **params), args[1:-1])
-
-    def process_custom_vjp_call(self, *args: Any, **params: Any) -> Any:
-        return self._process(lambda t: t.process_custom_vjp_call(*args, **params), args[1:-1])
-
-    def process_primitive(self, primitive: core.Primitive, operands: Any, params: Any) -> Any:
-        if compat.successor(params) in _CALLS:
-            return self._process(lambda t: t.process_primitive(primitive, operands, params), ())
-        for jaxpr in compat.jaxprs(params):
-            if id(jaxpr) not in self._seen:
-                self._seen[id(jaxpr)] = jaxpr
-                self._note(jaxpr)
-        return self._trace.process_primitive(primitive, operands, params)
-
-    def _process(self, apply: Callable[[Any], Any], functions: Sequence[Any]) -> Any:
-        """`apply(trace)` makes a call, first in a trace of its own to give us its equation."""
-
-        def alone() -> Any:
-            with compat.take_current_trace() as trace:
-                return apply(trace)
-
-        with compat.set_current_trace(self._trace):
-            jaxpr = jax.make_jaxpr(alone)()
-        self._note(jaxpr)
-        compat.forget_runs(functions)
-        return apply(self._trace)
-
-    def _note(self, jaxpr: Any) -> None:
-        for call in _calls(flatten(jaxpr)):
-            with compat.set_current_trace(self._trace):
-                self.rules.append((call, self.rule(call)))
+    graph = flatten(jaxpr, new_inputs(jaxpr, tracked=True))
+    for call in changed:
+        # Under an inner `grad`, a `custom_laplacian` is its body, and its rule is never used.
+        eqns = (eqn for node in graph.nodes for eqn in compat.equations(node.eqn))
+        if isinstance(call, Node) or any(eqn.params.get("mark") is call for eqn in eqns):
+            raise _changed(call)
+    return graph, any(first.tracers for first in at_the_call.values())
 
 
 def _calls(graph: Graph) -> Iterator[Node]:
@@ -161,50 +179,62 @@ def _calls(graph: Graph) -> Iterator[Node]:
 
 
 def _needed(graph: Graph) -> Iterator[Node]:
+    """Find the calls whose derivative rule the walk may need."""
     return (call for call in _calls(graph) if any(value.tracked for value in call.inputs))
 
 
-def _mark(call: Node) -> Any:
+def _mark(call: Node) -> Marked | None:
     """Return what `custom_laplacian` has recorded of the call, if the call is its own."""
     eqns = compat.opened(call.params["call_jaxpr"])[0].eqns if call.name in _CALLS else ()
     return next((e.params["mark"] for e in eqns if compat.name(e) == "custom_laplacian"), None)
 
 
-def _location(call: Node) -> str:
-    return mark.location if (mark := _mark(call)) else call.location
+def _location(call: Node | Marked) -> str:
+    """Return the user's line of a call."""
+    return ((isinstance(call, Node) and _mark(call)) or call).location
 
 
-def _rule(call: Node, closed: int = 0) -> _Rule:
-    """Trace the rule as it is now. The first `closed` operands get no derivatives."""
-    closed, mark = max(closed, call.params.get("num_consts", 0)), _mark(call)
-    moving = [i for i, v in enumerate(call.inputs) if i >= closed and is_inexact(v.aval)]
+def _rule(call: Node | Marked) -> _Rule:
+    """Trace a call's derivative rule as it is now."""
+    if not isinstance(call, Node):
+        return _traced(call.try_rule, call.avals)
+    if mark := _mark(call):
+        return _rule(mark)
+    first = call.params.get("num_consts", 0)
+    moving = [i for i, value in enumerate(call.inputs) if i >= first and is_inexact(value.aval)]
 
-    def derivative(operands: list[Any]) -> Any:
-        if mark:
-            return mark.try_rule(operands)
+    def derivative(operands: Sequence[Array], moving: Sequence[int]) -> object:
         fn, xs = restricted(call, moving, operands), [operands[i] for i in moving]
-        if call.name != "custom_vjp_call":
-            return jax.jvp(fn, xs, xs)
-        ys, pullback = jax.vjp(fn, *xs)
-        return ys, pullback(ys)
+        compat.forget_traces(call.eqn)
+        try:
+            if call.name != "custom_vjp_call":
+                return jax.jvp(fn, xs, xs)
+            ys, pullback = jax.vjp(fn, *xs)
+            return ys, pullback(ys)
+        except Exception as error:
+            # After a `vmap`, `num_consts` does not count what the function closes over.
+            if type(error).__name__ != "CustomVJPException" or len(moving) == 1:
+                raise
+            return derivative(operands, moving[1:])
+        finally:
+            compat.forget_traces(call.eqn)
 
-    avals = mark.avals if mark else [value.aval for value in call.inputs]
-    compat.forget_traces(call.eqn)
+    return _traced(partial(derivative, moving=moving), [value.aval for value in call.inputs])
+
+
+def _traced(rule: Callable[[Sequence[Array]], object], avals: Sequence[AbstractValue]) -> _Rule:
+    """Trace a function of a list of operands, and tolerate its failure."""
     try:
-        with default_settings(), compat.keeping_matmul_precision():
-            jaxpr = jax.make_jaxpr(derivative)(avals)
+        with _listening(None), default_settings(), compat.keeping_matmul_precision():
+            jaxpr = jax.make_jaxpr(lambda operands: rule(operands))(list(avals))
     except jax.errors.UnexpectedTracerError as error:
         return _Rule(None, [error.with_traceback(None)])
-    except Exception as error:
-        # After a `vmap`, `num_consts` no longer counts what the function closes over.
-        again = type(error).__name__ == "CustomVJPException" and len(moving) > 1
-        return _rule(call, moving[1]) if again else _Rule(None, [])
-    finally:
-        compat.forget_traces(call.eqn)
+    except Exception:
+        return _Rule(None, [])
     return _Rule(jaxpr, [x for x in jaxpr.consts if isinstance(x, jax.core.Tracer)])
 
 
-def _read_by_rules_alone(graph: Graph) -> dict[int, tuple[Any, Node]]:
+def _read_by_rules_alone(graph: Graph) -> dict[int, tuple[object, Node]]:
     """Find the tracers that a needed rule reads and that are no constants of the graph. Return
     each with its call, by its identity."""
     own = {id(value.constant) for value in graph.traced_constants()}
@@ -213,15 +243,16 @@ def _read_by_rules_alone(graph: Graph) -> dict[int, tuple[Any, Node]]:
 
 
 def _refuse_one_rule_for_two_bodies(graph: Graph) -> None:
-    """A Python loop inside a `jit` has ended before any of its calls reaches our trace, and a
-    `shard_map` passes unseen. Such a loop shows all the same: its steps have different bodies,
-    and their rules all compute the last one."""
+    """Refuse calls from one line whose functions differ, while their rules have become the same.
+
+    That is how a Python loop shows if it lies inside a `jit`, and so has ended before any of its
+    calls reaches our trace: all its rules compute the last step.
+    """
     lines = defaultdict(list)
     for call in _needed(graph):
-        if call.callers or call.name not in _CALLS:
-            lines[_location(call), *((value.shape, value.dtype) for value in call.inputs)].append(
-                call
-            )
+        if call.callers:
+            types = ((value.shape, value.dtype) for value in call.inputs)
+            lines[_location(call), *types].append(call)
     for alike in lines.values():
         distinct = {_body(call): call for call in alike} if len(alike) > 1 else {}
         bodies: dict[Hashable, Hashable] = {}
@@ -232,7 +263,8 @@ def _refuse_one_rule_for_two_bodies(graph: Graph) -> None:
                     raise _changed(call)
 
 
-def _changed(call: Node) -> ValueError:
+def _changed(call: Node | Marked) -> ValueError:
+    """Return the error for a rule that has changed since its call."""
     return ValueError(
         f"{_location(call)}: this function's custom derivative rule reads a variable that changes "
         "after the call, such as a loop variable, and the rule runs later. Define the function and "
@@ -244,7 +276,7 @@ def _body(call: Node, given: Collection[int] = ()) -> Hashable:
     """Return a key for the call's function and for the constant operands that it reads, except
     those `given`. What a function closes over is among its operands."""
 
-    def constant(value: Value) -> Any:
+    def constant(value: Value) -> object:
         source = node.inputs[0] if (node := value.made_by("copy")) else value.outer
         return constant(source) if source else value.constant
 
@@ -253,13 +285,13 @@ def _body(call: Node, given: Collection[int] = ()) -> Hashable:
     return _content(body), *(_bytes(constant(value)) for value in operands)
 
 
-def _read(jaxpr: Any) -> list[int]:
+def _read(jaxpr: AnyJaxpr) -> list[int]:
     """Return the positions of the inputs that a jaxpr reads, counted from the end."""
     inputs = flatten(jaxpr).inputs
     return [i for i in range(-len(inputs), 0) if inputs[i].users]
 
 
-def _content(jaxpr: Any) -> Hashable:
+def _content(jaxpr: AnyJaxpr) -> Hashable:
     """Return a key that is equal for jaxprs with equal equations and constants, nested ones too."""
     eqns = (eqn for outer in compat.opened(jaxpr)[0].eqns for eqn in compat.equations(outer))
     jaxprs = jaxpr, *(nested for eqn in eqns for nested in compat.jaxprs(eqn.params))
@@ -268,6 +300,7 @@ def _content(jaxpr: Any) -> Hashable:
 
 
 def _bytes(x: Any) -> Hashable:
+    """Return a key for a constant: its bytes, or its identity if it has none to read."""
     if (
         x is None
         or isinstance(x, jax.core.Tracer)

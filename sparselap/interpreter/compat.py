@@ -1,14 +1,14 @@
 """Everything that differs between JAX releases."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 import jax
 import jax.experimental
-from jax.extend import core, linear_util
+from jax.extend import core, linear_util, source_info_util
 
 from sparselap import sparsity
 
@@ -41,7 +41,9 @@ _UNEXPORTED = {
 # Before 0.12, XLA on a CPU drops an optimization barrier and then fuses across it.
 HONOURS_BARRIERS = jax.__version_info__ >= (0, 12)
 _TRACES: Any = core if hasattr(core, "take_current_trace") else jax.core  # Moved in 0.10.
-take_current_trace, set_current_trace = _TRACES.take_current_trace, _TRACES.set_current_trace
+
+# `_Watch` is on the stack of every equation, and must not pass for the user's line.
+source_info_util.register_exclusion(__file__)
 
 
 def name(eqn: core.JaxprEqn) -> str:
@@ -79,11 +81,52 @@ def params(eqn: core.JaxprEqn) -> dict[str, Any]:
     return {"call_jaxpr": prim.traced.jaxpr, "num_consts": closed_over(eqn.params)}
 
 
-def forget_runs(rules: Sequence[Any]) -> None:
-    """JAX's wrappers of a rule keep the structure of its result, and refuse to run twice."""
-    for store in (store for rule in rules for store in rule.stores):
-        if store is not None:
+@contextmanager
+def watching_jaxprs(hear: Callable[[Any], None]) -> Iterator[None]:
+    """Inside, call `hear(jaxpr)` for each `jit`, loop or branch that reaches the current trace.
+
+    A call with a custom derivative, or a `shard_map`, comes as a jaxpr that holds only that call.
+    """
+    with _TRACES.take_current_trace() as trace, _TRACES.set_current_trace(_Watch(trace, hear)):
+        yield
+
+
+class _Watch:
+    """This stands in for a trace. It hands everything on, and shows `hear` the jaxprs that pass."""
+
+    def __init__(self, trace: Any, hear: Callable[[Any], None]) -> None:
+        self._trace, self._hear = trace, hear
+        self._seen: dict[int, object] = {}  # Jaxprs, by their identity.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("process_custom_jvp_call", "process_custom_vjp_call", "process_shard_map"):
+            return partial(self._process_twice, name)
+        return getattr(self._trace, name)
+
+    def process_primitive(self, primitive: core.Primitive, operands: Any, params: Any) -> Any:
+        if successor(params) in ("custom_jvp_call", "custom_vjp_call"):
+            return self._process_twice("process_primitive", primitive, operands, params)
+        for jaxpr in jaxprs(params):
+            if id(jaxpr) not in self._seen:
+                self._seen[id(jaxpr)] = jaxpr
+                with _TRACES.set_current_trace(self._trace):
+                    self._hear(jaxpr)
+        return self._trace.process_primitive(primitive, operands, params)
+
+    def _process_twice(self, method: str, *args: Any, **params: Any) -> Any:
+        """Process a call of Python functions, first in a trace of its own to get its jaxpr."""
+
+        def alone() -> list[object]:
+            with _TRACES.take_current_trace() as trace:
+                return list(getattr(trace, method)(*args, **params))
+
+        with _TRACES.set_current_trace(self._trace):
+            self._hear(jax.make_jaxpr(alone)())
+        # JAX's wrapper of a function keeps the structure of its result, and refuses to run twice.
+        wrapped = (x for x in args if isinstance(x, linear_util.WrappedFun))
+        for store in (store for fn in wrapped for store in fn.stores if store is not None):
             store.reset()
+        return getattr(self._trace, method)(*args, **params)
 
 
 def forget_traces(eqn: core.JaxprEqn) -> None:
@@ -126,17 +169,15 @@ def opened(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
 def jaxprs(params: dict[str, Any]) -> list[Any]:
     """The jaxprs among a primitive's parameters."""
     values = (params["_prim"].params if "_prim" in params else params).values()
-    groups = (value if isinstance(value, tuple) else (value,) for value in values)
-    return [item for group in groups for item in group if hasattr(item, "eqns")]
+    return [item for item in jax.tree.leaves(list(values)) if hasattr(item, "eqns")]
 
 
 def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     """An equation, and all that are nested in it."""
     yield eqn
-    for param in jax.tree.leaves(params(eqn)):
-        if hasattr(param, "eqns"):
-            for nested in opened(param)[0].eqns:
-                yield from equations(nested)
+    for jaxpr in jaxprs(params(eqn)):
+        for nested in opened(jaxpr)[0].eqns:
+            yield from equations(nested)
 
 
 def inlined_body(eqn: core.JaxprEqn) -> Any | None:

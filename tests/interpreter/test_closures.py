@@ -113,6 +113,33 @@ def test_a_loop_variable_around_a_shard_map_is_refused():
     assert_close(got, reference(lambda x: jnp.sin(2 * jnp.sin(x)), X)[0][2])
 
 
+@pytest.mark.core
+def test_a_variable_that_changes_after_one_shard_map_is_refused():
+    def f(x):
+        k = 1.0
+        x = jax.shard_map(by_jvp(lambda a: jnp.sin(k * a)), mesh=mesh, in_specs=on, out_specs=on)(x)
+        k = 2.0
+        return k * x
+
+    mesh, on = jax.sharding.Mesh(jax.devices()[:3], "i"), jax.sharding.PartitionSpec("i")
+    with pytest.raises(ValueError, match=MOVED_ON):
+        jax.eval_shape(laplacian(f), X)
+
+
+@each_wrapper
+def test_a_variable_that_changes_after_one_laplacian_rule_is_refused(wrap):
+    def f(x):
+        k = 1.0
+        x = by_laplacian(lambda a: jnp.sin(k * a))(x)
+        k = 2.0
+        return k * x
+
+    with pytest.raises(ValueError, match=MOVED_ON):
+        jax.eval_shape(laplacian(wrap(f)), X)
+    unused = jax.grad(lambda x: wrap(f)(x).sum())
+    assert_close(jax.jit(laplacian(unused))(X), -2 * np.cos(X))
+
+
 def test_a_rule_that_is_not_needed_may_read_a_traced_local():
     f = jax.jit(lambda w, x: by_jvp(sine(jnp.sqrt(w)))(w) * x**2)
     assert_close(jax.jit(laplacian(f, argnums=1))(4.0, X), np.full(3, 2 * np.sin(8)))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax, nn
 
 from sparselap import custom_laplacian, forward_laplacian
-from tests.interpreter.programs import full, pick, with_axis
+from tests.interpreter.programs import full, jitter, pick, with_axis
 
 
 def powers(rng, a, b):
@@ -57,7 +57,7 @@ def ratios(rng, a, b):
 
 def moduli(rng, a, b):
     """Functions of a complex number that may be zero."""
-    b = full(b, a.shape)
+    b = jitter(rng, full(b, a.shape))
     z = pick(rng, lax.complex(a, b), jnp.exp(1j * a) - jnp.exp(1j * b), (a + 2j * b) * b)
     return pick(
         rng,
@@ -104,31 +104,31 @@ def extremes(rng, a, b):
     )()
 
 
-def _with_a_rule(rng, body):
-    def by_jvp():
-        layer = jax.custom_jvp(body)
-        layer.defjvp(lambda xs, ts: jax.jvp(body, xs, ts))
-        return layer
+def _by_jvp(body):
+    layer = jax.custom_jvp(body)
+    layer.defjvp(lambda xs, ts: jax.jvp(body, xs, ts))
+    return layer
 
-    def by_laplacian():
-        layer = custom_laplacian(body)
-        layer.deflaplacian(lambda x: forward_laplacian(body)(x))
-        return layer
 
-    return pick(rng, by_jvp, by_laplacian)()
+def _by_laplacian(body):
+    layer = custom_laplacian(body)
+    layer.deflaplacian(lambda x: forward_laplacian(body)(x))
+    return layer
 
 
 def local_constant(rng, a, b, guard=False):
     """A derivative rule that reads an array from around its call."""
     c = jnp.arange(1.0, 3.0).sum() / 4
-    return jnp.sin(c * a) if guard else _with_a_rule(rng, lambda a: jnp.sin(c * a))(a)
+    with_a_rule = (lambda body: body) if guard else pick(rng, _by_jvp, _by_laplacian)
+    return with_a_rule(lambda a: jnp.sin(c * a))(a)
 
 
 def loop_variable(rng, a, b, guard=False):
     """A derivative rule that reads a variable which changes later. It may be refused."""
+    with_a_rule = (lambda body: body) if guard else pick(rng, _by_jvp, _by_laplacian)
     wrap = pick(rng, lambda f: f, jax.jit, jax.checkpoint)
     for k in (0.5, 2.0):
-        a = jnp.sin(k * a) if guard else wrap(_with_a_rule(rng, lambda a: jnp.sin(k * a)))(a)  # noqa: B023
+        a = wrap(with_a_rule(lambda a: jnp.sin(k * a)))(a)  # noqa: B023
     return a
 
 

@@ -129,19 +129,22 @@ def assert_right_where_autodiff_is(bench, rng, knobs, args):
     for i, (got, want) in enumerate(zip(bench.ours(knobs, args), summed(exact), strict=True)):
         size = np.array(sizes(exact[i], bench.scales(knobs)[0]))
         noise = np.max([[largest(a - b) for a, b in zip(summed(y)[i], want)] for y in others], 0)  # noqa: B905
-        if np.isfinite(size).all() and (noise <= 1e-3 * size).all():
+        # Scaled, autodiff counts as right only if it is so against each part's own size.
+        own = size if set(bench.scales(knobs)) == {1} else np.array(list(map(largest, exact[i])))
+        if np.isfinite(size).all() and (noise <= 1e-3 * own).all():
             count += 1
-            allowed = 30 * noise + TOLERANCE[bench.dtype] * size
+            allowed = 30 * noise + TOLERANCE[bench.dtype] * size + 10 * np.finfo(bench.dtype).tiny
             for part, a, b, most in zip(PARTS, got, want, allowed, strict=True):
                 message = f"{part} of output {i}, scaled by 2^{np.log2(bench.scales(knobs))}"
                 np.testing.assert_allclose(np.broadcast_to(a, b.shape), b, 0, most, False, message)
     return count
 
 
-def assert_finite_answers_are_right(bench, rng, args):
+def assert_finite_answers_are_right(bench, rng, args, eagerly=False):
     """Where several limits meet, as at a tie, anything between them is right."""
     at = Knobs(jitter=0.0)
-    there = [summed(run(at, args)) for run in (bench.exact, bench.plain)]
+    with jax.disable_jit(eagerly):
+        there = [summed(run(at, args)) for run in (bench.exact, bench.plain)]
     points = [(Knobs(jitter=1e-7), moved(rng, args, absolute=1e-6)) for _ in range(24)]
     points += [(at, jax.tree.map(lambda x, d=d: x + d, args)) for d in (-1e-6, 1e-6)]  # Ties stay.
     nearby = [summed(bench.exact(*point)) for point in points]
@@ -190,7 +193,10 @@ def obeys_the_laws(subject, dtype, seed):
         if not (bench.fixed and any(bench.fixed)):
             for levels in ([0.0], [0.5], [0.0, 1.0], [0.0, 0.0, 1.0], [-1.0, 0.0, 1.0]):
                 special = jax.tree.map(lambda x: rng.choice(levels, np.shape(x)), args)  # noqa: B023
-                assert_finite_answers_are_right(bench, rng, special)
+                try:
+                    assert_finite_answers_are_right(bench, rng, special)
+                except AssertionError:  # Compiled, autodiff itself may lose a tie to rounding.
+                    assert_finite_answers_are_right(bench, rng, special, eagerly=True)
     if not compared:
         pytest.skip("Autodiff is never right on it.")
 

@@ -14,6 +14,7 @@ SQUARES = {
     "float power": lambda z: abs(z) ** 2.0,
     "square": lambda z: jnp.square(abs(z)),
     "product": lambda z: abs(z) * abs(z),
+    "scaled and moved": lambda z: ((4 * abs(z)).reshape(1) / 2)[0] ** 2 / 4,
     "under jit": lambda z: jax.jit(abs)(z) ** 2,
 }
 
