@@ -70,6 +70,7 @@ def test_the_rules_in_the_design_are_right(monkeypatch):
     for name in ("square", "cumsum"):
         monkeypatch.setitem(RULES.by_name, name, run_examples("docs/design.md")[name])
     assert_exact_mask(lambda x: jnp.cumsum(jnp.square(jnp.sin(x[1:]).sum(1))), normal(4, 3))
+    assert_exact_mask(lambda x: jnp.cumsum(jnp.sin(x), axis=1), normal(4, 3))
 
 
 @pytest.mark.parametrize("name", sparselap.__all__)

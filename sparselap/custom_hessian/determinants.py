@@ -1,8 +1,7 @@
-"""`slogdet` and `det`, each from one factorisation."""
+"""Closed forms for `slogdet` and `det`, each from one LU factorisation."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from sparselap import sparsity
-from sparselap.custom_hessian.factors import Factors, moved, rank_revealing
+from sparselap.custom_hessian.factors import Factors, permuted, rank_revealing
 from sparselap.custom_hessian.matrix_graph import matrix_axes
 from sparselap.custom_hessian.traces import Traces, local_axis, trace_of_product
 from sparselap.interpreter.graph import Node
@@ -19,6 +18,7 @@ from sparselap.interpreter.walk import Match, Site
 from sparselap.sparsity import Contraction, Jacobian
 
 _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+_Three = tuple[Array, Array, Array]
 _LARGEST_WRITTEN_OUT = 3  # Up to this size, JAX's own arithmetic is cheaper than a factorisation.
 
 
@@ -36,8 +36,9 @@ def match_slogdet(node: Node, traces: Callable[..., Traces] = Traces.of) -> Matc
 def _slogdet(
     site: Site, a: Jet, *, order: tuple[int, ...], traces: Callable[..., Traces]
 ) -> Sequence[Result]:
-    """For g = log det A:  Jg = tr M,  Lg = tr(L A⁻¹) - Σ tr(M M),  where M = J A⁻¹.
+    """Differentiate `slogdet`, whose matrices lie on the last two of the axes in `order`.
 
+    For g = log det A:  Jg = tr M,  Lg = tr(L A⁻¹) - Σ tr(M M),  where M = J A⁻¹.
     The sign s of a complex A is exp(i Im g):  J = i s Im Jg,  L = s (i Im Lg - Σ (Im Jg)²).
     """
     sign, logarithm, inverse = _with_inverse(a.value.transpose(order))
@@ -61,7 +62,7 @@ def _slogdet(
 def _traces(
     site: Site, jacobian: Jacobian, inverse: Array, traces: Callable[..., Traces]
 ) -> tuple[Jacobian, Array | None]:
-    """tr M and Σ tr(M M)."""
+    """Return tr M, which is a Jacobian, and Σ tr(M M) over the directions, for M = J A⁻¹."""
     batch = inverse.ndim - 2
     spec = partial(Contraction.of, batch=batch)
     if axis := local_axis(jacobian):
@@ -75,7 +76,10 @@ def _traces(
 
 
 def _split(inverse: Array) -> tuple[Array, Array, Array]:
-    """G, v and w, with v wᵀ through the row and the column of the largest entry."""
+    """Split A⁻¹ into G + v wᵀ, with v wᵀ through the row and the column of its largest entry.
+
+    That part grows as A turns singular. Kept apart, it cancels before it is squared.
+    """
     fixed, positions = lax.stop_gradient(inverse), jnp.arange(inverse.shape[-1])
     in_row = jnp.abs(fixed).max(-1).argmax(-1, keepdims=True) == positions
     row = jnp.where(in_row[..., None], fixed, 0).sum(-2)
@@ -86,15 +90,16 @@ def _split(inverse: Array) -> tuple[Array, Array, Array]:
 
 
 @jax.custom_jvp
-def _with_inverse(a: Array) -> tuple[Array, Array, Array]:
-    """sign det A, log |det A| and A⁻¹."""
+def _with_inverse(a: Array) -> _Three:
+    """Return sign det A, log |det A| and A⁻¹."""
     factors = Factors.of(a)
     sign = jnp.sign(factors.pivots).prod(-1) * factors.parity
     return sign, jnp.log(jnp.abs(factors.pivots)).sum(-1), factors.inverse()
 
 
 @_with_inverse.defjvp
-def _with_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+def _with_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Three, _Three]:
+    """Differentiate all three results through the inverse, so that A is factored only once."""
     sign, logarithm, inverse = _with_inverse(*primals)
     trace = trace_of_product(tangents[0], inverse)
     turn = 1j * trace.imag * sign if jnp.iscomplexobj(sign) else jnp.zeros_like(sign)
@@ -114,8 +119,9 @@ def match_det(node: Node, traces: Callable[..., Traces] = Traces.of) -> Match | 
 
 
 def _det(site: Site, a: Jet, *, order: tuple[int, ...], traces: Callable[..., Traces]) -> Jet:
-    """With adj = c (u G + v wᵀ), g = tr(J G) and h = wᵀ J v:
+    """Differentiate `det` without dividing by it, so that singular matrices come out right.
 
+    With the adjugate adj = c (u G + v wᵀ), g = tr(J G) and h = wᵀ J v:
     J = tr(J adj),  L = tr(L adj) + c Σ [u (g² - tr(J G J G)) + 2 (g h - wᵀ J G J v)].
     """
     matrix = a.value.transpose(order)
@@ -136,7 +142,7 @@ def _det(site: Site, a: Jet, *, order: tuple[int, ...], traces: Callable[..., Tr
 
 @jax.custom_jvp
 def _with_slope(value: Array, matrix: Array, adjugate: Array) -> Array:
-    """`value`, whose derivative comes from the adjugate: that of a singular LU is NaN."""
+    """Return the determinant `value`, with a derivative from the adjugate. An LU's may be NaN."""
     return value
 
 
@@ -146,7 +152,7 @@ def _with_slope_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
 
 
 def _at_smallest_pivot(a: Array) -> tuple[Array, Array, Array, Array, Array]:
-    """c, u, G, v and w.
+    """Return the parts c, u, G, v and w of a determinant and an inverse.
 
     With u the smallest pivot of A's LU factors, det A = c u and A⁻¹ = G + v wᵀ / u, where c, G, v
     and w stay moderate as A turns singular. In the derivatives of det A the 1 / u² terms cancel
@@ -170,4 +176,4 @@ def _at_smallest_pivot(a: Array) -> tuple[Array, Array, Array, Array, Array]:
     c = factors.parity * (others / size).prod(-1) * jnp.exp(jnp.log(size).sum(-1))
     u = jnp.where(smallest, pivots, 0).sum(-1)
     g, back = inverse - v[..., :, None] * (w / largest)[..., None, :], columns.argsort(-1)
-    return c, u, moved(g, back, -2), moved(v, back, -1), w
+    return c, u, permuted(g, back, -2), permuted(v, back, -1), w

@@ -12,7 +12,7 @@ _matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 class Factors(NamedTuple):
-    """A[permutation] = L U for a batch of matrices. `parity` is the permutation's sign."""
+    """These are the factors A[permutation] = L U of a batch. `parity` is the permutation's sign."""
 
     lu: Array
     permutation: Array
@@ -30,6 +30,7 @@ class Factors(NamedTuple):
         return self.lu.reshape(*self.lu.shape[:-2], n * n)[..., :: n + 1]
 
     def solve_upper(self, b: Array) -> Array:
+        """Return U⁻¹ b."""
         return lax.linalg.triangular_solve(self.lu, b, left_side=True, lower=False)
 
     def inverse(self) -> Array:
@@ -41,8 +42,11 @@ class Factors(NamedTuple):
         return self.solve_upper(half)
 
 
-def moved(array: Array, order: Array, axis: int) -> Array:
-    """Each matrix or vector of a batch, with its positions along `axis` in its own `order`."""
+_Pivoted = tuple[Factors, Array]  # The factors, and the order of the columns.
+
+
+def permuted(array: Array, order: Array, axis: int) -> Array:
+    """Permute each matrix or vector of a batch along `axis`, by its own row of `order`."""
     if order.ndim == array.ndim:  # Under an Explicit mesh axis, JAX cannot gather from a constant.
         hits = order[..., None] == jnp.arange(order.shape[-1])
         return jnp.where(hits, array[..., None, :], 0).sum(-1, dtype=array.dtype)
@@ -53,8 +57,8 @@ def moved(array: Array, order: Array, axis: int) -> Array:
 
 
 @jax.custom_jvp
-def rank_revealing(a: Array) -> tuple[Factors, Array]:
-    """The factors of A[:, columns], and `columns`. The parity is that of both permutations.
+def rank_revealing(a: Array) -> _Pivoted:
+    """Return the factors of A[:, columns], and `columns`. The parity covers both permutations.
 
     Exchanging rows alone can leave more small pivots than A has null vectors: a shift matrix has
     only zero pivots. Such a matrix is factored again, with the largest entry as each pivot. For all
@@ -68,7 +72,7 @@ def rank_revealing(a: Array) -> tuple[Factors, Array]:
     positions = jnp.zeros_like(factors.permutation) + jnp.arange(n, dtype=factors.permutation.dtype)
     start = Factors(a, positions, jnp.ones_like(factors.parity)), positions
 
-    def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+    def step(state: tuple[Array, _Pivoted]) -> tuple[Array, _Pivoted]:
         return state[0] + 1, _eliminated(state[0], *state[1])
 
     _, redone = lax.while_loop(lambda state: state[0] < n, step, (n * ~again.any(), start))
@@ -79,8 +83,8 @@ def rank_revealing(a: Array) -> tuple[Factors, Array]:
     return jax.tree.map(chosen, redone, (factors, positions))
 
 
-def _eliminated(k: Array, factors: Factors, columns: Array) -> tuple[Factors, Array]:
-    """Step `k` of Gaussian elimination with complete pivoting."""
+def _eliminated(k: Array, factors: Factors, columns: Array) -> _Pivoted:
+    """Take step `k` of Gaussian elimination with complete pivoting."""
     lu, rows, parity = factors
     positions = jnp.arange(lu.shape[-1])
     sizes = jnp.where((positions[:, None] >= k) & (positions >= k), abs(lu), -1)
@@ -89,22 +93,22 @@ def _eliminated(k: Array, factors: Factors, columns: Array) -> tuple[Factors, Ar
         jnp.where(positions == k, at, jnp.where(positions == at, k, positions))
         for at in (i[..., None], j[..., None])
     )
-    lu = moved(moved(lu, by_row, -2), by_column, -1)
+    lu = permuted(permuted(lu, by_row, -2), by_column, -1)
     row, column = (lax.dynamic_index_in_dim(lu, k, lu.ndim - axis) for axis in (2, 1))
     pivot = lax.dynamic_index_in_dim(row, k, lu.ndim - 1)
     below, multiples = positions[:, None] > k, column / jnp.where(pivot == 0, 1, pivot)
     lu = jnp.where(below & (positions > k), lu - multiples * row, lu)
     lu = jnp.where(below & (positions == k), multiples, lu)
     parity = jnp.where((i != k) ^ (j != k), -parity, parity)
-    return Factors(lu, moved(rows, by_row, -1), parity), moved(columns, by_column, -1)
+    return Factors(lu, permuted(rows, by_row, -1), parity), permuted(columns, by_column, -1)
 
 
 @rank_revealing.defjvp
-def _rank_revealing_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    """With F = L⁻¹ dA U⁻¹:  dL = L tril(F, -1)  and  dU = triu(F) U."""
+def _rank_revealing_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Pivoted, _Pivoted]:
+    """Differentiate the factors. With F = L⁻¹ dA U⁻¹:  dL = L tril(F, -1)  and  dU = triu(F) U."""
     factors, columns = found = rank_revealing(*primals)
     lu, solve = factors.lu, lax.linalg.triangular_solve
-    tangent = moved(moved(tangents[0], factors.permutation, -2), columns, -1)
+    tangent = permuted(permuted(tangents[0], factors.permutation, -2), columns, -1)
     f = solve(lu, solve(lu, tangent, left_side=True, lower=True, unit_diagonal=True))
     below = jnp.tril(f, -1)
     slope = below + _matmul(jnp.tril(lu, -1), below) + _matmul(jnp.triu(f), jnp.triu(lu))

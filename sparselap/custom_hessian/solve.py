@@ -1,8 +1,7 @@
-"""Linear solves, which `solve`, `inv` and the iterative solvers all trace to."""
+"""The rule for linear solves, which `solve`, `inv` and the iterative solvers all trace to."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,9 @@ from sparselap.interpreter.walk import Rule, Site, plain
 
 
 def _solve(site: Site, *operands: Jet) -> Sequence[Result]:
-    """From A x = b:  Jx = A⁻¹ (Jb - JA x),  Lx = A⁻¹ (Lb - LA x - 2 Σ JA Jx).
+    """Differentiate the solution of A x = b.
 
+    Jx = A⁻¹ (Jb - JA x),  Lx = A⁻¹ (Lb - LA x - 2 Σ JA Jx).
     Both brackets come from walking the product A x, and every A⁻¹ reuses the one factorisation.
     """
     site = replace(site, interpreter=replace(site.interpreter, effects=False))
@@ -25,8 +25,8 @@ def _solve(site: Site, *operands: Jet) -> Sequence[Result]:
     matrix, sides = [plain(jet) for jet in operands[: lengths.matvec]], operands[sum(lengths) :]
     xs = site.values[: len(sides)]
 
-    def product(at: Site, x: list[Any]) -> list[Jet]:
-        results = at.call(matvec, matrix + x, site.node.inputs[: lengths.matvec])
+    def product(at: Site, x: Sequence[Result]) -> list[Jet]:
+        results = at.call(matvec, [*matrix, *x], site.node.inputs[: lengths.matvec])
         return [
             at.interpreter.as_jet(*pair) for pair in zip(results, site.node.outputs, strict=False)
         ]
@@ -60,7 +60,7 @@ def _solve(site: Site, *operands: Jet) -> Sequence[Result]:
 
 
 def _independent_axes(matvec: Graph) -> list[int]:
-    """The axes of x that A x leaves alone, when that is a single dot: batches and columns."""
+    """Return the axes of x that A x leaves alone, if it is a single dot: batches and columns."""
     x, (result,) = matvec.inputs[-1], matvec.outputs
     order = list(range(len(x.shape)))
     while transpose := result.made_by("transpose"):

@@ -1,4 +1,7 @@
-"""Identities that XLA does not fuse across, where a right result depends on it."""
+"""Identities that XLA does not fuse across, for where a right result depends on that.
+
+Those in `sparsity/arrays/barriers.py` only serve speed, and some releases of XLA ignore them.
+"""
 
 from jax import Array, lax
 from jax.interpreters import mlir
@@ -8,7 +11,7 @@ from sparselap.interpreter import compat
 
 
 def _through_a_branch(array: Array) -> Array:
-    """The array itself. No release of XLA fuses across a conditional that it cannot decide."""
+    """Return the array through a conditional that XLA cannot decide, and so never fuses across."""
     hidden = lax.optimization_barrier(True)
     return lax.cond(hidden, sparsity.cpu_copy, lambda x: lax.neg(lax.neg(x)), array)
 

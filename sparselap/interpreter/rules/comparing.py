@@ -15,6 +15,8 @@ from sparselap.interpreter.walk import Rule, Site
 
 
 def on_one_copy(rule: Rule) -> Rule:
+    """Return `rule`, with its operands stored first, so that all readers get the same bits."""
+
     def comparing(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
         if site.node.name in ("max", "min") and any(value.static for value in site.node.inputs):
             return rule(site, *operands)  # It compares its operand with the constant itself.

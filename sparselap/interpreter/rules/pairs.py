@@ -1,4 +1,4 @@
-"""Differences between the elements of one array, such as x[i] - x[j].
+"""The rule for differences between the elements of one array, such as x[i] - x[j].
 
 Where an element meets itself, the derivatives are zero. XLA may compute them once for each side and
 round the two copies differently, and a softened distance multiplies that error by up to 1e6. So the
@@ -26,6 +26,7 @@ _MOST_ELEMENTS = 2**24  # Up to here, float32 can number them.
 
 
 def difference(node: Node) -> Match | None:
+    """Match a difference whose two sides are both moved or gathered from one array."""
     if node.name not in ("add", "sub"):
         return None
     (source, left), (other, right) = map(_reads, node.inputs)
@@ -43,7 +44,7 @@ def difference(node: Node) -> Match | None:
 
 
 def _reads(value: Value) -> tuple[Value, list[Node]]:
-    """The array whose elements `value` holds, up to their sign, and the steps from it."""
+    """Return the array whose elements `value` holds, up to their sign, and the steps from it."""
     steps: list[Node] = []
     while (step := value.node) and (step.name == "neg" or _reads_one_array(step)):
         value, steps = step.inputs[0], [step, *steps]
@@ -59,6 +60,7 @@ def _reads_one_array(node: Node) -> bool:
 def _difference(
     site: Site, a: Jet, b: Jet, *indices: Jet, source: Value, sides: Sequence[list[Node]]
 ) -> Jet:
+    """Subtract, and zero the derivatives wherever both `sides` read one element of `source`."""
     y = combination(1, -1 if site.node.name == "sub" else 1)(site, a, b)
     if source.node is None and y.laplacian is None and not sparsity.is_dense(y.jacobian):
         return y  # The input's own derivatives are not computed, so they cancel exactly.

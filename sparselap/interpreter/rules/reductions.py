@@ -1,4 +1,4 @@
-"""Reductions over axes."""
+"""Rules for reductions over axes."""
 
 import math
 
@@ -15,6 +15,7 @@ _MOST_SLICES, _SMALLEST_SLICE = 24, 2**13
 
 
 def _sum(site: Site, x: Jet) -> Jet:
+    """Sum the Jacobian and the Laplacian as the value is, in forms that XLA compiles well."""
     axes, shape = site.params["axes"], x.jacobian.shape
     jacobian = sparsity.sum_over(x.jacobian, axes)
     short = len(axes) == 1 and axes[0] < len(shape) - 1 and 1 < shape[axes[0]] <= _MOST_SLICES
@@ -32,7 +33,7 @@ def _sum(site: Site, x: Jet) -> Jet:
 
 
 def _extreme(site: Site, x: Jet) -> Jet:
-    """The derivatives of the chosen element; ties share equally, as they do in JAX."""
+    """Give a maximum or a minimum the derivatives of its winner. Ties share equally, as in JAX."""
     axes = tuple(site.params["axes"])
     chosen = x.value == jnp.expand_dims(site.value, axes)
     share = 1 / chosen.sum(axes, dtype=x.jacobian.dtype)
@@ -42,8 +43,10 @@ def _extreme(site: Site, x: Jet) -> Jet:
 
 
 def _product(site: Site, x: Jet) -> Jet:
-    """Multiply halves until one element is left: no division, so zeros are safe, and a
-    Jacobian widens only as fast as it has to."""
+    """Differentiate a product by multiplying halves until one element is left.
+
+    Nothing is divided, so zeros are safe, and a Jacobian widens only as fast as it has to.
+    """
     axes = tuple(site.params["axes"])
     length = math.prod(x.jacobian.shape[axis] for axis in axes)
     if not length:
