@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,6 @@ from sparselap.interpreter.graph import Graph
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of
 from sparselap.interpreter.primitives import Trait
 from sparselap.sparsity import Metric, Threshold
-
-_DISTRIBUTIONS = ("rademacher", "coordinates")
 
 
 def second_order(
@@ -203,22 +201,18 @@ def hessian_diagonal(
     def compute(call: Call) -> tuple[PyTree, PyTree]:
         arguments.refuse_triples(call.inputs, "hessian_diagonal")
         leaves, structure = jax.tree.flatten(call.inputs)
-        rest: dict[str, Any] = {}
 
-        def operator(a: Array) -> tuple[list[list[Array]], list[Array]]:
+        def operator(a: Array) -> tuple[list[list[Array]], PyTree]:
             outputs, aux = call.propagate(options, Seed(metric=Metric(a)))
-            ys, rest["outputs"] = jax.tree.flatten(outputs, is_jet)
-            extras, rest["structure"] = jax.tree.flatten(aux)
-            rest["extras"] = [None if isinstance(x, Array) else x for x in extras]
-            arrays = [x for x in extras if isinstance(x, Array)]
-            return [_real_parts(laplacian_of(y), a.dtype) for y in ys], arrays
+            ys, out_structure = jax.tree.flatten(outputs, is_jet)
+            return [_real_parts(laplacian_of(y), a.dtype) for y in ys], (out_structure, aux)
 
         ones = jnp.ones_like(jnp.concatenate([x.ravel() for x in leaves]))
         if jax.sharding.get_abstract_mesh().manual_axes:  # Or the gradient would sum over devices.
             for aval in jax.make_jaxpr(lambda x: call.fn(x)[0])(call.inputs).out_avals:
                 ones = compat.vary_like(ones, aval)
         try:
-            rows, arrays = jax.jacrev(operator, has_aux=True)(ones)
+            rows, (out_structure, aux) = jax.jacrev(operator, has_aux=True)(ones)
         except ValueError as error:
             if "while_loop" not in str(error):
                 raise
@@ -234,8 +228,7 @@ def hessian_diagonal(
             )
         joined = (lax.complex(*parts) if len(parts) == 2 else parts[0] for parts in rows)
         diagonals = [jax.tree.unflatten(structure, like_inputs(y, leaves)) for y in joined]
-        aux = [arrays.pop(0) if x is None else x for x in rest["extras"]]
-        return rest["outputs"].unflatten(diagonals), rest["structure"].unflatten(aux)
+        return out_structure.unflatten(diagonals), aux
 
     return transform("hessian_diagonal", compute, f, argnums, has_aux)
 
@@ -263,7 +256,7 @@ def stochastic_laplacian(
     The options are those of `laplacian`.
 
     Args:
-        f: PyTree JAX function, of `D` differentiated scalars.
+        f: Any JAX function, of `D` differentiated scalars.
         samples: How many random directions it takes. Time and memory grow as `samples * D`.
         key: The same key gives the same directions, also for all points of a `vmap`. For
             independent ones, build the transform inside the mapped function.
@@ -274,12 +267,8 @@ def stochastic_laplacian(
             is exact from `k = D` on.
     """
     arguments.check_count(samples, "samples")
-    if distribution not in _DISTRIBUTIONS:
-        raise arguments.error(
-            ValueError,
-            f"distribution={distribution!r} is not valid. Pass "
-            f"{' or '.join(map(repr, _DISTRIBUTIONS))}.",
-        )
+    if distribution not in ("rademacher", "coordinates"):
+        raise arguments.invalid("distribution", distribution, "'rademacher' or 'coordinates'")
     try:
         jax.eval_shape(jax.random.bits, key)
     except (TypeError, ValueError):
@@ -345,11 +334,10 @@ def _diagonal_by_forward_passes(call: Call, options: Options, ones: Array) -> li
     def along(i: Array) -> list[list[Array]]:
         column = jnp.where(jnp.arange(len(ones)) == i, ones, 0)[:, None]
         ys = jax.tree.leaves(call.propagate(alone, Seed(columns=column))[0], is_jet)
-        return [
-            [x.astype(ones.dtype) for x in _real_parts(laplacian_of(y), ones.dtype)] for y in ys
-        ]
+        return [_real_parts(laplacian_of(y), ones.dtype) for y in ys]
 
-    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -1), lax.map(along, jnp.arange(len(ones))))
+    rows = lax.map(along, jnp.arange(len(ones)))
+    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -1).astype(ones.dtype), rows)
 
 
 def _real_parts(y: Array, dtype: DTypeLike) -> list[Array]:

@@ -72,25 +72,24 @@ def epsilon(subject: Subject, jaxpr: ClosedJaxpr) -> float:
     avals: list[Any] = [value.aval for value in inputs if value.tracked]
     avals += [var.aval for eqn in equations for var in eqn.outvars]
     sizes = [float(jnp.finfo(dtype).eps) for dtype in {a.dtype for a in avals if is_inexact(a)}]
-    rounding = (eqn for eqn in equations if eqn.primitive is jax.lax.reduce_precision_p)
-    sizes += [2.0 ** -eqn.params["mantissa_bits"] for eqn in rounding]
+    narrowing = (eqn for eqn in equations if eqn.primitive is jax.lax.reduce_precision_p)
+    sizes += [2.0 ** -eqn.params["mantissa_bits"] for eqn in narrowing]
     return max(EPSILON.get(subject.options["jacobian_precision"], 2.0**-52), *sizes, 0)
 
 
-def tolerances(wanted: Results, rtol: float, atol: float = 0) -> Results:
-    """Return the error that each element of `wanted` is allowed."""
-    return {key: rtol * _scale(key[1], array) + atol for key, array in wanted.items()}
+def differences(
+    got: Results, wanted: Results, rtol: float, atol: float | Results = 0
+) -> Iterator[Difference]:
+    """Yield the worst element of each quantity in which `got` is off by more than is tolerated.
 
-
-def differences(got: Results, wanted: Results, allowed: Results) -> Iterator[Difference]:
-    """Yield the worst element of each quantity in which `got` is off by more than `allowed`.
-
-    Elements at which `wanted` is not finite are left out.
+    `rtol` is relative to an element's own size, or in a Jacobian to the largest derivative of the
+    same element. Elements at which `wanted` is not finite are left out.
     """
     for key, array in wanted.items():
-        ours, theirs, tolerance, scale = np.broadcast_arrays(
-            got[key], array, allowed[key], _scale(key[1], array)
-        )
+        size = _finite_abs(array)
+        size = size.max(0, initial=0) if key[1] == "Jacobian" and size.ndim else size
+        allowed = rtol * size + (atol[key] if isinstance(atol, dict) else atol)
+        ours, theirs, tolerance, scale = np.broadcast_arrays(got[key], array, allowed, size)
         with np.errstate(all="ignore"):
             error = np.nan_to_num(abs(ours - theirs), nan=np.inf, posinf=np.inf)
             excess = np.where(np.isfinite(theirs) & (error > tolerance), error / tolerance, 0)
@@ -99,16 +98,15 @@ def differences(got: Results, wanted: Results, allowed: Results) -> Iterator[Dif
             yield Difference(*key, at, *(x[at].item() for x in (ours, theirs, scale, tolerance)))
 
 
-def with_rounding(
-    allowed: Results, inputs: Sequence[Array], eps: float, *methods: Method
-) -> Results:
-    """Return `allowed`, widened by how far rounding moves each result of `methods` at `inputs`.
+def rounding(inputs: Sequence[Array], eps: float, *methods: Method) -> Results:
+    """Return an absolute tolerance for each result of `methods`: how far rounding moves it.
 
-    Near a singular determinant, any two methods differ by percents in float32. So each is run at x
-    ± h, for a tiny random h. That rounds everything anew, while the true f(x + h) + f(x - h) - 2
-    f(x) is negligible. What that difference shows is therefore rounding alone.
+    Near a singular determinant, any two methods differ by percents in float32. So each is run at
+    x ± h, for x = `inputs` and a tiny random h. That rounds everything anew, while the true
+    f(x + h) + f(x - h) - 2 f(x) is negligible. What that sum shows is therefore rounding alone.
     """
-    random, moves = np.random.default_rng(0), dict.fromkeys(allowed, np.zeros(()))
+    random = np.random.default_rng(0)
+    moves: Results = {}
 
     def nudge(x: Array) -> Array:
         size = float(abs(x).max(initial=0)) or 1
@@ -124,23 +122,13 @@ def with_rounding(
             )
             for key, array in centre.items():
                 with np.errstate(invalid="ignore"):
-                    moves[key] = np.maximum(
-                        moves[key], _finite_abs(up[key] + down[key] - 2 * array)
-                    )
+                    move = _finite_abs(up[key] + down[key] - 2 * array)
+                moves[key] = np.maximum(moves.get(key, 0), move)
     # By chance, an element may not have moved at all.
     typical = {key: np.median(move[move > 0]) if move.any() else 0 for key, move in moves.items()}
-    return {key: allowed[key] + _MARGIN * np.maximum(moves[key], typical[key]) for key in allowed}
+    return {key: _MARGIN * np.maximum(move, typical[key]) for key, move in moves.items()}
 
 
 def _finite_abs(array: np.ndarray) -> np.ndarray:
     """Return the absolute values, with zero for what is not finite."""
     return np.where(np.isfinite(array), abs(array), 0)
-
-
-def _scale(quantity: str, array: np.ndarray) -> np.ndarray:
-    """Return what each entry's error is relative to.
-
-    That is its own size, or in a Jacobian the largest derivative of the same element.
-    """
-    size = _finite_abs(array)
-    return size.max(0, initial=0) if quantity == "Jacobian" and size.ndim else size

@@ -44,10 +44,6 @@ class Origin(NamedTuple):
     operation: str  # What the line called: the name of a function or of a primitive.
     callers: tuple[Place, ...]  # The user's lines that led to `place`, the nearest first.
 
-    @property
-    def caller(self) -> Place | None:
-        return next(iter(self.callers), None)
-
 
 def origin(node: Node) -> Origin:
     """Return the innermost line of the user's own code in the traceback of `node`."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -49,14 +48,13 @@ def _triples(
     xs = tuple(moving.values())
     start = subject.seed(call)
     weights: Sequence[Array | int] = call.weights or start.weights or [1] * len(xs)
-    *firsts, size = accumulate((x.size for x in xs), initial=0)
     rows = [seed.jacobian.dense_array for seed in seeds.values()]
+    count = len(rows[0]) if rows else sum(x.size for x in xs)
 
     def direction(d: Array) -> tuple[Array, ...]:
-        return tuple(row[d] for row in rows) or tuple(
-            weight * jax.nn.one_hot(d - first, x.size, dtype=x.dtype).reshape(x.shape)
-            for x, first, weight in zip(xs, firsts, weights, strict=True)
-        )
+        if rows:
+            return tuple(row[d] for row in rows)
+        return tuple(map(jnp.multiply, weights, like_inputs(jax.nn.one_hot(d, count), xs)))
 
     def outputs(*at: Array) -> tuple[list[Array], PyTreeDef]:
         found = call.fn(structure.unflatten(replaced(leaves, moving, at)))[0]
@@ -76,7 +74,7 @@ def _triples(
 
     matrix = _coefficient_matrix(start)
 
-    jacobians, seconds = lax.map(along, jnp.arange(len(rows[0]) if rows else size))
+    jacobians, seconds = lax.map(along, jnp.arange(count))
     laplacians = [second.sum(0) for second in seconds]
     if seeds:
         carried = push(fn, xs, tuple(seed.laplacian for seed in seeds.values()))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -54,9 +55,7 @@ def check(
     """
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
-            raise arguments.error(
-                ValueError, f"{name}={tolerance!r} is not valid. Pass a number, 0 or more."
-            )
+            raise arguments.invalid(name, tolerance, "a number, 0 or more")
     subject = Subject("check", f, args, options)
     inputs, constants = subject.arrays()
 
@@ -70,11 +69,10 @@ def check(
         wanted = (reference := method(autodiff.reference(subject)))(inputs)
         _require_finite(got, wanted)
         eps = agreement.epsilon(subject, jaxpr)
-        allowed = agreement.tolerances(wanted, eps**0.5 if rtol is None else rtol, atol or 0)
-        found = suspected = list(agreement.differences(got, wanted, allowed))
+        compare = partial(agreement.differences, got, wanted, eps**0.5 if rtol is None else rtol)
+        found = suspected = list(compare(atol or 0))
         if found and atol is None:
-            allowed = agreement.with_rounding(allowed, inputs, eps, ours, reference)
-            found = list(agreement.differences(got, wanted, allowed))
+            found = list(compare(agreement.rounding(inputs, eps, ours, reference)))
     if found:
         marks = {eqn.params["mark"] for eqn in equations if eqn.primitive is marker_p}
         rules = ", ".join(sorted({f"`{mark.name}` (called at {mark.location})" for mark in marks}))

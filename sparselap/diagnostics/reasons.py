@@ -57,7 +57,7 @@ def explanation(end: End, origin: Origin, threshold: Threshold) -> Explanation:
     widths = f"{end.before} to {end.after}" if end.after != end.before else str(end.after)
     detail = f"width {widths} in {origin.operation}"
     detail += f", probably because of {end.since}" if end.since else ""
-    detail += f" (from {origin.caller})" if origin.caller else ""
+    detail += f" (from {origin.callers[0]})" if origin.callers else ""
     if end.cause in ("seed", "off"):
         detail = "the input is dense"
     if end.cause != "threshold":

@@ -6,13 +6,13 @@ batch sizes again. Last, it times the close candidates anew, in turns.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jaxtyping import PyTree
 
 from sparselap.batching import batched_vmap, even_chunk_size
@@ -29,20 +29,12 @@ _HOPELESS = 2  # A candidate this many times slower than the fastest keeps its f
 class Search:
     """A `Search` compiles, checks and times settings.
 
-    `programs` holds all that were compiled. Each is also in `timed`, in `skipped` for lack of
-    memory, or in `disagree`. `report` is told each step, and `done` the outcome of each setting.
+    `programs` holds all that were compiled, and `timed` those of them that ran and agree. `notes`
+    says why each of the others was not timed. Progress goes to standard error.
     """
 
-    def __init__(
-        self,
-        subject: Subject,
-        batch_size: int | None,
-        memory_limit: float,
-        report: Callable[[str], None],
-        done: Callable[[Setting, str], None],
-    ) -> None:
+    def __init__(self, subject: Subject, batch_size: int | None, memory_limit: float) -> None:
         self._subject, self._batch_size, self._memory_limit = subject, batch_size, memory_limit
-        self._report, self._done = report, done
         inputs, constants = subject.arrays()
         if batch_size:
             inputs = [jnp.broadcast_to(x, (batch_size, *x.shape)) for x in inputs]
@@ -55,12 +47,11 @@ class Search:
             self._epsilon = max(self._epsilon, agreement.EPSILON["tensorfloat32"])
         self.programs: dict[Setting, TimedProgram] = {}
         self.timed: dict[Setting, TimedProgram] = {}
-        self.skipped: dict[Setting, str] = {}
-        self.disagree: dict[Setting, Difference] = {}
+        self.notes: dict[Setting, str] = {}
+        self._disagree: dict[Setting, Difference] = {}
 
     def run(self, start: Setting, fixed: Iterable[str]) -> None:
         """Vary the fields of `start` that are not `fixed`, then time the close ones in turns."""
-        self._report("tracing")
         count, thresholds = candidates.thresholds(self._subject)
         self._vary_batch(start)
         choices: dict[str, Sequence[Any]] = {
@@ -69,30 +60,45 @@ class Search:
             "chunk_size": candidates.chunk_sizes(count),
         }
         for name, values in choices.items():
-            best = self._best_so_far()
+            best = self.best_so_far()
             for value in () if name in fixed else values:
                 self._try(best._replace(**{name: value}))
-        self._vary_batch(self._best_so_far())  # `chunk_size` changes how many walkers fit.
+        self._vary_batch(self.best_so_far())  # `chunk_size` changes how many walkers fit.
         if self.timed:
-            bound = _HOPELESS * self.timed[self._best_so_far()].seconds
+            bound = _HOPELESS * self.timed[self.best_so_far()].seconds
             close = [
-                t for s, t in self.timed.items() if t.seconds < bound or s.options == start.options
+                program
+                for setting, program in self.timed.items()
+                if program.seconds < bound * (2 if setting.options == start.options else 1)
             ]
-            interleave([t for t in close if t.seconds < 2 * bound], _ROUNDS, self._report)
+            print(f"Timing {len(close)} candidate(s) in turns.", file=sys.stderr)
+            interleave(close, _ROUNDS)
 
-    @property
-    def finite(self) -> bool:
-        """Say whether the results that all candidates are compared with are finite."""
-        return not self._first or all(jnp.isfinite(x).all() for x in self._first[1].values())
-
-    def _best_so_far(self) -> Setting:
-        """Return the first setting that ties with the fastest, or the smallest if none fits."""
-        if not self.timed:
-            return min(self.programs, key=lambda setting: self.programs[setting].bytes)
+    def tied(self) -> list[Setting]:
+        """Return the settings that tie with the fastest, in the order in which they were tried."""
         fastest = min(self.timed.values(), key=lambda program: program.seconds)
-        return next(
-            setting for setting, program in self.timed.items() if program.ties_with(fastest)
-        )
+        return [setting for setting, program in self.timed.items() if program.ties_with(fastest)]
+
+    def best_so_far(self) -> Setting:
+        """Return the first setting that ties with the fastest, or the smallest if none fits."""
+        if self.timed:
+            return self.tied()[0]
+        return min(self.programs, key=lambda setting: self.programs[setting].bytes)
+
+    def doubts(self) -> Iterator[str]:
+        """Yield a warning each if the results are not finite, and if candidates disagree."""
+        if self._first and not all(jnp.isfinite(x).all() for x in self._first[1].values()):
+            yield (
+                "The results are not finite at these arguments, so the candidates could not be "
+                "fully compared. Pass a typical walker."
+            )
+        for setting, d in list(self._disagree.items())[:1]:
+            yield (
+                f"{len(self._disagree)} candidate(s) disagree with the first one beyond rounding, "
+                f"and were left out. With {setting}, the {d.quantity} of {d.output} is off by "
+                f"{d.error:.1e} (relative {d.relative:.1e}). Either may be the wrong one: run "
+                "`sparselap.check` on both."
+            )
 
     def _vary_batch(self, setting: Setting) -> None:
         """Try `setting` with rising batch sizes, until one no longer fits into memory."""
@@ -100,7 +106,7 @@ class Search:
             return self._try(setting)
         for size in candidates.batch_sizes(self._batch_size):
             self._try(larger := setting._replace(max_batch_size=size))
-            if larger in self.skipped:  # All further ones need more still.
+            if larger in self.notes and larger not in self._disagree:  # Memory has run out.
                 half = even_chunk_size(max(size // 2, 1), self._batch_size)
                 return self._try(setting._replace(max_batch_size=half))
 
@@ -108,9 +114,12 @@ class Search:
         """Compile, check and time `setting`, unless it lowers to a program already tried."""
         if setting in self._digests:
             return
-        self._report(f"compiling {describe(setting)}")
+        one: Callable[..., PyTree] = partial(self._subject.transformed, **setting.options)
+        size = setting.max_batch_size
+        candidate = batched_vmap(one, size, (0, None)) if size else one
         try:
-            lowered = jax.jit(self._function(setting)).lower(*self._args)
+            # The wrapper gives all programs one name, so that equal ones have equal text.
+            lowered = jax.jit(lambda *xs: candidate(*xs)).lower(*self._args)
         except NotImplementedError:
             if not self._digests:
                 raise
@@ -121,34 +130,37 @@ class Search:
         self._digests[setting] = digest
         if same:
             return
+        print(f"{setting}: ", end="", file=sys.stderr, flush=True)
         self.programs[setting] = program = TimedProgram.of(lowered, self._args)
+        if note := self._why_left_out(setting, program):
+            self.notes[setting] = note
+        else:
+            self.timed[setting] = program
+        print(note or amount(program.seconds, "s"), file=sys.stderr)
+
+    def _why_left_out(self, setting: Setting, program: TimedProgram) -> str | None:
+        """Run `program` if it fits. Return why it cannot be chosen, or None if it can."""
         if program.bytes > self._memory_limit:
-            self.skipped[setting] = "over the memory limit"
-            return self._done(setting, f"skipped, needs {amount(program.bytes, 'B')}")
-        self._report(f"running {describe(setting)}")
+            return "over the memory limit"
         try:
-            results = self._one_walker(program.warm_up())
+            got = self._one_walker(program.warm_up())
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            self.skipped[setting] = "ran out of memory"
-            return self._done(setting, self.skipped[setting])
-        self._first = self._first or (program, results)
-        if difference := self._difference(self._first, (program, results)):
-            self.disagree[setting] = difference
-        else:
-            self.timed[setting] = program
-        self._done(setting, "disagrees" if difference else amount(program.seconds, "s"))
+            return "ran out of memory"
+        first, wanted = self._first = self._first or (program, got)
+        inputs, constants = self._args
 
-    def _function(self, setting: Setting) -> Callable[..., PyTree]:
-        """Return the function of `(inputs, constants)` that `setting` stands for."""
-        size = setting.max_batch_size
+        def method(program: TimedProgram) -> agreement.Method:
+            return lambda xs: self._one_walker(program.compiled(xs, constants))
 
-        def candidate(inputs: Sequence[Array], constants: Sequence[Array]) -> PyTree:
-            one: Callable[..., PyTree] = partial(self._subject.transformed, **setting.options)
-            return (batched_vmap(one, size, (0, None)) if size else one)(inputs, constants)
-
-        return candidate
+        compare = partial(agreement.differences, got, wanted, self._epsilon**0.5)
+        if any(compare()):
+            atol = agreement.rounding(inputs, self._epsilon, method(first), method(program))
+            if difference := next(compare(atol), None):
+                self._disagree[setting] = difference
+                return "disagrees"
+        return None
 
     def _one_walker(self, returned: PyTree) -> Results:
         """Return the last walker's results from a program's output. All walkers are copies."""
@@ -156,26 +168,3 @@ class Search:
         return agreement.results(
             jax.tree.map(lambda y: y[-1], outputs) if self._batch_size else outputs
         )
-
-    def _difference(self, *pair: tuple[TimedProgram, Results]) -> Difference | None:
-        """Return where the second program differs from the first beyond rounding, if it does."""
-        (_, wanted), (_, got) = pair
-        inputs, constants = self._args
-        allowed = agreement.tolerances(wanted, self._epsilon**0.5)
-        if not any(agreement.differences(got, wanted, allowed)):
-            return None
-
-        def run(program: TimedProgram, xs: Sequence[Array]) -> Results:
-            return self._one_walker(program.compiled(xs, constants))
-
-        methods = (partial(run, program) for program, _ in pair)
-        allowed = agreement.with_rounding(allowed, inputs, self._epsilon, *methods)
-        return next(agreement.differences(got, wanted, allowed), None)
-
-
-def describe(setting: Setting) -> str:
-    """Format the fields of `setting` that are set, as keyword arguments."""
-    named = setting._asdict().items()
-    return ", ".join(
-        f"{name}={value!r}" for name, value in named if value is not None and value is not False
-    )

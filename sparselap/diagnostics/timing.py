@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +29,10 @@ class Setting(NamedTuple):
     def options(self) -> dict[str, Any]:
         """Return the fields that are options of `forward_laplacian`."""
         return {name: x for name, x in self._asdict().items() if name != "max_batch_size"}
+
+    def __str__(self) -> str:
+        given = ((k, x) for k, x in self._asdict().items() if x is not None and x is not False)
+        return ", ".join(f"{name}={value!r}" for name, value in given)
 
 
 @dataclass(eq=False)
@@ -85,13 +89,10 @@ class TimedProgram:
         return gap < max(_RESOLUTION * fastest.seconds, noise)
 
 
-def interleave(
-    programs: Sequence[TimedProgram], rounds: int, report: Callable[[str], None]
-) -> None:
+def interleave(programs: Sequence[TimedProgram], rounds: int, _: object = None) -> None:
     """Replace the samples by ones taken in turns, so that a drift in speed hits all alike."""
     for program in programs:
         program.samples.clear()
     for n in range(rounds):
-        report(f"round {n + 1} of {rounds}")
         for program in programs[:: -1 if n % 2 else 1]:
             program.sample()

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from sparselap.diagnostics.display import amount
 from sparselap.diagnostics.memory import free_bytes
-from sparselap.diagnostics.search import Search, describe
+from sparselap.diagnostics.search import Search
 from sparselap.diagnostics.subject import Subject
 from sparselap.diagnostics.timing import Setting
 from sparselap.diagnostics.tuning import Candidate, Tuning
@@ -53,18 +53,12 @@ def tune(
             cgroup. An accelerator that does not report that needs a value.
         **options: Those of `forward_laplacian`. They are not varied, and are part of `best`.
     """
-    from rich.console import Console
-    from rich.progress import Progress, TextColumn, TimeElapsedColumn
-
     if batch_size is not None:
         arguments.check_count(batch_size, "batch_size")
         batch_size = int(batch_size)
     valid = isinstance(memory_limit, Real) and memory_limit > 0 and memory_limit is not True
     if memory_limit is not None and not valid:
-        raise arguments.error(
-            ValueError,
-            f"memory_limit={memory_limit!r} is not valid. Pass a number of bytes, such as 8e9.",
-        )
+        raise arguments.invalid("memory_limit", memory_limit, "a number of bytes, such as 8e9")
     subject = Subject("tune", f, args, options)
     subject.plain()  # Checks the arguments.
     device = min(subject.arrays()[0][0].devices(), key=lambda device: device.id)
@@ -76,64 +70,26 @@ def tune(
         )
     given = subject.options
     start = Setting(given["sparsity_threshold"], given["chunk_size"], None, given["kernels"])
-
-    # No thread redraws the display while a candidate is timed. The lines also reach a log file.
-    console = Console(stderr=True, force_jupyter=False, highlight=False, soft_wrap=True)
-    columns = TimeElapsedColumn(), TextColumn("{task.description}")
-    with Progress(
-        *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False
-    ) as progress:
-        task = progress.add_task("")
-        search = Search(
-            subject,
-            batch_size,
-            limit,
-            report=lambda step: progress.update(task, description=step, refresh=True),
-            done=lambda setting, outcome: console.print(f"{describe(setting)}: {outcome}"),
-        )
-        search.run(start, fixed=options)
-
+    search = Search(subject, batch_size, limit)
+    search.run(start, fixed=options)
     if not search.timed:
-        setting = min(search.programs, key=lambda setting: search.programs[setting].bytes)
+        setting = search.best_so_far()
         raise arguments.error(
             ValueError,
             f"no candidate fits into {amount(limit, 'B')} of memory. The smallest needs "
-            f"{amount(search.programs[setting].bytes, 'B')} ({describe(setting)}). Raise "
+            f"{amount(search.programs[setting].bytes, 'B')} ({setting}). Raise "
             "`memory_limit`, which is in bytes, or see what takes the memory with `explain`.",
         )
-    doubts = _warnings(search)
-    for doubt in doubts:
+    for doubt in search.doubts():
         warnings.warn(doubt, stacklevel=2)
     title = f"{subject.name} on {device.device_kind}"
     title += f", {batch_size} walkers" if batch_size else ""
-    return _summary(search, start, options, f"{title}, memory limit {amount(limit, 'B')}", doubts)
+    return _summary(search, start, options, f"{title}, memory limit {amount(limit, 'B')}")
 
 
-def _warnings(search: Search) -> list[str]:
-    """Return a warning each if the results are not finite, and if candidates disagree."""
-    doubts = []
-    if not search.finite:
-        doubts.append(
-            "The results are not finite at these arguments, so the candidates could not be fully "
-            "compared. Pass a typical walker."
-        )
-    for setting, d in list(search.disagree.items())[:1]:
-        doubts.append(
-            f"{len(search.disagree)} candidate(s) disagree with the first one beyond rounding, and "
-            f"were left out. With {describe(setting)}, the {d.quantity} of {d.output} is off by "
-            f"{d.error:.1e} (relative {d.relative:.1e}). Either may be the wrong one: run "
-            "`sparselap.check` on both."
-        )
-    return doubts
-
-
-def _summary(
-    search: Search, start: Setting, options: dict[str, Any], title: str, doubts: list[str]
-) -> Tuning:
+def _summary(search: Search, start: Setting, options: dict[str, Any], title: str) -> Tuning:
     """Choose the best setting of a finished search, and return it with a row for each candidate."""
-    timed = search.timed
-    fastest = min(timed.values(), key=lambda program: program.seconds)
-    tied = [setting for setting, program in timed.items() if program.ties_with(fastest)]
+    timed, tied = search.timed, search.tied()
     # The defaults adapt to other sizes and devices, so they win a tie. After that, memory decides.
     best = min(tied, key=lambda setting: (setting.options != start.options, timed[setting].bytes))
     untuned = [
@@ -149,7 +105,7 @@ def _summary(
         verdict = f"The best is {min(untuned) / timed[best].seconds:.2f}x as fast as the defaults."
     else:
         verdict = "The defaults do not fit into the memory limit."
-    noise = max(timed[setting].noise for setting in tied) / fastest.seconds
+    noise = max(timed[setting].noise for setting in tied) / min(x.seconds for x in timed.values())
     if len(tied) > 1 and noise > _NOISY:
         verdict += (
             f" Noise of {noise:.0%} leaves no winner among {len(tied)} candidates: tune again when "
@@ -158,21 +114,11 @@ def _summary(
 
     def row(setting: Setting) -> Candidate:
         program = search.programs[setting]
-        costs = program.bytes, program.compile_seconds
-        if setting not in timed:
-            note = search.skipped.get(setting, "disagrees")
-            return Candidate(*setting[:3], None, None, *costs, note, setting.kernels)
-        note = "best" if setting == best else "within noise" * (setting in tied)
-        return Candidate(
-            *setting[:3], program.seconds, program.noise, *costs, note, setting.kernels
-        )
+        seconds, noise = (program.seconds, program.noise) if setting in timed else (None, None)
+        rank = "best" if setting == best else "within noise" * (setting in tied)
+        costs, note = (program.bytes, program.compile_seconds), search.notes.get(setting, rank)
+        return Candidate(*setting[:3], seconds, noise, *costs, note, setting.kernels)
 
-    rows = sorted(
-        map(row, search.programs), key=lambda r: (r.seconds is None, r.seconds or r.bytes)
-    )
-    chosen = options | {
-        "sparsity_threshold": best.sparsity_threshold,
-        "chunk_size": best.chunk_size,
-    }
-    chosen |= {"kernels": True} if best.kernels else {}
-    return Tuning(chosen, best.max_batch_size, tuple(rows), title, (verdict, *doubts))
+    rows = sorted(map(row, search.programs), key=lambda r: (not r.seconds, r.seconds or r.bytes))
+    chosen = options | {name: x for name, x in best.options.items() if x is not False}
+    return Tuning(chosen, best.max_batch_size, tuple(rows), title, (verdict, *search.doubts()))

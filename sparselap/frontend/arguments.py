@@ -27,6 +27,11 @@ def error(kind: type[Exception], message: str) -> Exception:
     return kind(f"{user_line()}: {message}")
 
 
+def invalid(name: str, value: object, wanted: str, kind: type[Exception] = ValueError) -> Exception:
+    """Return the exception for an option that has a bad `value`. `wanted` says what to pass."""
+    return error(kind, f"{name}={value!r} is not valid. Pass {wanted}.")
+
+
 def check_function(f: object) -> None:
     """Raise a `TypeError` unless `f` is callable."""
     if not callable(f):
@@ -40,7 +45,7 @@ def check_function(f: object) -> None:
 def check_count(count: object, name: str) -> None:
     """Raise a `ValueError` unless `count` is a whole number, 1 or more."""
     if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-        raise error(ValueError, f"{name}={count!r} is not valid. Pass a whole number, 1 or more.")
+        raise invalid(name, count, "a whole number, 1 or more")
 
 
 def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> tuple[int, ...]:
@@ -60,9 +65,7 @@ def positions(argnums: Argnums, count: int, name: str, all_by_default: bool) -> 
         )
         chosen = [operator.index(i) for i in listed]
     except TypeError:
-        raise error(
-            TypeError, f"argnums={argnums!r} is not valid. Pass an int or a tuple of ints."
-        ) from None
+        raise invalid("argnums", argnums, "an int or a tuple of ints", TypeError) from None
     if not chosen or not all(-count <= i < count for i in chosen):
         raise error(
             TypeError,
@@ -224,10 +227,9 @@ def _broadcastable_array(leaf: ArrayLike, shape: tuple[int, ...], name: str) -> 
 def check_masses(masses: PyTree) -> None:
     """Raise a `ValueError` if a mass that is known while tracing is not positive."""
     for leaf in jax.tree.leaves(masses):
-        concrete = isinstance(
-            leaf, int | float | np.ndarray | np.generic | Array
-        ) and not isinstance(leaf, jax.core.Tracer)
-        if concrete and not np.iscomplexobj(leaf) and not (np.asarray(leaf) > 0).all():
+        known = isinstance(leaf, int | float | np.ndarray | np.generic | Array)
+        known = known and not isinstance(leaf, jax.core.Tracer) and not np.iscomplexobj(leaf)
+        if known and not (np.asarray(leaf) > 0).all():
             raise error(
                 ValueError,
                 f"`masses` must be positive, got {leaf}. To hold a particle still, give it the "

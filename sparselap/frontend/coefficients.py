@@ -10,7 +10,6 @@ A coefficient that is known while tracing stays a NumPy array here, so that its 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from types import ModuleType
 from typing import NoReturn, TypeAlias
 
@@ -79,14 +78,13 @@ def seed_of(
         )
         return replace(seed, index=index, metric=metric, imaginary_drift=per_direction)
     forms = f"a scalar, a matrix ({count}, {count}), a matrix on the input's last axis"
-    diagonal = _per_scalar(0 if a is None else a, inputs, "a", forms, _real)
-    if isinstance(diagonal, np.ndarray):
-        if (diagonal == 1).all() and gradient:
-            return seed
-        kept = diagonal != 0
-    else:  # Some leaves may still be known, like the 0 in a=(0, traced_diffusivity).
-        known = jax.tree.map(lambda x: np.ones(x.shape) if _is_traced(x) else x, a)
-        kept = np.asarray(_per_scalar(known, inputs, "a", forms, _real)) != 0
+    a = 0 if a is None else a
+    diagonal = _per_scalar(a, inputs, "a", forms, _real)
+    if gradient and not _is_traced(diagonal) and (diagonal == 1).all():
+        return seed
+    # Some leaves may be known although others are traced, like the 0 in a=(0, diffusivity).
+    known = jax.tree.map(lambda x: np.ones(x.shape) if _is_traced(x) else x, a)
+    kept = np.asarray(_per_scalar(known, inputs, "a", forms, _real)) != 0
     known_zero, kept = ~kept if keep_all else None, kept | keep_all
     metric = Metric(jnp.asarray(diagonal[kept.nonzero()]), known_zero=known_zero)
     return replace(seed, index=np.where(kept, kept.cumsum() - 1, -1), metric=metric)
@@ -100,13 +98,10 @@ def _particle_matrices(value: PyTree, inputs: PyTree, name: str) -> list[Numbers
     leaves = jax.tree.leaves(inputs)
     if value is None or (_is_one_array(value, inputs) and len(leaves) > 1):
         return None
-    given = [value] if _is_one_array(value, inputs) else arguments.per_leaf(value, inputs, name)
-    parts = [_real(part, name) for part in given]
+    parts = [_real(part, name) for part in arguments.per_leaf(value, inputs, name)]
     for part, x in zip(parts, leaves, strict=True):
         _refuse_ambiguous_matrix(part, x, name)
-    if not any(
-        _is_matrix(part, x) and part.size > 1 for part, x in zip(parts, leaves, strict=True)
-    ):
+    if not any(map(_is_matrix, parts, leaves)):
         return None
     for part, x in zip(parts, leaves, strict=True):
         full = (*x.shape, *x.shape[-1:]) if _is_matrix(part, x) else x.shape
@@ -207,35 +202,20 @@ def seed_of_masses(inputs: PyTree, masses: PyTree) -> Seed:
     """Return the seed for Σ (M⁻¹)ᵢⱼ ∂ᵢ∂ⱼ. The masses M are numbers or per-particle matrices."""
     arguments.refuse_triples(inputs, "`masses`")
     leaves, structure = jax.tree.flatten(inputs)
-    given = arguments.per_leaf(masses, inputs, "masses")
-    given = [_numbers(m, "masses") if isinstance(m, list | tuple) else m for m in given]
-    for m, x in zip(given, leaves, strict=True):
-        if np.ndim(m) > 1:
-            _refuse_ambiguous_matrix(_real(m, "masses"), x, "masses")
-    if not any(
-        np.ndim(m) == x.ndim + 1 > 1 and np.shape(m)[-2:] == x.shape[-1:] * 2
-        for m, x in zip(given, leaves, strict=True)
-    ):
+    given = jax.tree.unflatten(structure, arguments.per_leaf(masses, inputs, "masses"))
+    if not (parts := _particle_matrices(given, inputs, "masses")):
         arguments.check_masses(masses)
         return Seed([mass**-0.5 for mass in arguments.per_input(masses, inputs, "masses")])
-    inverses = []
-    for part, x in zip(map(partial(_real, name="masses"), given), leaves, strict=True):
-        if not _is_matrix(part, x):
-            arguments.check_masses(part)
-        inverses.append(jnp.linalg.inv(part) if _is_matrix(part, x) else 1 / part)
-    a = jax.tree.unflatten(structure, inverses)
-    _particle_matrices(a, inputs, "masses")  # Checks their shapes.
-    return seed_of(inputs, a, None)
+    pairs = list(zip(parts, leaves, strict=True))
+    arguments.check_masses([mass for mass, x in pairs if not _is_matrix(mass, x)])
+    inverses = [jnp.linalg.inv(mass) if _is_matrix(mass, x) else 1 / mass for mass, x in pairs]
+    return seed_of(inputs, jax.tree.unflatten(structure, inverses), None)
 
 
 def plus_multiple(results: PyTree, c: PyTree, outputs: PyTree) -> PyTree:
     """Return `results + c * outputs` for each leaf, after checking the shape of `c`."""
     leaves, structure = jax.tree.flatten(outputs)
-    factors = (
-        [c] * len(leaves)
-        if _is_one_array(c, outputs)
-        else arguments.per_leaf(c, outputs, "c", "output")
-    )
+    factors = arguments.per_leaf(c, outputs, "c", "output")
 
     def added(result: Array, factor: PyTree, output: Array) -> Array:
         factor = _numbers(factor, "c")
@@ -265,9 +245,7 @@ def _per_scalar(
             return array.ravel()
         if array.ndim and len(leaves) > 1:
             _refuse_shape(name, array.shape, f"{wanted} or as a pytree like the input")
-        parts = [array] * len(leaves)
-    else:
-        parts = [read(part, name) for part in arguments.per_leaf(value, inputs, name)]
+    parts = [read(part, name) for part in arguments.per_leaf(value, inputs, name)]
     for part, x in zip(parts, leaves, strict=True):
         if not arguments.broadcasts(part.shape, x.shape):
             own = f"its input's {x.shape}, or for all inputs together {wanted}"
@@ -282,13 +260,10 @@ def _sigma_columns(sigma: PyTree, inputs: PyTree, count: int) -> Array:
     leaves = jax.tree.leaves(inputs)
     if _is_one_array(sigma, inputs):
         array = _real(sigma, "sigma")
-        if array.shape[:-1] not in [
-            (count,),
-            *(x.shape for x in leaves if len(leaves) == 1 and x.ndim),
-        ]:
-            _refuse_shape(
-                "sigma", array.shape, f"({count}, r) for r sources of noise, or `a=sigma**2`"
-            )
+        like_input = [x.shape for x in leaves if len(leaves) == 1 and x.ndim]
+        if array.shape[:-1] not in [(count,), *like_input]:
+            wanted = f"({count}, r) for r sources of noise, or `a=sigma**2`"
+            _refuse_shape("sigma", array.shape, wanted)
         return jnp.asarray(array).reshape(count, array.shape[-1])
     parts = [_real(part, "sigma") for part in arguments.per_leaf(sigma, inputs, "sigma")]
     noises = next((part.shape[-1] for part in parts if part.ndim), 1)
@@ -342,11 +317,12 @@ def _real(value: PyTree, name: str) -> Numbers:
     """Convert `value` to an array of real floats, and refuse a complex one."""
     array = _inexact(value, name)
     if jnp.iscomplexobj(array):
-        raise arguments.error(
-            TypeError,
-            f"`{name}` is complex, but it must be real. The operator is linear in `a`, so apply it "
-            "once with the real part and once with the imaginary part.",
+        remedy = (
+            "The operator is linear in `a`, so apply it once with the real part and once with the "
+            "imaginary part."
         )
+        remedy = "Pass real masses." if name == "masses" else remedy
+        raise arguments.error(TypeError, f"`{name}` is complex, but it must be real. {remedy}")
     return array
 
 

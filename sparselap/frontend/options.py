@@ -24,31 +24,23 @@ class Options:
 
     def __post_init__(self) -> None:
         if not is_threshold(self.threshold):
-            raise arguments.error(
-                ValueError,
-                f'sparsity_threshold={self.threshold!r} is not valid. Pass "auto", a count (an int '
-                "such as 6), a share of the inputs (a float between 0 and 1), or 0 for dense "
-                "Jacobians.",
+            raise arguments.invalid(
+                "sparsity_threshold",
+                self.threshold,
+                '"auto", a count (an int such as 6), a share of the inputs (a float between 0 and '
+                "1), or 0 for dense Jacobians",
             )
         if self.chunk_size is not None:
             arguments.check_count(self.chunk_size, "chunk_size")
         names = self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
         if not all(isinstance(x, Hashable) for x in names) or not 0 < len(names) == len(set(names)):
-            raise arguments.error(
-                ValueError,
-                f"axis_name={self.axis_name!r} is not valid. Pass a mesh axis's name, or a tuple "
-                "of different names.",
-            )
+            wanted = "a mesh axis's name, or a tuple of different names"
+            raise arguments.invalid("axis_name", self.axis_name, wanted)
         if self.jacobian_precision not in (None, *PRECISIONS):
-            raise arguments.error(
-                ValueError,
-                f"jacobian_precision={self.jacobian_precision!r} is not valid. Pass "
-                f"{' or '.join(map(repr, PRECISIONS))}, or None for the precision of the values.",
-            )
+            wanted = f"{' or '.join(map(repr, PRECISIONS))}, or None for the values' own precision"
+            raise arguments.invalid("jacobian_precision", self.jacobian_precision, wanted)
         if not isinstance(self.kernels, bool):
-            raise arguments.error(
-                TypeError, f"kernels={self.kernels!r} is not valid. Pass True or False."
-            )
+            raise arguments.invalid("kernels", self.kernels, "True or False", TypeError)
         if self.kernels and not find_spec("triton"):
             raise arguments.error(
                 ImportError,

@@ -270,3 +270,13 @@ def test_numbers_that_are_uniform_or_not_symmetric_need_no_other_spelling(a):
     assert_close(sparselap.second_order(lambda r: (r**2).sum(), a)(r), 2 * a.sum())
     energy = sparselap.kinetic_energy(lambda r: r.sum(), masses=a)(r)
     assert_close(energy, -(1 / a).sum() / 2)
+
+
+def test_particles_on_a_line_may_share_one_matrix():
+    def f(x):
+        return -(x**2).sum() / 2
+
+    x, matrix = jnp.zeros((4, 1)), np.full((1, 1, 1), 2.0)
+    assert sparselap.second_order(f, a=matrix)(x) == -8
+    assert sparselap.kinetic_energy(f, matrix)(x) == 1
+    assert sparselap.kinetic_energy(f, matrix[0])(x[0]) == 0.25
