@@ -12,7 +12,6 @@ from typing import NamedTuple
 from jax.extend import core, source_info_util
 
 from sparselap.custom_hessian.marker import marker_p
-from sparselap.frontend.call import SCOPE
 from sparselap.interpreter import compat
 from sparselap.interpreter.graph import AnyJaxpr, Node, flatten, is_inexact
 from sparselap.interpreter.location import folders, user_line
@@ -56,11 +55,6 @@ def origin(node: Node) -> Origin:
     eqn, place = own[0]
     callers = (other for _, other in own if other[:2] != place[:2])
     return Origin(place, _called(eqn).strip("_"), tuple(dict.fromkeys(callers)))
-
-
-def is_transformed(node: Node) -> bool:
-    """Return whether one of our transforms made `node`."""
-    return SCOPE in name_stack(node)
 
 
 def name_stack(node: Node) -> str:

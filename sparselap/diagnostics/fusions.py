@@ -38,11 +38,11 @@ class Fusion(NamedTuple):
 
 
 def fusions(
-    subject: Subject, book: Callable[[Origin], Place]
+    subject: Subject, line_of: Callable[[Origin], Place]
 ) -> tuple[tuple[Fusion, ...], Counter[tuple[str, int]]]:
     """Return what `kernels=True` does with each line, and each line's FLOPs outside the kernels.
 
-    `book` gives the line that an operation is listed under. The pass that fuses sees only the
+    `line_of` gives the line that an operation is listed under. The pass that fuses sees only the
     equations that our rules make, so a named scope ties each to the line of its rule's node.
     """
     from sparselap.kernels.hook import has_kernel, walk_with_kernels  # It imports Triton.
@@ -51,13 +51,13 @@ def fusions(
     found: set[Fusion] = set()
 
     def observe(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
-        places.append(book(origin(site.node)))
+        places.append(line_of(origin(site.node)))
         with jax.named_scope(f"sparselap.step{len(places) - 1}"):
             return apply(site, operands)
 
     def report(node: Node, fused: bool, text: str) -> None:
         steps = SCOPE.findall(name_stack(node))
-        place = places[int(steps[-1])] if steps else book(origin(node))
+        place = places[int(steps[-1])] if steps else line_of(origin(node))
         source = linecache.getline(place.file, place.line).strip()
         found.add(Fusion(*place, source, *((text, None) if fused else (None, text))))
 

@@ -1,4 +1,4 @@
-"""Recording a walk for `explain`: how wide each rule's Jacobian is, and why it turned dense.
+"""This file records for `explain` how wide each rule's Jacobian is, and why it turned dense.
 
 The recorder wraps each rule. It names the rule's equations with a scope, so that the FLOPs of the
 traced program can be counted by line. A rule that widens a Jacobian for lack of knowledge says why
@@ -16,7 +16,8 @@ from weakref import WeakKeyDictionary
 import jax
 
 from sparselap import sparsity
-from sparselap.diagnostics.attribution import Origin, Place, is_transformed, origin
+from sparselap.diagnostics.attribution import Origin, Place, name_stack, origin
+from sparselap.frontend import call
 from sparselap.interpreter.jet import Jet, Loss, Result, is_jet
 from sparselap.interpreter.walk import Apply, Interpreter, Site
 from sparselap.sparsity import Directions, Jacobian
@@ -64,7 +65,7 @@ class Recorder:
 
     def _observe(self, apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
         """Apply a rule, and record its step with any loss of sparsity."""
-        self.nested = self.nested or is_transformed(site.node)
+        self.nested = self.nested or call.SCOPE in name_stack(site.node)
         given = _jacobians(operands)
         earlier = *map(self._inflation.get, given), *(outer.inflation for outer in self._open)
         step = Step(origin(site.node), inflation=next(filter(None, earlier), None))

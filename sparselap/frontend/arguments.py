@@ -202,11 +202,7 @@ def _broadcastable_array(leaf: ArrayLike, shape: tuple[int, ...], name: str) -> 
         )
     if array.ndim and array.ndim != len(shape):
         new_axes = ", ".join([":"] * array.ndim + ["None"] * (len(shape) - array.ndim))
-        hint = (
-            f", such as `{name}[{new_axes}]` for one value per row"
-            if array.ndim < len(shape)
-            else ""
-        )
+        hint = f", such as `{name}[{new_axes}]` for one value per row" * (array.ndim < len(shape))
         if len(shape) == 1 and array.ndim > 1:
             hint = f", such as `{name}.ravel()`"
         raise error(

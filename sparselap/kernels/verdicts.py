@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
 
     @property
     def faults(self) -> list[Attempt]:
-        """These are the attempts that failed or gave wrong numbers."""
+        """Return the attempts that failed or gave wrong numbers."""
         return [x for x in self.attempts if x.outcome in ("differs", "fails")]
 
 

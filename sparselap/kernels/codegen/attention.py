@@ -49,8 +49,7 @@ def _write(values: Sequence[Value], axes: Sequence[Axis], writer: Writer) -> Non
     resident = writer.tiling.resident
 
     def tile(value: Value, rows: Index, columns: Index, *d: Index, flip: bool = False) -> Factor:
-        """Read a tile of `value` as an operand of a dot, for the direction `d` if it has one. With
-        `flip`, read its transpose."""
+        """Read a tile of `value`, at any direction `d`, for a dot. `flip` transposes it."""
         position = (*d, h, columns, rows) if flip else (*d, h, rows, columns)
         if resident and not d:
             inner = columns if rows == n else rows

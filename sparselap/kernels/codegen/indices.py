@@ -72,8 +72,7 @@ class Index:
         return Index(terms, self.offset * stride + offset)
 
     def within(self, start: int, size: int) -> tuple["Index", str]:
-        """Return this position relative to the range from `start` to `start + size`, and the
-        condition that it lies in that range."""
+        """Return `self - start`, and the condition that it lies in `range(size)`."""
         guard = as_mask(f"(({self} >= {start}) & ({self} < {start + size}))", self.spans)
         digit = Digit(f"({self} - {start})", size, self.spans, self.guards | {guard})
         return Index.of(digit), guard

@@ -1,5 +1,4 @@
-"""This file writes the kernel of a row region: dots of dense Jacobians with weights, and whatever
-follows them within one row.
+"""This file writes the kernel of a row region: `J @ w`, and what follows it within one row.
 
 In `h @ w`, the last axis of the result holds the *features*, and its other axes the *rows*, such as
 electrons. The Jacobian has the *directions* as well. One Triton program holds one row's tile of

@@ -99,8 +99,10 @@ class Tiles:
     def _scope(
         self, blocks: list[list[str]], known: ChainMap[Hashable, Any], axes: tuple[Axis, ...]
     ) -> Iterator[None]:
-        """For a while, write to the last of `blocks`, reuse what is `known`, and repeat along
-        `axes`."""
+        """Change, while the context is open, where statements go.
+
+        They go to the last of `blocks`, may reuse what is `known`, and repeat along `axes`.
+        """
         outer = self._blocks, self._known, self._open
         self._blocks, self._known, self._open = blocks, known, axes
         yield

@@ -92,8 +92,7 @@ class Writer(Tiles):
     def read_fixed(
         self, value: Value, position: Position, rows: Index, columns: Index, summed: Index
     ) -> Factor:
-        """Return a tile of `rows` × `columns` of an array without directions, as an operand for
-        `dot`.
+        """Return a `rows` × `columns` tile of an array without directions, ready for `dot`.
 
         Such an array, the weights for instance, is rounded and gets its `summed` axis last before
         the launch. It then goes to the tensor cores without passing through registers.
@@ -112,8 +111,7 @@ class Writer(Tiles):
     def _read(
         self, value: Value, position: Position, needed: tuple[Expression, ...], depth: int
     ) -> Expression:
-        """Return the tile of `value` at `position`, and compute it unless that has been done
-        already.
+        """Return the tile of `value` at `position`, reusing one that is already computed.
 
         It only has to be right where all conditions in `needed` hold. `depth` counts inlined nodes.
         """

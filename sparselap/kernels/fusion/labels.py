@@ -61,8 +61,7 @@ def of_dot(node: Node, side: int, slots: int) -> tuple[Sizes, Labels]:
 
 
 def of_node(node: Node, known: Mapping[Value, Labels], sizes: Sizes) -> Labels | None:
-    """Return the labels of a node's result, or None unless each element keeps its row and
-    direction.
+    """Return the labels of a node's result, or None if an element leaves its row or direction.
 
     `known` has the labels of those operands that are in the region.
     """
@@ -124,8 +123,7 @@ def as_sum(node: Node, known: Mapping[Value, Labels], sizes: Sizes) -> tuple[Sum
 
 
 def _vector_sides(node: Node, known: Mapping[Value, Labels]) -> tuple[int, int] | None:
-    """For a dot of a `known` value with a vector, or a batch of them, return those two operands'
-    numbers."""
+    """If a dot multiplies a `known` value by vectors, return the side (0 or 1) of each."""
     sides = ((i, 1 - i) for i in range(2) if node.inputs[i] in known and not free_axes(node, 1 - i))
     return next(sides, None)
 

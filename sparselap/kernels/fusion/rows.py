@@ -58,7 +58,6 @@ class _Growth:
         self.regions: list[RowRegion] = []
         self.open: dict[Value, RowRegion] = {}  # For each value that a further node may follow.
         self._behind: dict[Value, frozenset[RowRegion]] = {}  # The nearest regions on each path.
-        self._merged: dict[RowRegion, RowRegion] = {}
 
     def skip(self, node: Node) -> None:
         """Leave `node` outside all regions, but remember which of them its outputs depend on."""
@@ -78,8 +77,7 @@ class _Growth:
             self.skip(node)
 
     def _join(self, node: Node, group: Sequence[RowRegion]) -> bool:
-        """Merge the regions in `group` and add `node` to the result, if possible. Return whether it
-        was.
+        """Try to merge the regions in `group` and to add `node`. Return whether that worked.
 
         They must match in sizes and precision and stay small, and the result must not depend on
         itself.
@@ -92,14 +90,13 @@ class _Growth:
             any((region.sizes, region.precise) != (first.sizes, first.precise) for region in rest)
             or sum(len(region.nodes) for region in group) >= _MOST_NODES
             or sum(len(region.dots) for region in group) > _MOST_DOTS
-            or not self._upstream(needs).isdisjoint(group)
+            or not _upstream(needs).isdisjoint(group)
         ):
             return False
         summed = labelling.as_sum(node, known, first.sizes)
         if (labels := summed[1] if summed else labelling.of_node(node, known, first.sizes)) is None:
             return False
         for region in rest:
-            self._merged[region] = first
             self.regions.remove(region)
             self.open |= dict.fromkeys(region.labels, first)
             first.nodes += region.nodes
@@ -107,6 +104,7 @@ class _Growth:
             first.labels |= region.labels
             first.sums |= region.sums
             first.needs |= region.needs
+            region.needs = {first}  # What depended on it now depends on the merged region.
         if summed:
             first.sums[node] = summed[0]
         self._add(first, node, labels, outside)
@@ -125,21 +123,19 @@ class _Growth:
         """Return the regions that `values` depend on with no other region in between."""
         return frozenset().union(*(self._behind.get(value, ()) for value in values))
 
-    def _upstream(self, regions: Iterable[RowRegion]) -> set[RowRegion]:
-        """Return `regions`, and all the regions that they depend on."""
-        pending, found = list(regions), set()
-        while pending:
-            if (region := pending.pop()) in self._merged:
-                pending.append(self._merged[region])
-            elif region not in found:
-                found.add(region)
-                pending += region.needs
-        return found
+
+def _upstream(regions: Iterable[RowRegion]) -> set[RowRegion]:
+    """Return `regions`, and all the regions that they depend on."""
+    pending, found = list(regions), set()
+    while pending:
+        if (region := pending.pop()) not in found:
+            found.add(region)
+            pending += region.needs
+    return found
 
 
 def _choose_outputs(region: RowRegion, reads: Callable[[Value], int]) -> None:
-    """Set the outputs of `region` to few full-size values, and drop the nodes that those do not
-    need.
+    """Choose as few full-size outputs for `region` as possible, and drop nodes that none needs.
 
     Whoever needs another value recomputes it from a stored one, inside a kernel of ours or a fusion
     of XLA's.

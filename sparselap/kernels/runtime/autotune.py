@@ -1,8 +1,8 @@
 """Autotuning runs each tiling of a kernel beside the region's body, on a GPU and on random numbers.
 
-A tiling has to agree with the body, and the fastest that does has to beat it. If the body takes 5
-ms, and three tilings take 4 ms, 2 ms with wrong numbers, and 3 ms, the third is chosen. The manual
-calls this a kernel's trial.
+A tiling has to agree with the body, and the fastest that does has to beat it. If the body takes
+5 ms, and three tilings take 4 ms, 2 ms with wrong numbers, and 3 ms, the third is chosen. The
+manual calls this a kernel's trial.
 """
 
 import itertools
@@ -62,7 +62,7 @@ class Candidate(NamedTuple):
 
     @property
     def bytes_per_walker(self) -> int:
-        """These are the bytes that the region reads and writes for one more walker."""
+        """Return the bytes that the region reads and writes for one more walker."""
         read = sum(x.size * x.dtype.itemsize for x, own in self.operands if own)
         return read + 4 * sum(self.source.written(self.source.tilings[0]))
 

@@ -95,8 +95,7 @@ def _extended(env: Env, inputs: Collection[Value], arrays: Sequence[Array]) -> E
 
 
 def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
-    """Return the output's jet, with its Jacobian and the quadratic part of its Laplacian from a
-    region.
+    """Return the output's jet, with a region for all of it that reads Jacobians.
 
     Raise `_SparseOutputError` if the usual rules would keep that Jacobian sparse.
     """
@@ -158,8 +157,7 @@ class _Axes:
         self.heads = tuple(x for x in found.group("op") if x not in self.queries)
 
     def grouped(self, array: ArrayLike, labels: Labels, *groups: Labels) -> Array:
-        """Transpose and reshape `array`, whose axes have these `labels`, to one axis for each
-        group.
+        """Rearrange `array`, whose axes have these `labels`, to one axis for each of `groups`.
 
         It is broadcast along the labels that it lacks.
         """

@@ -42,8 +42,7 @@ def _traces(report: Report, site: Site, jacobian: Jacobian, *factors: Array) -> 
     directions = interpreter.directions
 
     def body(site: Site, jacobians: list[Jacobian], arrays: list[Array]) -> Sequence[Array]:
-        """Compute the traces in plain JAX, with the batch of matrices flattened as the kernel has
-        it."""
+        """Compute the traces in plain JAX, with one flat batch axis as the kernel has."""
         g, h, square = Traces.of(site, jacobians[0], *arrays)
         assert square is not None
         rows = (sparsity.densify(j).reshape(directions.slots, -1) for j in (g, h))
