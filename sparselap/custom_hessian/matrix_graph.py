@@ -35,7 +35,8 @@ def matrix_axes(node: Node, function: Function) -> Axes | None:
     if len(operand.shape) != len(node.outputs[0].shape) + 2 or not is_inexact(operand.aval):
         return None
     shape = operand.shape
-    sample = _call(function, jax.ShapeDtypeStruct((_matrix_size(shape, node),) * 2, operand.dtype))
+    size = next(iter(Counter(shape) - Counter(node.outputs[0].shape)))  # The output lacks it.
+    sample = _call(function, jax.ShapeDtypeStruct((size, size), operand.dtype))
     if sample is None or _function_name(sample) != _function_name(node):
         return None
     ways = (
@@ -47,11 +48,6 @@ def matrix_axes(node: Node, function: Function) -> Axes | None:
         if (call := _call(candidate, operand.aval)) and _same(node, call):
             return order
     return None
-
-
-def _matrix_size(shape: tuple[int, ...], node: Node) -> int:
-    """Return the length of an axis of `shape` that the node's output lacks."""
-    return next(iter(Counter(shape) - Counter(node.outputs[0].shape)))
 
 
 def _call(function: Function, aval: ShapedArray | jax.ShapeDtypeStruct) -> Node | None:
@@ -86,7 +82,7 @@ def _batched(
 
 def _same(a: Node, b: Node) -> bool:
     """Return whether two `custom_jvp` calls have equal bodies and equal rules."""
-    if a.name != b.name or str(a.params["call_jaxpr"]) != str(b.params["call_jaxpr"]):
+    if str(a.params["call_jaxpr"]) != str(b.params["call_jaxpr"]):
         return False
     # Equal objects come from JAX's own trace cache, which saves tracing both rules.
     return a.eqn is b.eqn or _rule_text(a) == _rule_text(b)

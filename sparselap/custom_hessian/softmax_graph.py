@@ -74,7 +74,7 @@ def _sum_of(summand: Expr) -> Expr:
 
 
 def _maybe_masked(inner: Expr) -> Expr:
-    """Return the expression for `inner`, or of `where(mask, inner, other)`."""
+    """Return the expression for either `inner` or `where(mask, inner, other)`."""
     return Either(Expr("select_n", Expr(), Expr(), inner), inner)
 
 

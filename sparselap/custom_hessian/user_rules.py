@@ -75,24 +75,17 @@ def _apply_rule(site: Site, *operands: Jet) -> Sequence[Result]:
     values, jacobians, laplacians = rule(*parts(slots.arrays, fractions))
     if slots.metric:
         u, v = slots.polarised()
-        plus, minus = (
-            rule(*parts(u, fractions)),
-            rule(*parts(v, list(map(jnp.zeros_like, fractions)))),
-        )
+        plus = rule(*parts(u, fractions))
+        minus = rule(*parts(v, list(map(jnp.zeros_like, fractions))))
         laplacians = jax.tree.map(jnp.subtract, plus[2], minus[2])
     if site.interpreter.directions.window:
         values = site.values  # The rule's may leave a loop together with one window's Jacobians.
-    return [
-        value
-        if jacobian is None
-        else Jet(
-            value,
-            slots.jacobian(jacobian, separate),
-            slots.over_all_windows(laplacian),
-            loss="custom",
-        )
-        for value, jacobian, laplacian in zip(values, jacobians, laplacians, strict=True)
-    ]
+    results: list[Result] = list(values)
+    for k, (jacobian, laplacian) in enumerate(zip(jacobians, laplacians, strict=True)):
+        if jacobian is not None:
+            derivatives = slots.jacobian(jacobian, separate), slots.over_all_windows(laplacian)
+            results[k] = Jet(values[k], *derivatives, loss="custom")
+    return results
 
 
 def _checked(site: Site, width: int, *args: Parts) -> Columns:
@@ -111,13 +104,9 @@ def _checked(site: Site, width: int, *args: Parts) -> Columns:
             f"{where} returned {structure}, but the function returns {mark.structure}. Return "
             "the same structure, with a `sparselap.Triple` for each floating output."
         )
-    columns: Columns = ([], [], [])
-    for result, output in zip(results, site.node.outputs, strict=True):
-        for column, array in zip(
-            columns, _fitted(where, result, output, width, len(site.params["batched"])), strict=True
-        ):
-            column.append(array)
-    return columns
+    pairs, batch = zip(results, site.node.outputs, strict=True), len(site.params["batched"])
+    fitted = [_fitted(where, result, output, width, batch) for result, output in pairs]
+    return tuple(map(list, zip(*fitted, strict=True)))
 
 
 def _fitted(where: str, result: Parts, output: Value, width: int, batch: int) -> list[Array | None]:

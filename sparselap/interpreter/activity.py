@@ -4,10 +4,10 @@ sqrt(where(keep, x, 0)) has an infinite slope at the elements that are not kept,
 is zero. The product is NaN, although those elements do not move. Taking 0 · inf for 0 would hide
 true singularities too, so the walk follows selections, padding and products with a mask instead.
 
-An array's *activity mask* is false where the array is locally constant. Here that of `where(...)`
-is `keep`, and the rule for `sqrt` selects a zero slope and curvature outside it. Masks are computed
-only on the way to a function whose slope can be infinite, and they cross control flow with their
-jets. `activity_masks.py` has the forms that they take.
+An array's *activity mask* is false where the array is locally constant. Here the result of
+`where` has the mask `keep`, and outside it the rule for `sqrt` selects a zero slope and curvature.
+Masks are computed only on the way to a function whose slope can be infinite, and they cross control
+flow with their jets. `activity_masks.py` has the forms that they take.
 """
 
 from collections.abc import Callable, Mapping, Sequence

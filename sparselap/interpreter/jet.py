@@ -98,10 +98,7 @@ def laplacian_of(item: Jet | Array) -> Array:
     return item.full_laplacian() if isinstance(item, Jet) else jnp.zeros_like(item)
 
 
-def total(*parts: Array | None) -> Array | None:
-    """Return the sum of `parts`, in which None stands for zero."""
-    present = [part for part in parts if part is not None]
-    return sum(present[1:], present[0]) if present else None
+total = sparsity.total
 
 
 def times(factor: Array | complex, part: Array | None) -> Array | None:

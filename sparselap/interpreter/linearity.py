@@ -67,7 +67,7 @@ def _is_literal_zero(value: Value) -> bool:
 
 
 def _offset(graph: Graph, tangents: Sequence[Value]) -> Node | None:
-    """Return a node that adds something else to a multiple of `tangents`, as weight decay does."""
+    """Return a node that adds an offset to a multiple of `tangents`, as in `t + 0.01 * x`."""
     zero, moving = zero_values(graph, tangents), downstream(graph.nodes, tangents)
 
     def is_foreign(value: Value) -> bool:

@@ -105,24 +105,17 @@ def _is_exact(node: Node) -> bool:
 
 def _compute(value: Value) -> None:
     """Fill in `known` and `rounded` for a static value and for all that it is computed from."""
-    pending = [value]
-    while pending:
-        top = pending[-1]
-        sources = top.node.inputs if top.node else [top.outer] if top.outer else []
-        if top.known is not None:
-            pending.pop()
-        elif missing := [source for source in sources if source.known is None]:
-            pending += missing
-        elif top.node:
-            results = evaluate(top.node, [x.known for x in sources if x.known is not None])
-            for output, result in zip(top.node.outputs, results, strict=True):
-                output.known = _as_numpy(result, output)
-            rounded = any(source.rounded for source in sources)
-            for output in top.node.outputs:
-                output.rounded = rounded or (_may_round(top.node) and not _is_exact(top.node))
-        else:
-            top.known = top.outer.known if top.outer else _as_numpy(top.constant, top)
-            top.rounded = any(source.rounded for source in sources)
+    if value.known is None and value.outer:
+        value.known, value.rounded = approximate_value(value.outer), value.outer.rounded
+    elif value.known is None and not value.node:
+        value.known = _as_numpy(value.constant, value)
+    for node in ancestors([value], through=lambda node: node.outputs[0].known is None):
+        results = evaluate(node, [x for x in map(approximate_value, node.inputs) if x is not None])
+        for output, result in zip(node.outputs, results, strict=True):
+            output.known = _as_numpy(result, output)
+        rounded = any(x.rounded for x in node.inputs) or (_may_round(node) and not _is_exact(node))
+        for output in node.outputs:
+            output.rounded = rounded
 
 
 def _as_numpy(array: Any, like: Value) -> np.ndarray:

@@ -7,10 +7,12 @@ Its folders are layers, and each imports only from those before it:
 - `operations/` has a file for each family of operations that a rule may call.
 - `uneven/` has the segment sums of graphs, and the rows of uneven width that they leave.
 
-Code outside imports from here alone.
+Code outside imports from here alone, so the names below are the package's whole interface.
 """
 
-from sparselap.sparsity.arrays.axes import shrink
+# ruff: noqa: F401
+
+from sparselap.sparsity.arrays.axes import other_axes, resized, shrink
 from sparselap.sparsity.arrays.barriers import (
     cpu_barrier,
     cpu_copy,
@@ -20,7 +22,7 @@ from sparselap.sparsity.arrays.barriers import (
     identity,
 )
 from sparselap.sparsity.arrays.einsum import Contraction, unrolled_sum
-from sparselap.sparsity.arrays.gathers import batched_like, keep
+from sparselap.sparsity.arrays.gathers import batched_like, keep, total
 from sparselap.sparsity.operations.addition import add
 from sparselap.sparsity.operations.concatenation import concatenate, concatenation_key
 from sparselap.sparsity.operations.contraction import contract, for_product, sum_over, sums_narrowly
@@ -50,7 +52,7 @@ from sparselap.sparsity.operations.pointwise import (
     select,
 )
 from sparselap.sparsity.operations.rearrange import broadcast, cut, flip, reshape, transpose
-from sparselap.sparsity.operations.tangents import Tangents, as_tangents
+from sparselap.sparsity.operations.tangents import as_tangents
 from sparselap.sparsity.storage.directions import (
     Directions,
     Metric,
@@ -61,69 +63,3 @@ from sparselap.sparsity.storage.directions import (
 from sparselap.sparsity.storage.jacobian import Jacobian, from_dense, seed
 from sparselap.sparsity.uneven.static_segments import Edges, static_segment_sum
 from sparselap.sparsity.uneven.traced_segments import traced_segment_sum
-
-__all__ = [
-    "Contraction",
-    "Directions",
-    "Edges",
-    "FixedSlots",
-    "Jacobian",
-    "Metric",
-    "Tangents",
-    "Threshold",
-    "Window",
-    "add",
-    "apply_scales",
-    "as_tangents",
-    "batched_like",
-    "broadcast",
-    "can_flatten",
-    "changes_along_rows",
-    "concatenate",
-    "concatenation_key",
-    "conjugate",
-    "contract",
-    "convert",
-    "coo_axis",
-    "cpu_barrier",
-    "cpu_copy",
-    "cpu_cotangent_barrier",
-    "cuda_barrier",
-    "cut",
-    "dense_bytes",
-    "densify",
-    "dependencies",
-    "flatten",
-    "flip",
-    "for_product",
-    "from_dense",
-    "hide_indices",
-    "identity",
-    "imaginary_part",
-    "inner",
-    "is_dense",
-    "is_indexed_at_run_time",
-    "is_local",
-    "is_threshold",
-    "keep",
-    "partition",
-    "reached",
-    "real_part",
-    "reshape",
-    "scale",
-    "scatter",
-    "seed",
-    "select",
-    "shrink",
-    "static_segment_sum",
-    "stored_bytes",
-    "sum_over",
-    "sums_narrowly",
-    "take",
-    "traced_segment_sum",
-    "transpose",
-    "unrolled_sum",
-    "unstack",
-    "width",
-    "with_directions",
-]

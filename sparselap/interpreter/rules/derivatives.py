@@ -38,6 +38,7 @@ from sparselap.interpreter.pushforwards import (
     transposed,
 )
 from sparselap.interpreter.rules.generic import differentiating, floating_outputs, nested_jvp
+from sparselap.interpreter.rules.linear import identity
 from sparselap.interpreter.walk import Rule, Site
 
 # A rule may call its own function on a tangent, which would recurse forever.
@@ -163,8 +164,7 @@ def unknown(site: Site, *operands: Jet) -> Sequence[Result]:
     """Differentiate a primitive that has no rule of its own, by what JAX knows about it."""
     _refuse_mixing_inputs(site)
     if (position := _returned_operand(site, operands)) is not None:
-        jet = operands[position]
-        return [Jet(site.value, jet.jacobian, jet.laplacian, jet.tracked)]
+        return identity(site, operands[position])
     return through_jvp(site, *operands)
 
 

@@ -4,7 +4,7 @@ It keeps sparsity only along axes that the primitive treats independently. For `
 of matrices, each matrix keeps its own directions, and all its elements get all of them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import jax
@@ -92,7 +92,7 @@ def nested_jvp(
     return lossy(loss, results)
 
 
-def _independent(axes_of: Callable[[Params, int], Axes], loss: Loss | None = "primitive") -> Rule:
+def _independent(axes_of: Callable[[Params, int], Iterable[int]], loss: Loss | None) -> Rule:
     """Return the rule for a primitive whose operands and outputs have the same independent axes.
 
     `axes_of(params, rank)` gives them, from the parameters and the first operand's rank.
@@ -106,15 +106,10 @@ def _independent(axes_of: Callable[[Params, int], Axes], loss: Loss | None = "pr
     return rule
 
 
-def _all_but(axis: int, rank: int) -> Axes:
-    """Return all the axes of an array of this rank, except for `axis`."""
-    return [other for other in range(rank) if other != axis]
-
-
 RULES: dict[str, Rule] = (
     dict.fromkeys(
         ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
-        _independent(lambda p, rank: _all_but(p["axis"], rank)),
+        _independent(lambda p, rank: sparsity.other_axes(p["axis"], rank), "primitive"),
     )
     | dict.fromkeys(
         ("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"),

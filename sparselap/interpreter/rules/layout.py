@@ -68,7 +68,7 @@ def cut(site: Site, jacobian: Jacobian, *_: Jacobian) -> list[Jacobian]:
 def _stack(site: Site, *jacobians: Jacobian) -> Jacobian:
     """Join the Jacobians along a new axis."""
     axis = site.params["axis"]
-    shape = (*site.shape[:axis], 1, *site.shape[axis + 1 :])
+    shape = sparsity.resized(site.shape, axis, 1)
     return sparsity.concatenate([sparsity.reshape(j, shape) for j in jacobians], axis)
 
 
@@ -92,29 +92,19 @@ def padded(jacobian: Jacobian, widths: list[tuple[int, int, int]]) -> tuple[Jaco
             continue
         size = jacobian.shape[axis]
         length = low + high + size + max(size - 1, 0) * interior
-        along = [length if a == axis else 1 for a in range(rank)]
+        shape, along = (sparsity.resized(s, axis, length) for s in (jacobian.shape, (1,) * rank))
         source, gap = np.divmod(np.arange(length).reshape(along) - low, interior + 1)
         present = (gap == 0) & (source >= 0) & (source < size)
         inside = inside & present
         if not size or (min(low, high) >= 0 and not interior):
-            before, after = (
-                _zeros(jacobian, axis, n) for n in ((low, high) if size else (length, 0))
-            )
+            ends = (low, high) if size else (length, 0)
+            shapes = (sparsity.resized(shape, axis, n) for n in ends)
+            before, after = (Jacobian(jacobian.directions, s, jacobian.dtype) for s in shapes)
             jacobian = sparsity.concatenate([before, jacobian, after], axis)
         else:
-            shape = _zeros(jacobian, axis, length).shape
-            kept = {a: a for a in range(rank) if a != axis}
-            jacobian = sparsity.take(
-                jacobian, shape, {axis: source.clip(0, size - 1)}, kept, present
-            )
+            at, kept = {axis: source.clip(0, size - 1)}, sparsity.other_axes(axis, rank)
+            jacobian = sparsity.take(jacobian, shape, at, kept, present)
     return jacobian, inside
-
-
-def _zeros(like: Jacobian, axis: int, length: int) -> Jacobian:
-    """Return a zero Jacobian with the shape of `like`, except for `length` along `axis`."""
-    return Jacobian(
-        like.directions, (*like.shape[:axis], length, *like.shape[axis + 1 :]), like.dtype
-    )
 
 
 def _pad(site: Site, jacobian: Jacobian, padding: Jacobian) -> Jacobian:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from sparselap import sparsity
+from sparselap.interpreter.graph import Params
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.rules.generic import nested_jvp
 from sparselap.interpreter.rules.linear import on_array
@@ -31,6 +32,13 @@ class Slide(NamedTuple):
     before: int  # The padding.
     image_dilation: int
     tap_dilation: int
+
+
+def _slides(params: Params, outputs: Sequence[int], taps: Sequence[int], *keys: str) -> list[Slide]:
+    """Return the slide along each axis. `keys` name the image's and the taps' dilation."""
+    before = (low for low, _ in params["padding"])
+    dilations = (params[key] for key in keys)
+    return list(map(Slide, outputs, taps, params["window_strides"], before, *dilations))
 
 
 def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
@@ -68,16 +76,9 @@ def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | Sequence[Result]:
     if kernel.tracked or params["batch_group_count"] > 1:
         return nested_jvp(site, image, kernel)
     (batch, channels, *space), weights, out = params["dimension_numbers"]
-    steps = zip(
-        (site.shape[axis] for axis in out[2:]),
-        (kernel.jacobian.shape[axis] for axis in weights[2:]),
-        params["window_strides"],
-        (before for before, _ in params["padding"]),
-        params["lhs_dilation"],
-        params["rhs_dilation"],
-        strict=True,
-    )
-    slides = {axis: Slide(*step) for axis, step in zip(space, steps, strict=True)}
+    outputs, sizes = [site.shape[a] for a in out[2:]], [kernel.value.shape[a] for a in weights[2:]]
+    steps = _slides(params, outputs, sizes, "lhs_dilation", "rhs_dilation")
+    slides = dict(zip(space, steps, strict=True))
     if not (patches := _narrow_patches(site, image.jacobian, slides, channels)):
         return nested_jvp(site, image, kernel, inputs=[[batch], ()], outputs=[out[:1]], loss=None)
     taps, groups = patches.shape[0], params["feature_group_count"]
@@ -104,17 +105,9 @@ def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | Sequence[Result]:
 
 def _pooling(site: Site, image: Jet) -> Jet | Sequence[Result]:
     """Sum the derivatives over each patch, or take those of its largest or smallest element."""
-    params = site.params
-    steps = zip(
-        site.shape,
-        params["window_dimensions"],
-        params["window_strides"],
-        (before for before, _ in params["padding"]),
-        params["base_dilation"],
-        params["window_dilation"],
-        strict=True,
-    )
-    every = dict(enumerate(Slide(*step) for step in steps))
+    sizes = site.params["window_dimensions"]
+    steps = _slides(site.params, site.shape, sizes, "base_dilation", "window_dilation")
+    every = dict(enumerate(steps))
     slides = {a: x for a, x in every.items() if x[:5] != (image.jacobian.shape[a], 1, 1, 0, 1)}
     if not (patches := _narrow_patches(site, image.jacobian, slides)):
         axes = [axis for axis in every if axis not in slides]

@@ -67,7 +67,7 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def other_axes(axis: int, rank: int) -> dict[int, int]:
-    """Map each axis but `axis` to itself. That is `kept` for a gather along `axis` alone."""
+    """Map each of `rank` axes but `axis` to itself, as a gather along `axis` alone leaves them."""
     return {other: other for other in range(rank) if other != axis}
 
 
@@ -88,8 +88,7 @@ def any_along_each_axis(where: np.ndarray) -> list[np.ndarray]:
     >>> [x.tolist() for x in any_along_each_axis(np.array([[0, 0], [1, 0]], bool))]
     [[False, True], [True, False]]
     """
-    rows = (np.moveaxis(where, axis, 0).reshape(n, -1) for axis, n in enumerate(where.shape))
-    return [np.asarray(row.any(1)) for row in rows]
+    return [np.asarray(where.any(tuple(other_axes(a, where.ndim)))) for a in range(where.ndim)]
 
 
 def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[range, range]]:

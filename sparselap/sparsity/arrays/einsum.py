@@ -151,7 +151,7 @@ def multiply_out(
     return result if copies == 1 else result * copies
 
 
-def _cast(factor: Factor, dtype: np.dtype | None) -> Factor:
+def _cast(factor: Factor, dtype: DTypeLike | None) -> Factor:
     """Convert the factor to `dtype`, unless that is None."""
     return factor if dtype is None else factor._replace(array=factor.array.astype(dtype))
 
@@ -189,13 +189,10 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
         a = _laid_out(a, (*batch, *rows, *summed_over)) if b.is_wide else _slots_inside(a, batch)
     numbers = (a.axes(summed_over), b.axes(summed_over)), (a.axes(batch), b.axes(batch))
     options = options.with_swapped_precision() if a.right and not b.right else options
-    if options.operands is None:
-        dot = lax.dot_general(a.array, b.array, numbers, options.precision, options.dtype)
-    else:
-        left, right = (factor.array.astype(options.operands) for factor in (a, b))
-        dot = lax.dot_general(left, right, numbers, options.precision, np.float32).astype(
-            options.dtype
-        )
+    left, right = (_cast(factor, options.operands).array for factor in (a, b))
+    summed_in = options.dtype if options.operands is None else np.float32
+    dot = lax.dot_general(left, right, numbers, options.precision, summed_in)
+    dot = dot if options.operands is None else dot.astype(options.dtype)
     if stacked and a.is_wide and b.is_wide:
         dot = cpu_barrier(dot)  # Or XLA would transpose both operands instead of the result.
     return Factor(dot, (*batch, *(label for label in a.labels + b.labels if label not in shared)))

@@ -1,6 +1,6 @@
 """Selects, gathers and scatter-adds, in forms that keep an array's axes of size 1."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import cast
 
@@ -114,7 +114,7 @@ def pick(array: ArrayT, axis: int, rows: AnyArray) -> ArrayT:
     return cast(ArrayT, gather(jnp.asarray(array), at, other_axes(axis, rank)))
 
 
-def total(parts: Iterable[Array | None]) -> Array | None:
-    """Add up `parts`, where None stands for zero."""
+def total(*parts: Array | None) -> Array | None:
+    """Return the sum of `parts`, in which None stands for zero."""
     present = [part for part in parts if part is not None]
     return sum(present[1:], present[0]) if present else None

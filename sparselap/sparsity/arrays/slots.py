@@ -49,19 +49,21 @@ def take_common_slots(data: Array, slots: np.ndarray) -> Array:
     return data
 
 
-def take_slots(data: Array, slots: np.ndarray) -> Array:
-    """Return `out[k, s] = data[slots[k, s], s]`, with zeros for -1.
+def take_slots(data: Array, slots: AnyArray) -> Array:
+    """Return `out[k, s] = data[slots[k, s], s]`, with zeros for -1. The slots may be traced.
 
     >>> take_slots(jnp.array([[1, 2], [3, 4]]), np.array([[1, 0]])).tolist()
     [[3, 2]]
     """
+    if not isinstance(slots, np.ndarray):
+        return _gather_slots_or_zero(data, slots)
     slots = shrink(slots)
     if (common := common_slots(slots)) is not None:
         absent = laid_along(common < 0, 0, slots.ndim)
         return keep(take_common_slots(data, common), (slots >= 0) | absent)
     if len(data) <= FEW:
         return select_slots(data, slots, np.arange(len(data)))
-    taken = gather_slots_or_zero(data, slots)
+    taken = _gather_slots_or_zero(data, slots)
     # Under `vmap`, single numbers arrive with the batch axis last. XLA would transpose them again
     # for each consumer.
     single = slots[0].size > 1 and taken.size == slots.size
@@ -102,7 +104,7 @@ def gather_slots(data: Array, slots: AnyArray) -> Array:
     return gather(data, coordinates, {axis: axis for axis in others})
 
 
-def gather_slots_or_zero(data: Array, slots: AnyArray) -> Array:
+def _gather_slots_or_zero(data: Array, slots: AnyArray) -> Array:
     """Return `gather_slots(data, slots)`, with zeros where a slot is -1."""
     return keep(gather_slots(data, slots.clip(0)), slots >= 0)
 

@@ -88,5 +88,6 @@ def _join_terms(terms: dict[int, Term], lengths: Sequence[int], axis: int) -> Te
         return DenseTerm(joined, join(scales, jnp.ones(ones, joined.dtype)) if scales else None)
     patterns = sharing_aliases([term.pattern for term in terms.values() if term.pattern])
     unused = np.full((width, *ones[1:]), first.pattern.count, np.int32)
-    indices = {i: pattern.padded(width) for i, pattern in zip(terms, patterns, strict=True)}
+    padded = (np.insert(p.index, [p.width] * (width - p.width), p.count, 0) for p in patterns)
+    indices = dict(zip(terms, padded, strict=True))
     return Term.of(patterns[0].with_index(shrink(join(indices, unused))), joined)

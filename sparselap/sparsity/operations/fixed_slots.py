@@ -57,7 +57,7 @@ class FixedSlots:
 
     def pack(self, jacobian: Jacobian) -> Array | None:
         """Return `jacobian` as an array in these slots, or None if there are no slots."""
-        return to_array(as_terms(jacobian), self._pattern) if self._pattern or self._dense else None
+        return to_array(jacobian, self._pattern) if self._pattern or self._dense else None
 
     def unpack(self, array: Array | None) -> Jacobian:
         """Return the Jacobian that `pack` turned into `array`."""

@@ -21,11 +21,11 @@ def densify(jacobian: Jacobian) -> Array:
 
 
 def to_array(jacobian: Jacobian, pattern: Pattern | None) -> Array:
-    """Return the sum of the terms as one full-size array, in the slots of `pattern`.
+    """Return the Jacobian as one full-size array, in the slots of `pattern`.
 
-    The pattern must cover the terms. None means dense.
+    The pattern must cover it. None means dense.
     """
-    assert jacobian._uneven is None
+    jacobian = as_terms(jacobian)
     shape = (pattern.width if pattern else jacobian.directions.slots, *jacobian.shape)
     if jacobian.is_zero:
         return jnp.zeros(shape, jacobian.dtype)
@@ -65,5 +65,6 @@ def of_one_class(
 
 def with_directions(jacobian: Jacobian, directions: Directions) -> Jacobian:
     """Return the same Jacobian, to be used with the threshold and the metric of `directions`."""
-    uneven = jacobian._uneven and jacobian._uneven.with_directions(directions)
-    return replace(jacobian, directions=directions, _uneven=uneven)
+    if hubs := jacobian._hubs:
+        jacobian = replace(jacobian, _uneven=hubs.holding(with_directions(hubs.data, directions)))
+    return replace(jacobian, directions=directions)

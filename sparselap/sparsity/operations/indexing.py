@@ -19,7 +19,8 @@ from sparselap.sparsity.arrays.axes import (
 )
 from sparselap.sparsity.arrays.gathers import Coordinates, gather, keep, scatter_add
 from sparselap.sparsity.arrays.slots import FEW
-from sparselap.sparsity.operations.addition import sum_terms
+from sparselap.sparsity.operations.addition import add, sum_terms
+from sparselap.sparsity.operations.forms import as_terms
 from sparselap.sparsity.operations.pointwise import select
 from sparselap.sparsity.operations.rearrange import moved
 from sparselap.sparsity.storage import policy
@@ -32,7 +33,7 @@ from sparselap.sparsity.storage.aliases import (
     united,
 )
 from sparselap.sparsity.storage.directions import Directions
-from sparselap.sparsity.storage.jacobian import Gather, Jacobian, Scatter
+from sparselap.sparsity.storage.jacobian import Gather, Jacobian
 from sparselap.sparsity.storage.patterns import Matches, Pattern, cover
 from sparselap.sparsity.storage.terms import Term
 
@@ -155,8 +156,11 @@ def scatter(
 
     A vector with the index `[[5, 6]]` goes into an array with the index `[[5], [6]]`.
     """
-    if uneven := jacobian._uneven:
-        return uneven.scatter(jacobian._even, Scatter(shape, coordinates, kept, independent))
+    if (hubs := jacobian._hubs) and hubs.axis not in independent.values():
+        own = {axis: hubs.read(at, hubs.axis) for axis, at in coordinates.items()}
+        parts = (jacobian._even, coordinates), (hubs.data, own)
+        return add(*(scatter(part, shape, at, kept, independent) for part, at in parts))
+    jacobian = as_terms(jacobian)
     directions, rank = jacobian.directions, len(jacobian.shape)
     mixed = [axis for axis in range(rank) if axis not in independent.values()]
     grid = np.indices((1, *jacobian.shape), sparse=True)
@@ -179,10 +183,7 @@ def scatter(
         }
         at |= {a + 1: c[None] for a, c in coordinates.items()} | {0: slots.clip(0)}
         data = expand(keep(term.product(), slots >= 0), (len(slots), *jacobian.shape))
-        return Term.of(pattern, scatter_add(data, (width, *shape), at, uncut)).deduplicated(
-            directions
-        )
+        landed = scatter_add(data, (width, *shape), at, uncut)
+        return Term.of(pattern, landed).deduplicated(directions)
 
-    return sum_terms(
-        Jacobian(directions, shape, jacobian.dtype), map(scatter_term, jacobian._terms)
-    )
+    return sum_terms(jacobian._with([], shape), map(scatter_term, jacobian._terms))

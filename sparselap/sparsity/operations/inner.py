@@ -9,17 +9,17 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 from itertools import combinations_with_replacement, product
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from sparselap.sparsity.arrays.axes import ArrayT, place, shrink
-from sparselap.sparsity.arrays.einsum import SLOT, Contraction, Factor, Labels, Sizes, multiply_out
+from sparselap.sparsity.arrays.einsum import SLOT, Contraction, Factor, Sizes, multiply_out
 from sparselap.sparsity.arrays.gathers import keep, total
 from sparselap.sparsity.arrays.slots import (
     common_slots,
-    gather_slots_or_zero,
     take_common_slots,
     take_slots,
 )
@@ -89,9 +89,9 @@ def sum_of_products(left: Jacobian, right: Jacobian, spec: Contraction) -> Array
             (indexed if a.pattern and b.pattern else dense).append(
                 part if times == 1 else times * part
             )
-    if (in_window := total(dense)) is not None:
+    if (in_window := total(*dense)) is not None:
         indexed.append(left.directions.over_all_windows(in_window))
-    return total(indexed)
+    return total(*indexed)
 
 
 def _is_better_dense(left: Jacobian, right: Jacobian, spec: Contraction) -> bool:
@@ -124,11 +124,8 @@ def _inner_of_terms(
     picked = bool(a.pattern) != bool(b.pattern)
     late = [picked and not t.pattern and t.scale is not None and t.scale.size == 1 for t in (a, b)]
     a, b = (t if waits else t.premultiplied() for t, waits in zip((a, b), late, strict=True))
-    if (not b.pattern, len(b.data), b.scale is None) < (
-        not a.pattern,
-        len(a.data),
-        a.scale is None,
-    ):
+    first, second = ((not t.pattern, len(t.data), t.scale is None) for t in (a, b))
+    if second < first:
         a, b, spec = b, a, spec.swapped()  # The narrower term, or the one with a scale, is first.
     a = a.weighted(directions)
     if a.pattern and b.pattern:
@@ -181,11 +178,7 @@ def _indexed_and_dense(
     if picked > data.size + len(data) * math.prod(a.compact_shape):
         return _sum_over_slots(a.aligned(None, directions), b, spec, sizes)
     slots = directions.dense_slots(a.pattern.resolved(wanted))
-    data = (
-        take_slots(data, slots)
-        if isinstance(slots, np.ndarray)
-        else gather_slots_or_zero(data, slots)
-    )
+    data = take_slots(data, slots)
     scale = None if b.scale is None else joint.right(b.scale)
     return _sum_over_slots(a, DenseTerm(data, scale).premultiplied(), joint.spec, sizes)
 
@@ -208,17 +201,11 @@ def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | 
     match = shrink((slots >= 0)[common >= 0], 0)
     if len(match) > 1:
         match = shrink(slots >= 0)
-    varying = [x for x, size in zip((SLOT, *joint.labels), match.shape, strict=True) if size > 1]
-
-    def arranged(labels: Labels) -> np.ndarray:
-        """Lay `match` out along `labels`."""
-        squeezed = match.reshape(1, *(size for size in match.shape if size > 1))
-        return place(squeezed, [labels.index(label) for label in varying], len(labels))[0]
-
-    if set(varying) <= set(spec.out):
-        return keep(_sum_over_slots(a, DenseTerm(data), joint.spec, sizes), arranged(spec.out))
-    if set(varying) <= {SLOT, *spec.left}:
-        a = DenseTerm(keep(a.data, arranged((SLOT, *spec.left))))
+    mask = Factor.of(cast(Array, match), (SLOT, *joint.labels))
+    if set(mask.labels) <= set(spec.out):
+        return keep(_sum_over_slots(a, DenseTerm(data), joint.spec, sizes), mask.arranged(spec.out))
+    if set(mask.labels) <= {SLOT, *spec.left}:
+        a = DenseTerm(keep(a.data, mask.arranged((SLOT, *spec.left))))
     else:
         data = keep(data, match)
     return _sum_over_slots(a, DenseTerm(data), joint.spec, sizes)

@@ -11,7 +11,7 @@ from sparselap.sparsity.storage.terms import Term
 
 def all_terms(jacobian: Jacobian) -> tuple[Term, ...]:
     """Return the Jacobian's terms, together with those of its hubs."""
-    return jacobian._terms + (jacobian._uneven.terms if jacobian._uneven else ())
+    return jacobian._terms + (all_terms(jacobian._hubs.data) if jacobian._hubs else ())
 
 
 def width(jacobian: Jacobian) -> int:

@@ -15,7 +15,6 @@ from sparselap.sparsity.arrays.barriers import cpu_barrier
 from sparselap.sparsity.arrays.slots import (
     FEW,
     gather_slots,
-    gather_slots_or_zero,
     scatter_slots,
     select_slots,
     take_slots,
@@ -104,7 +103,7 @@ def into_every_slot(
         slots = gather_slots(cpu_barrier(_first_slots(source, every)), jnp.asarray(target))
     else:
         slots = _first_slots(source, target)
-    return gather_slots_or_zero(data, slots)
+    return take_slots(data, slots)
 
 
 def _first_slots(held: AnyArray, wanted: AnyArray) -> Array:

@@ -52,6 +52,11 @@ class Jacobian:
         return any(pattern.aliases for pattern in self._patterns)
 
     @property
+    def _hubs(self) -> "UnevenRows | None":
+        """These are the uneven rows if they are static. Their `data` then has these directions."""
+        return None if self._uneven and self._uneven.rows_are_traced else self._uneven
+
+    @property
     def _even(self) -> "Jacobian":
         """This is the Jacobian of the terms alone, without the uneven rows."""
         return self if self._uneven is None else replace(self, _uneven=None)
@@ -104,11 +109,6 @@ class UnevenRows(ABC):
         """Return the shape of `data` for an array of `shape` that has these rows along `axis`."""
         return resized(shape, axis, self.data.shape[self.axis])
 
-    @property
-    @abstractmethod
-    def terms(self) -> tuple[Term, ...]:
-        """These are the terms in `data` whose slots stand for the Jacobian's own directions."""
-
     @abstractmethod
     def read(self, array: ArrayT, axis: int) -> ArrayT:
         """Take `array`'s row for each position of `data`, unless it broadcasts along `axis`."""
@@ -116,10 +116,6 @@ class UnevenRows(ABC):
     @abstractmethod
     def only(self, chosen: np.ndarray, size: int) -> Self:
         """Keep the distinct rows `chosen` out of `size`, and number them in that order."""
-
-    @abstractmethod
-    def with_directions(self, directions: Directions) -> Self:
-        """Return the same rows, for further operations under the settings of `directions`."""
 
     @abstractmethod
     def beside(self, terms: Jacobian) -> Jacobian:
@@ -148,10 +144,6 @@ class UnevenRows(ABC):
     @abstractmethod
     def take(self, terms: Jacobian, gather: "Gather") -> Jacobian:
         """Gather from the whole Jacobian, by coordinates that index the axis of the rows."""
-
-    @abstractmethod
-    def scatter(self, terms: Jacobian, arguments: "Scatter") -> Jacobian:
-        """Scatter-add the whole Jacobian."""
 
     @abstractmethod
     def contract(self, terms: Jacobian, constant: Array | None, spec: Contraction) -> Jacobian:
@@ -185,12 +177,3 @@ class Gather(NamedTuple):
     kept: Mapping[int, int]
     where: AnyArray | None = None
     names: Mapping[int, Hashable] | None = None
-
-
-class Scatter(NamedTuple):
-    """A scatter holds the arguments of the function `scatter` that follow the Jacobian."""
-
-    shape: Shape
-    coordinates: Coordinates
-    kept: Mapping[int, int]
-    independent: Mapping[int, int]

@@ -86,11 +86,6 @@ class Pattern:
         """Mark the slots as unused where the booleans `dropped` hold."""
         return self.with_index(shrink(np.where(dropped, np.int32(self.count), self.index)))
 
-    def padded(self, width: int) -> np.ndarray:
-        """Return the index, with unused slots added up to `width`."""
-        unused = np.full((width - self.width, *self.index.shape[1:]), self.count, self.index.dtype)
-        return np.concatenate([self.index, unused])
-
     def same(self, other: "Pattern") -> bool:
         """Say whether both hold the same directions in the same slots."""
         own, theirs = (pattern.index for pattern in sharing_aliases([self, other]))

@@ -31,7 +31,7 @@ from sparselap.sparsity.operations.blocks import times_blocks
 from sparselap.sparsity.operations.concatenation import concatenate
 from sparselap.sparsity.operations.contraction import constant_for, contract, for_product
 from sparselap.sparsity.operations.forms import as_terms, densify
-from sparselap.sparsity.operations.indexing import scatter, take
+from sparselap.sparsity.operations.indexing import take
 from sparselap.sparsity.operations.inner import sum_of_products
 from sparselap.sparsity.operations.measures import width
 from sparselap.sparsity.operations.pointwise import scale, select
@@ -39,7 +39,7 @@ from sparselap.sparsity.operations.rearrange import broadcast, reshape
 from sparselap.sparsity.storage import policy
 from sparselap.sparsity.storage.coo_index import CooIndex
 from sparselap.sparsity.storage.directions import Directions
-from sparselap.sparsity.storage.jacobian import Gather, Jacobian, Scatter, UnevenRows, from_dense
+from sparselap.sparsity.storage.jacobian import Gather, Jacobian, UnevenRows, from_dense
 from sparselap.sparsity.storage.patterns import Pattern, cover
 from sparselap.sparsity.storage.terms import Term
 
@@ -78,11 +78,6 @@ class CooList(UnevenRows):
         """These are the entries' numbers as a plain array."""
         return densify(self.data)[0]
 
-    @property
-    def terms(self) -> tuple[Term, ...]:
-        """A list has no terms along the Jacobian's own directions."""
-        return ()
-
     def read(self, array: ArrayT, axis: int) -> ArrayT:
         """Take each entry's row of `array`, unless it broadcasts along `axis`."""
         return pick(array, axis, self.index.rows)
@@ -97,10 +92,6 @@ class CooList(UnevenRows):
     def _with_unused_zeroed(self) -> "CooList":
         """Return the same list, with zeros in the entries that are not in use."""
         return self.holding(select(self.data, self.index.in_use(self.axis, len(self.data.shape))))
-
-    def with_directions(self, directions: Directions) -> "CooList":
-        """Return this list, since no threshold or metric applies to its `data`."""
-        return self
 
     def beside(self, terms: Jacobian) -> Jacobian:
         """Attach the list to `terms`, unless it is known to be empty."""
@@ -163,10 +154,6 @@ class CooList(UnevenRows):
         taken = own.beside(take(terms, shape, coordinates, kept, None, names))
         return taken if where is None else select(taken, where)
 
-    def scatter(self, terms: Jacobian, arguments: Scatter) -> Jacobian:
-        """Make the list dense and then scatter it."""
-        return scatter(self.merged(terms), *arguments)
-
     def contract(self, terms: Jacobian, constant: Array | None, spec: Contraction) -> Jacobian:
         """Contract each entry with its row of `constant`, and add the results by direction."""
         summed, directions = contract(terms, constant, spec), terms.directions
@@ -228,7 +215,7 @@ class CooList(UnevenRows):
         for own, other, form in (left, right, spec), (right, first, spec.swapped()):
             if isinstance(own._uneven, CooList):
                 parts += own._uneven._inner_with(own._even, other, form)
-        return total(parts)
+        return total(*parts)
 
     def _inner_with(self, terms: Jacobian, other: Jacobian, spec: Contraction) -> Iterator[Array]:
         """Yield the summands of the inner product of this list, beside `terms`, with `other`.

@@ -29,15 +29,13 @@ from sparselap.sparsity.operations.addition import add
 from sparselap.sparsity.operations.blocks import times_blocks
 from sparselap.sparsity.operations.concatenation import concatenate
 from sparselap.sparsity.operations.contraction import constant_for, contract
-from sparselap.sparsity.operations.forms import as_terms, densify, with_directions
-from sparselap.sparsity.operations.indexing import scatter, take
+from sparselap.sparsity.operations.forms import as_terms, densify
+from sparselap.sparsity.operations.indexing import take
 from sparselap.sparsity.operations.inner import sum_of_products
-from sparselap.sparsity.operations.measures import all_terms, dependencies, width
+from sparselap.sparsity.operations.measures import dependencies, width
 from sparselap.sparsity.operations.pointwise import select
 from sparselap.sparsity.operations.rearrange import reshape
-from sparselap.sparsity.storage.directions import Directions
-from sparselap.sparsity.storage.jacobian import Gather, Jacobian, Scatter, UnevenRows
-from sparselap.sparsity.storage.terms import Term
+from sparselap.sparsity.storage.jacobian import Gather, Jacobian, UnevenRows
 
 
 @jax.tree_util.register_pytree_node_class
@@ -58,11 +56,6 @@ class Hubs(UnevenRows):
     def tree_unflatten(cls, static: tuple[int, tuple[int, ...]], data: list[Jacobian]) -> "Hubs":
         return cls(static[0], data[0], np.array(static[1]))
 
-    @property
-    def terms(self) -> tuple[Term, ...]:
-        """These are all the terms of the hubs' own Jacobian."""
-        return all_terms(self.data)
-
     def read(self, array: ArrayT, axis: int) -> ArrayT:
         """Take the hubs' rows of `array`, unless it broadcasts along `axis`."""
         return pick(array, axis, self.rows)
@@ -73,10 +66,6 @@ class Hubs(UnevenRows):
         return Hubs(
             self.axis, _take_rows(self.data, self.axis, at[at >= 0]), np.flatnonzero(at >= 0)
         )
-
-    def with_directions(self, directions: Directions) -> "Hubs":
-        """Pass `directions` on to the hubs' own Jacobian."""
-        return self.holding(with_directions(self.data, directions))
 
     def beside(self, terms: Jacobian) -> Jacobian:
         """Attach the hubs to `terms`. If every row is a hub, their Jacobian is the whole one."""
@@ -139,15 +128,6 @@ class Hubs(UnevenRows):
         )
         return hubs.beside(terms) if hits.all() else add(terms, hubs.beside(terms._with([])))
 
-    def scatter(self, terms: Jacobian, arguments: Scatter) -> Jacobian:
-        """Scatter the terms and the hubs on their own, and add the results."""
-        if self.axis in arguments.independent.values():
-            return scatter(self.merged(terms), *arguments)
-        own = {axis: self.read(at, self.axis) for axis, at in arguments.coordinates.items()}
-        return add(
-            scatter(terms, *arguments), scatter(self.data, *arguments._replace(coordinates=own))
-        )
-
     def contract(self, terms: Jacobian, constant: Array | None, spec: Contraction) -> Jacobian:
         """Sum over the ordinary rows and over the hubs on their own, and add the results."""
         own = constant_for(self, constant, spec)
@@ -192,7 +172,7 @@ class Hubs(UnevenRows):
         if wide is not None and label in spec.out:
             size = next(side.shape[own.index(label)] for side, own in sides if label in own)
             wide = _put_rows(wide, spec.out.index(label), rows, size)
-        return total([rest, wide])
+        return total(rest, wide)
 
 
 def _hubs_along(jacobian: Jacobian, axis: int | None) -> Hubs | None:
