@@ -174,11 +174,24 @@ class Graph:
         `bind(node, *operands)` applies each node, so a caller can change what some nodes do.
         """
         env: dict[Value, Any] = dict(zip(self.inputs, args, strict=True))
-        for node in self.nodes:
+        for node, expired in self.steps():
             with node.source():
                 results = bind(node, *(env.get(x, x.constant) for x in node.inputs))
             env.update(zip(node.outputs, results, strict=True))
+            for x in expired:
+                env.pop(x, None)
         return [env.get(x, x.constant) for x in self.outputs]
+
+    def steps(
+        self, reads: Callable[[Node], Iterable[Value]] = lambda node: node.inputs
+    ) -> list[tuple[Node, set[Value]]]:
+        """Pair each node with the values, other than outputs, that it is the last to read.
+
+        Dropping those after each step frees their arrays, which matters outside `jit`.
+        """
+        last: dict[Value, Node | None] = {x: node for node in self.nodes for x in reads(node)}
+        last |= dict.fromkeys(self.outputs)
+        return [(node, {x for x in reads(node) if last[x] is node}) for node in self.nodes]
 
     def substitute(self, new: Mapping[Value, Value]) -> None:
         """Edit the graph so that it reads `new[value]` wherever it read `value`.

@@ -140,11 +140,7 @@ class Interpreter:
         for node in sorted(graph.nodes, key=lambda node: node.name != "Scan3"):
             _refuse_mutable_arrays(node)
         matches = self._plan(graph, set(graph.outputs if wanted is None else wanted))
-        reads = {
-            node: [*node.inputs, *matches.get(node, _NO_MATCH).operands] for node in graph.nodes
-        }
-        last_read: dict[Value, Node | None] = {v: node for node in graph.nodes for v in reads[node]}
-        last_read |= dict.fromkeys(graph.outputs)
+        steps = graph.steps(lambda node: [*node.inputs, *matches.get(node, _NO_MATCH).operands])
         env = dict(zip(graph.inputs, inputs, strict=True))
         following = activity.needed(graph, nested)
         masks = {value: item.active for value, item in env.items() if isinstance(item, Jet)}
@@ -152,7 +148,7 @@ class Interpreter:
         def read(value: Value) -> Result:
             return env[value] if value.constant is None else value.constant
 
-        for node in graph.nodes:
+        for node, expired in steps:
             values = [value_of(read(value)) for value in node.inputs]
             rule, operands = matches.get(node, _NO_MATCH)
             with_line = not (self.lines_in_rules and node.name == "custom_jvp_call")
@@ -172,10 +168,9 @@ class Interpreter:
             env.update(zip(node.outputs, lossy(None, results), strict=True))
             if node.has(Trait.CONTROL_FLOW):
                 masks |= {v: y.active for v in node.outputs if isinstance(y := env[v], Jet)}
-            for value in reads[node]:  # Outside `jit`, this frees the Jacobians as we go.
-                if last_read[value] is node:
-                    env.pop(value, None)
-                    masks.pop(value, None)
+            for value in expired:
+                env.pop(value, None)
+                masks.pop(value, None)
         return [
             replace(y, active=masks.get(value) if nested else None) if isinstance(y, Jet) else y
             for value, y in zip(graph.outputs, map(read, graph.outputs), strict=True)

@@ -71,3 +71,9 @@ def test_an_expression_matches_only_its_own_steps(fn, found):
     expression = Expr("mul", x, Either(Expr("sin", x), Behind(unsigned, Expr("cos", x))))
     graph = graph_of(fn, 1.0, 2.0)
     assert [m[x] for m in expression.matches(graph.outputs[0])] == graph.inputs[:1] * found
+
+
+def test_a_value_expires_at_its_last_reader_unless_it_is_an_output():
+    graph = flatten(jax.make_jaxpr(lambda x: (y := jax.lax.sin(x), jax.lax.cos(y) * x))(0.0))
+    (x,), (_, cos, _) = graph.inputs, graph.nodes
+    assert [expired for _, expired in graph.steps()] == [set(), set(), {x, *cos.outputs}]
