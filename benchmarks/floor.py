@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import sparselap
 from benchmarks.models import Workload
-from sparselap.interpreter import compat
+from sparselap import compat
 
 
 def fastest(fn: Callable[..., Any], *args: Any, runs: int = 5) -> float:

@@ -16,13 +16,12 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
-from sparselap import sparsity
+from sparselap import compat, sparsity
 from sparselap.frontend import arguments, coefficients
 from sparselap.frontend.call import Call, transform
 from sparselap.frontend.coefficients import Coefficient
 from sparselap.frontend.options import JacobianPrecision, Options
 from sparselap.frontend.seeds import Seed, like_inputs
-from sparselap.interpreter import compat
 from sparselap.interpreter.activity import may_be_singular
 from sparselap.interpreter.graph import Graph
 from sparselap.interpreter.jet import Jet, is_jet, laplacian_of, value_of

@@ -10,10 +10,9 @@ from jax.flatten_util import ravel_pytree
 
 import sparselap
 from benchmarks import floor
-from sparselap import sparsity
+from sparselap import compat, sparsity
 from sparselap.frontend.call import Call
 from sparselap.frontend.options import Options
-from sparselap.interpreter import compat
 from sparselap.interpreter.jet import is_jet
 from tests.effort import sparsest
 

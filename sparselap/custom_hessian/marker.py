@@ -22,7 +22,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from sparselap.interpreter import closures, compat
+from sparselap import compat
+from sparselap.interpreter import closures
 from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.pushforwards import jvp_of, replaced
 

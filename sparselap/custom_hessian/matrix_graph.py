@@ -15,7 +15,7 @@ from itertools import islice
 import jax
 from jax.core import ShapedArray
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.graph import Node, flatten, is_inexact
 
 Function = Callable[[jax.Array], object]

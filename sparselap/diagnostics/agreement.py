@@ -10,8 +10,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import PyTree
 
+from sparselap import compat
 from sparselap.diagnostics.subject import Subject
-from sparselap.interpreter import compat
 from sparselap.interpreter.graph import Value, flatten, is_inexact
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.triple import Triple, is_triple

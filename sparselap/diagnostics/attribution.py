@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from jax.extend import core, source_info_util
 
+from sparselap import compat
 from sparselap.custom_hessian.marker import marker_p
-from sparselap.interpreter import compat
 from sparselap.interpreter.graph import AnyJaxpr, Node, flatten, is_inexact
 from sparselap.interpreter.location import folders, user_line
 from sparselap.interpreter.primitives import Trait

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from sparselap import compat
 from sparselap.custom_hessian.marker import marker_p
 from sparselap.diagnostics import agreement, autodiff
 from sparselap.diagnostics.agreement import Difference, Results
 from sparselap.diagnostics.subject import Subject
 from sparselap.frontend import arguments
-from sparselap.interpreter import compat
 
 # A pass that needs a wider tolerance than this says little.
 _CONCLUSIVE = 1e-2

@@ -15,13 +15,13 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from sparselap import compat
 from sparselap.diagnostics.attribution import Origin, Place, costs
 from sparselap.diagnostics.fusions import Fusion, fusions
 from sparselap.diagnostics.reasons import explanation
 from sparselap.diagnostics.report import Report, Row
 from sparselap.diagnostics.steps import SCOPE, End, Recorder, Step
 from sparselap.diagnostics.subject import Subject
-from sparselap.interpreter import compat
 from sparselap.sparsity import Threshold
 from sparselap.triple import is_triple
 

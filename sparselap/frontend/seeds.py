@@ -23,8 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.jet import Jet, laplacian_of
 from sparselap.sparsity import Directions, Metric
 from sparselap.triple import is_triple

@@ -17,8 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.activity_masks import (
     NOWHERE,
     ActivityMask,

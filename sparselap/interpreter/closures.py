@@ -28,7 +28,7 @@ import numpy as np
 from jax import Array
 from jax.core import AbstractValue
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.graph import (
     AnyJaxpr,
     Graph,
@@ -213,7 +213,7 @@ def _rule(call: Node | Marked) -> _Rule:
             return ys, pullback(ys)
         except Exception as error:
             # After a `vmap`, `num_consts` does not count what the function closes over.
-            if type(error).__name__ != "CustomVJPException" or len(moving) == 1:
+            if not compat.is_about_a_closure(error) or len(moving) == 1:
                 raise
             return derivative(operands, moving[1:])
         finally:

@@ -6,8 +6,7 @@ Those in `sparsity/arrays/barriers.py` only serve speed, and some releases of XL
 from jax import Array, lax
 from jax.interpreters import mlir
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 
 
 def _through_a_branch(array: Array) -> Array:

@@ -29,7 +29,7 @@ from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 from jax.typing import ArrayLike
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.location import line_of, our_fault
 from sparselap.interpreter.primitives import TRAITS, Trait
 
@@ -106,12 +106,12 @@ class Node:
     @property
     def has_reference(self) -> bool:
         """Whether the node makes, reads or writes a mutable array."""
-        return any(hasattr(value.aval, "inner_aval") for value in (*self.inputs, *self.outputs))
+        return any(compat.is_reference(value.aval) for value in (*self.inputs, *self.outputs))
 
     @property
     def has_side_effect(self) -> bool:
         """Whether the node has an effect other than naming a mesh axis, which JAX counts as one."""
-        return any(type(effect).__name__ != "NamedAxisEffect" for effect in self.eqn.effects)
+        return not all(map(compat.only_names_an_axis, self.eqn.effects))
 
     @property
     def must_run(self) -> bool:

@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.graph import (
     AnyJaxpr,
     Graph,

@@ -21,7 +21,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, is_inexact
 from sparselap.interpreter.primitives import Trait
 

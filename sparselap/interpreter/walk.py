@@ -20,8 +20,8 @@ from jax import Array
 from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive
 
-from sparselap import sparsity
-from sparselap.interpreter import activity, compat
+from sparselap import compat, sparsity
+from sparselap.interpreter import activity
 from sparselap.interpreter.activity_masks import ActivityMask
 from sparselap.interpreter.graph import (
     AnyJaxpr,

@@ -18,7 +18,6 @@ from sparselap.sparsity.arrays.barriers import (
     cpu_copy,
     cpu_cotangent_barrier,
     cuda_barrier,
-    hide_indices,
     identity,
 )
 from sparselap.sparsity.arrays.einsum import Contraction, unrolled_sum

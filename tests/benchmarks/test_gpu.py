@@ -16,7 +16,7 @@ from benchmarks.plans import CPU, GPU, Job
 from benchmarks.recording import Recording
 from benchmarks.regression import results
 from benchmarks.workloads import CASES
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.kernels.verdicts import Attempt, Verdict
 
 pytest.importorskip("triton")

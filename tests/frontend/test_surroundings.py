@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from sparselap import custom_laplacian, forward_laplacian, laplacian, sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, custom_laplacian, forward_laplacian, laplacian, sparsity
 from tests.cases import with_vjp
 from tests.oracle import (
     assert_agrees,

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from sparselap import jacobian_sparsity, sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, jacobian_sparsity, sparsity
 from sparselap.interpreter.jet import is_jet
 from tests.interpreter.programs import STEPS, run
 from tests.oracle import WHOLE, assert_close, computed, jets, mask_of, normal, reference

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from sparselap import forward_laplacian
-from sparselap.interpreter import compat
+from sparselap import compat, forward_laplacian
 from tests.oracle import assert_exact_mask, normal, traced
 
 X = np.ones(10, np.float32)

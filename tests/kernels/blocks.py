@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sparselap
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.kernels.regions import primitive
 from tests.oracle import WHOLE, equations, normal, reference
 

@@ -10,7 +10,7 @@ import pytest
 
 import sparselap
 from benchmarks import models
-from sparselap.interpreter import compat
+from sparselap import compat
 from tests.kernels import blocks
 from tests.kernels.blocks import block, dense, fused, kernels_in, matrix, mixed, point
 from tests.oracle import equations

@@ -12,8 +12,8 @@ import pytest
 
 import sparselap
 from benchmarks import models
+from sparselap import compat
 from sparselap.diagnostics import candidates
-from sparselap.interpreter import compat
 from sparselap.kernels import verdicts
 from sparselap.kernels.runtime import autotune, choice, launch
 from sparselap.kernels.runtime.build import Built

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sparselap
 from benchmarks import models
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.kernels.runtime.interpret import is_interpreted
 from tests.kernels import blocks
 from tests.kernels.blocks import assert_near, cases, exact, fused, local, mixed, point

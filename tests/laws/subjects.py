@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from tests import cases
 from tests.interpreter.programs import GUARDED, STEPS, Draws, pick, small
 from tests.laws.hard_steps import HARD, WITH_RULES

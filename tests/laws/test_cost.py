@@ -16,7 +16,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 import sparselap
-from sparselap.interpreter import compat
+from sparselap import compat
 from tests.cases import CASES
 from tests.interpreter.programs import full
 from tests.laws import subjects

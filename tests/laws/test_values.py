@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import sparselap
-from sparselap.interpreter import compat
+from sparselap import compat
 from tests.cases import CASES
 from tests.interpreter.programs import pick
 from tests.laws import subjects

@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.pushforwards import Function, jvp_of, replaced
 from sparselap.interpreter.walk import Rule, Site

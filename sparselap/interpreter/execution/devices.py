@@ -17,8 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.graph import Graph, is_inexact, named_axes
 from sparselap.interpreter.location import user_line
 

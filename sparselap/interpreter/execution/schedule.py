@@ -21,8 +21,7 @@ from jax.custom_batching import custom_vmap
 from jax.export import is_symbolic_dim
 from jax.extend.core import jaxpr_as_fun
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.closures import Traced
 from sparselap.interpreter.execution import deferred
 from sparselap.interpreter.execution.devices import Devices

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.graph import Node, downstream, flatten, is_inexact, split
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.primitives import Trait

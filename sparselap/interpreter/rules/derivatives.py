@@ -21,8 +21,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sparselap import sparsity
-from sparselap.interpreter import activity, compat
+from sparselap import compat, sparsity
+from sparselap.interpreter import activity
 from sparselap.interpreter.activity_masks import ActivityMask, masked
 from sparselap.interpreter.graph import Graph, Node, downstream, flatten, named_axes
 from sparselap.interpreter.jet import Jet, Result, times

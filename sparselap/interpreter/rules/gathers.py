@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.expressions import Expr
 from sparselap.interpreter.graph import Node, Value
 from sparselap.interpreter.jet import Jet, Result, lossy

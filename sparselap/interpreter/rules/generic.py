@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.graph import Params, is_inexact
 from sparselap.interpreter.jet import Jet, Loss, Result, lossy, total
 from sparselap.interpreter.pushforwards import Pushforward, forward, restricted

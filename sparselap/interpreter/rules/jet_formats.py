@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.jet import Jet, Result, value_of
 from sparselap.sparsity import FixedSlots
 

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.jet import Jet, Result, is_jet
 from sparselap.interpreter.rules.jet_formats import (
     JetFormat,

@@ -13,8 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.activity_masks import masked
 from sparselap.interpreter.graph import Node, Value, is_inexact
 from sparselap.interpreter.jet import Jet

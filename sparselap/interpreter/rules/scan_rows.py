@@ -14,8 +14,7 @@ import jax
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.graph import Graph, Node, Value, downstream, split
 from sparselap.interpreter.jet import Jet
 from sparselap.interpreter.walk import Site, plain

@@ -13,7 +13,7 @@ import jax
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.graph import Node, Value, downstream, flatten
 from sparselap.interpreter.primitives import Trait
 from sparselap.kernels.codegen.source import Shape, Source

@@ -19,7 +19,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.location import user_line
 from sparselap.interpreter.pushforwards import jvp_of

@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.kernels.codegen.source import Source, Tiling
 from sparselap.kernels.runtime.build import build
 from sparselap.kernels.runtime.chips import Chip, Device

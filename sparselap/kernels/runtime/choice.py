@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 from jax.extend.backend import backends
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.kernels.runtime import autotune
 from sparselap.kernels.runtime.autotune import Candidate, failure
 from sparselap.kernels.runtime.build import cache_folder

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.kernels.codegen.source import Part, Shape, Source, Tiling
 from sparselap.kernels.runtime.build import Built
 from sparselap.kernels.runtime.interpret import interpret

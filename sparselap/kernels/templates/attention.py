@@ -15,8 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from sparselap import sparsity
-from sparselap.interpreter import compat
+from sparselap import compat, sparsity
 from sparselap.interpreter.graph import Graph, Node, Value
 from sparselap.interpreter.jet import Jet, Result, total
 from sparselap.interpreter.static import approximate_value

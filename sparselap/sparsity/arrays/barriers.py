@@ -23,6 +23,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from sparselap import compat
+
 
 def identity(
     name: str,
@@ -60,7 +62,7 @@ def _lowering(fn: Callable[..., Array]) -> mlir.LoweringRule:
 
 def _lower_row_major(context: mlir.LoweringRuleContext, array: Any) -> Any:
     """Constrain an MLIR value to the row-major layout, except for `jax.export`, which refuses."""
-    if context.module_context.lowering_parameters.for_export:
+    if compat.is_for_export(context):
         return [array]
     rule = _lowering(lambda x: with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
     return rule(context, array)
@@ -86,7 +88,7 @@ cpu_copy = _identity_on("cpu", "cpu_copy", _lowering(_rounded_to_itself))
 cuda_row_major = _identity_on("cuda", "cuda_row_major", _lower_row_major)
 
 _indices = identity("indices")
-# This marks the NumPy indices of a gather, for `hide_indices`.
+# This marks the NumPy indices of a gather, for the barrier at the end of this file.
 static_indices = _indices.bind
 
 _cotangent = identity(
@@ -99,6 +101,5 @@ mlir.register_lowering(
 cpu_cotangent_barrier = partial(_cotangent.bind, backward=False)
 
 
-def hide_indices() -> None:
-    """Put a barrier on the NumPy indices of our gathers, so that XLA cannot constant-fold them."""
+if compat.FOLDS_GATHERS_WRONGLY:  # A barrier keeps XLA from folding our gathers' NumPy indices.
     mlir.register_lowering(_indices, _lowering(lax.optimization_barrier))

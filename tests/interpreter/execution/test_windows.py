@@ -15,8 +15,8 @@ from jax.experimental import io_callback
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
+from sparselap import compat
 from sparselap.frontend.call import RULES
-from sparselap.interpreter import compat
 from tests.oracle import (
     WHOLE,
     assert_agrees,

@@ -1,6 +1,23 @@
-"""Everything that differs between JAX releases."""
+"""This module holds all that differs between JAX's releases, and all uses of JAX's internals.
 
-from collections.abc import Callable, Iterator, Sequence
+sparselap imports only public modules of JAX, but it relies on the following, which JAX does not
+promise to keep. `tests/test_internals.py` fails when the package uses anything more.
+
+| What | Why |
+|---|---|
+| The parameter `_prim`, and its `traced` and `in_avals` | JAX's upgrade flags turn primitives into classes. |
+| A primitive's `impl` | It tells our primitives from others of the same name. |
+| A stand-in for a trace, set by `take_current_trace` and `set_current_trace`, with `process_primitive`, `process_custom_jvp_call`, `process_custom_vjp_call` and `process_shard_map` | It notices a derivative rule whose variables change after the call. |
+| The `stores` of a `WrappedFun`, and the `__closure__` of JAX's cache for a rule | The same check runs a rule twice. |
+| The classes `CustomVJPException` and `NamedAxisEffect`, by name | JAX exports neither. |
+| A type's `inner_aval`, `mat` and `vma` | They show a mutable array, and what varies inside `shard_map`. |
+| A lowering's `module_context`: its `axis_context`, `device_assignment`, `num_devices`, `lowering_parameters` and `for_export` | Kernels and loops need their devices, and `jax.export` refuses a layout constraint. |
+
+Outside this module there is one more: `kernels/runtime/launch.py` hands kernels to
+`jaxlib.gpu_triton`.
+"""  # noqa: E501
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from types import FunctionType
@@ -9,11 +26,6 @@ from typing import Any
 import jax
 import jax.experimental
 from jax.extend import core, linear_util, source_info_util
-
-from sparselap import sparsity
-
-if jax.__version_info__ < (0, 8, 3):  # XLA folds a gather of constants wrongly.
-    sparsity.hide_indices()
 
 # JAX's next implementations of these, which its upgrade flags turn on, are classes.
 _SUCCESSORS = {
@@ -40,6 +52,7 @@ _UNEXPORTED = {
 }
 # Before 0.12, XLA on a CPU drops an optimization barrier and then fuses across it.
 HONOURS_BARRIERS = jax.__version_info__ >= (0, 12)
+FOLDS_GATHERS_WRONGLY = jax.__version_info__ < (0, 8, 3)  # XLA does, if they read constants.
 _TRACES: Any = core if hasattr(core, "take_current_trace") else jax.core  # Moved in 0.10.
 
 # `_Watch` is on the stack of every equation, and must not pass for the user's line.
@@ -47,8 +60,10 @@ source_info_util.register_exclusion(__file__)
 
 
 def name(eqn: core.JaxprEqn) -> str:
-    """What rules know an equation by. Anyone may call a primitive `round`, so the name of one that
-    is neither JAX's nor ours gets a prefix."""
+    """Return the name by which rules know an equation.
+
+    Anyone may call a primitive `round`, so one that is neither JAX's nor ours gets a prefix.
+    """
     primitive = eqn.primitive
     if found := successor(eqn.params):
         return found
@@ -58,7 +73,10 @@ def name(eqn: core.JaxprEqn) -> str:
 
 
 def successor(params: dict[str, Any]) -> str | None:
-    """The name of an operation that is a class, and so a parameter of one common primitive."""
+    """Return an equation's name if it is one of JAX's next implementations, and else None.
+
+    These are classes, each of which is a parameter of one common primitive.
+    """
     if "_prim" not in params:
         return None
     kind = type(params["_prim"])
@@ -67,13 +85,13 @@ def successor(params: dict[str, Any]) -> str | None:
 
 
 def closed_over(params: dict[str, Any]) -> int:
-    """How many operands of a successor with a custom derivative its body closes over."""
+    """Count the operands that the body of a custom derivative's successor closes over."""
     first = params["_prim"].in_avals[0]
     return len(first) if isinstance(first, list) else 0
 
 
 def params(eqn: core.JaxprEqn) -> dict[str, Any]:
-    """An equation's parameters; for a successor, under the keys of the primitive it replaces."""
+    """Return an equation's parameters. A successor's get the keys of the primitive it replaces."""
     if (prim := eqn.params.get("_prim")) is None:
         return eqn.params
     if name(eqn) not in ("custom_jvp_call", "custom_vjp_call"):
@@ -149,7 +167,7 @@ def forget_traces(eqn: core.JaxprEqn) -> None:
 
 
 def scan_is_unsound() -> bool:
-    """Under `jax_scan3` a carry is a mutable array, and `jit` can drop the loop that writes it."""
+    """Tell whether `jax_scan3` is on, under which `jit` can drop a loop from the program."""
     return bool(jax.config.values.get("jax_scan3"))
 
 
@@ -162,18 +180,18 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
 
 
 def opened(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
-    """The equations and the constants of a jaxpr, closed or not. From 0.11 on, all are closed."""
+    """Return the equations and the constants of a jaxpr, closed or not. From 0.11, all are."""
     return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
 
 
 def jaxprs(params: dict[str, Any]) -> list[Any]:
-    """The jaxprs among a primitive's parameters."""
+    """Return the jaxprs among a primitive's parameters."""
     values = (params["_prim"].params if "_prim" in params else params).values()
     return [item for item in jax.tree.leaves(list(values)) if hasattr(item, "eqns")]
 
 
 def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    """An equation, and all that are nested in it."""
+    """Yield an equation, and all that are nested in it."""
     yield eqn
     for jaxpr in jaxprs(params(eqn)):
         for nested in opened(jaxpr)[0].eqns:
@@ -181,7 +199,7 @@ def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 
 def inlined_body(eqn: core.JaxprEqn) -> Any | None:
-    """The jaxpr of an equation that is nothing more than a call."""
+    """Return the jaxpr of an equation that is nothing more than a call."""
     if name(eqn) == "jit":
         return eqn.params["jaxpr"]
     if name(eqn) in ("closed_call", "core_call", "eval_jaxpr"):
@@ -190,7 +208,7 @@ def inlined_body(eqn: core.JaxprEqn) -> Any | None:
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
+    """Return how many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:  # Before 0.11.
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
@@ -201,36 +219,38 @@ def top_k_axis(params: dict[str, Any], rank: int) -> int:
     return params.get("axis", -1) % rank  # Always the last before 0.8.
 
 
-def on_mesh_of(avals: Sequence[Any]) -> AbstractContextManager[Any]:
+def on_mesh_of(avals: Sequence[Any]) -> AbstractContextManager[object]:
     """Inside, new arrays belong to the mesh that these types are explicitly sharded over."""
     meshes = [aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes]
     use = getattr(jax.sharding, "use_abstract_mesh", None)  # Missing in 0.7.0.
     return use(meshes[0]) if meshes and use else nullcontext()
 
 
-def without_explicit_axes() -> AbstractContextManager[Any]:
+def without_explicit_axes() -> AbstractContextManager[object]:
     """Inside, the compiler chooses how new arrays are sharded."""
     mesh, use = jax.sharding.get_abstract_mesh(), getattr(jax.sharding, "use_abstract_mesh", None)
     auto = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
     return use(mesh.update_axis_types(auto)) if auto and use else nullcontext()
 
 
-def x64(enabled: bool) -> AbstractContextManager[Any]:
+def x64(enabled: bool) -> AbstractContextManager[object]:
+    """Inside, `jax_enable_x64` has this setting."""
     home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # Moved in 0.8.
     return home.enable_x64(enabled)
 
 
-def keeping_matmul_precision() -> AbstractContextManager[Any]:
-    """In 0.7, differentiating `svd` twice would leave the default precision at "float32"."""
+def keeping_matmul_precision() -> AbstractContextManager[object]:
+    """Restore the default matmul precision on exit. In 0.7, the Hessian of `svd` changes it."""
     return jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"])
 
 
-def varying(aval: Any) -> frozenset[Any]:
-    """Inside `shard_map`, the mesh axes along which arrays of this type may differ."""
+def varying(aval: Any) -> frozenset[Hashable]:
+    """Return the mesh axes along which arrays of this type may differ inside `shard_map`."""
     return aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", frozenset())
 
 
-def with_varying(aval: Any, axes: frozenset[Any]) -> Any:
+def with_varying(aval: Any, axes: frozenset[Hashable]) -> Any:
+    """Return the type `aval`, but varying over just these mesh axes."""
     if hasattr(aval, "mat"):
         return aval.update(manual_axis_type=aval.mat.update(varying=axes))
     return aval.update(vma=axes)
@@ -241,7 +261,8 @@ def vary_like(array: Any, like: Any) -> Any:
     return vary(array, varying(like))
 
 
-def vary(array: Any, over: frozenset[Any]) -> Any:
+def vary(array: Any, over: frozenset[Hashable]) -> Any:
+    """Mark `array` as varying over these mesh axes too, inside `shard_map`."""
     if not (over and (axes := tuple(over - varying(jax.typeof(array))))):
         return array
     lax: Any = jax.lax
@@ -249,14 +270,40 @@ def vary(array: Any, over: frozenset[Any]) -> Any:
 
 
 def devices(ctx: Any) -> Sequence[Any]:
-    """The devices that a lowering rule's program is for. JAX has no public way to ask."""
+    """Return the devices that a lowering rule's program is for. JAX has no public way to ask."""
     context = ctx.module_context.axis_context
     if isinstance(mesh := getattr(context, "mesh", None), jax.sharding.Mesh):
         return mesh.local_devices
     return getattr(context, "device_assignment", None) or ()
 
 
+def device_count(ctx: Any) -> int:
+    """Return how many devices the compiler may split a lowering rule's arrays over."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+def is_for_export(ctx: Any) -> bool:
+    """Tell whether a lowering rule is running for `jax.export`."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def is_reference(aval: object) -> bool:
+    """Tell whether this is the type of a mutable array."""
+    return hasattr(aval, "inner_aval")
+
+
+def only_names_an_axis(effect: object) -> bool:
+    """Tell whether an effect says no more than that a mesh axis is used."""
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def is_about_a_closure(error: Exception) -> bool:
+    """Tell whether JAX refuses to differentiate by what a `custom_vjp` function closes over."""
+    return type(error).__name__ == "CustomVJPException"
+
+
 def require_triton_calls(location: str) -> None:
+    """Raise an error at the user's `location` if this jaxlib cannot launch our kernels."""
     if jax.__version_info__ < (0, 8, 2):  # Before that, jaxlib describes a kernel in other terms.
         raise RuntimeError(
             f"{location}: kernels=True needs jax 0.8.2 or later on a GPU, and this is "
@@ -265,7 +312,7 @@ def require_triton_calls(location: str) -> None:
 
 
 def triton_call(types: Sequence[Any], opaque: bytes) -> Any:
-    """The custom call that launches a Triton kernel. It joined XLA's typed interface in 0.11."""
+    """Return the custom call that launches a Triton kernel. It is a typed one from 0.11 on."""
     if jax.__version_info__ >= (0, 11):
         return partial(jax.ffi.ffi_call("triton_kernel_call_ffi", types), opaque=opaque)
     config: Any = opaque
