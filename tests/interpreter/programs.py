@@ -335,7 +335,7 @@ def masked(rng, a, b, guard=False):
     )()
     y = pick(rng, y, y.T, y.sum(0), y * y)
     singular = pick(rng, jnp.sqrt, jnp.cbrt, lambda y: y**1.5, lambda y: jnp.sin(jnp.sqrt(y)))
-    return jnp.where(y > 0, singular(jnp.where(y > 0, y, 1)), 0) if guard else singular(y)
+    return jnp.where(y != 0, singular(jnp.where(y != 0, y, 1)), 0) if guard else singular(y)
 
 
 GUARDED["masked"] = partial(masked, guard=True)

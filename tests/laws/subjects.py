@@ -148,6 +148,8 @@ def program(seed):
     specs = [(name, pick(rng, 0, 0, 0, 1), *map(int, rng.integers([5, 10**4]))) for name in names]
     chosen = sorted(range(len(names)), key=lambda i: (names[i] not in HARD, rng.random()))[:2]
     factors = dict(zip(chosen, [(1, pick(rng, 1, 2)), (3, None)], strict=False))
+    for i in chosen:  # JAX's LU underflows on a matrix whose rows differ by float32's whole range.
+        factors[i] = factors[i][:1] * 2 if names[i] == "determinants" else factors[i]
     # A jaxpr of our own making would lose what a rule reads, so those are wrapped in Python.
     cut = rng.random() < 0.4 and WITH_RULES.keys().isdisjoint(names)
     wraps = _wraps(rng, len(names))

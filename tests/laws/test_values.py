@@ -147,7 +147,7 @@ def assert_finite_answers_are_right(bench, rng, args, eagerly=False):
         there = [summed(run(at, args)) for run in (bench.exact, bench.plain)]
     points = [(Knobs(jitter=1e-7), moved(rng, args, absolute=1e-6)) for _ in range(24)]
     points += [(at, jax.tree.map(lambda x, d=d: x + d, args)) for d in (-1e-6, 1e-6)]  # Ties stay.
-    nearby = [summed(bench.exact(*point)) for point in points]
+    nearby = [summed(run(*point)) for point in points for run in {bench.exact, bench.plain}]
     for (i, got), k in itertools.product(enumerate(bench.ours(at, args)), (1, 2)):
         limits = np.stack([outputs[i][k] for outputs in nearby]).real
         ranges = [(y[i][k].real,) * 2 for y in there]

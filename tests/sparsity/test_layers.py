@@ -28,7 +28,10 @@ def test_every_module_lies_in_a_layer():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
-    allowed = tuple(f"sparselap.sparsity.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
+    allowed = (
+        "sparselap.compat",
+        *(f"sparselap.sparsity.{name}." for name in LAYERS[: LAYERS.index(layer) + 1]),
+    )
     for path in (PACKAGE / layer).rglob("*.py"):
         ours = [name for name in imports(path) if name.startswith("sparselap")]
         assert all(name.startswith(allowed) for name in ours), path

@@ -56,6 +56,7 @@ def test_higher_powers(exponent):
         lambda r: abs(structure_factor(r)),
         lambda r: abs(structure_factor(r)) ** 1.5,
         lambda r: abs(r[0] - r[1] + 0j),
+        lambda r: abs(1j * jnp.cbrt((r[0] - r[1]) ** 2)) ** 3,
         lambda r: abs(1j * (r[0] - r[1]) ** 2),
     ],
 )
