@@ -79,6 +79,7 @@ class custom_laplacian(Generic[P, R]):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function, and mark the call in the jaxpr if any argument is traced."""
         leaves = jax.tree.leaves((args, kwargs))
         structure: PyTreeDef = jax.tree.structure((args, kwargs))
         traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]

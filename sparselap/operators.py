@@ -38,6 +38,7 @@ class ForwardLaplacianOperator:
         self.options = options
 
     def __call__(self, f: Callable[..., PyTree]) -> Callable[..., LaplacianAndGradient]:
+        """Transform `f` to return `(laplacian, gradient)`, from one forward pass."""
         forward = forward_laplacian(f, self.sparsity_threshold, **self.options)
 
         def laplacian_and_gradient(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -84,6 +85,8 @@ class LoopLaplacianOperator:
     def __call__(
         self, f: Callable[[Float[Array, "*shape"]], Inexact[Array, "*out"]]
     ) -> Callable[[Float[Array, "*shape"]], LaplacianAndGradient]:
+        """Transform `f` to return `(laplacian, gradient)`, by a loop over its inputs."""
+
         def laplacian_and_gradient(x: Array) -> LaplacianAndGradient:
             x = arguments.real_input(_one_array(x, "takes"), "the argument")
 

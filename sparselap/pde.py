@@ -131,6 +131,7 @@ def divergence(
         arguments.refuse_triples(call.inputs, "divergence")
 
         def paired_with_input(inputs: PyTree) -> tuple[PyTree, PyTree]:
+            """Pair each leaf of the vector field with its input, whose shape it must have."""
             field, aux = call.fn(inputs)
             got, wanted = (jax.tree.map(jnp.shape, tree) for tree in (field, inputs))
             if got != wanted:

@@ -20,6 +20,7 @@ class DenseJacobian:
 
     @property
     def data(self) -> NoReturn:
+        """Raise an `AttributeError` that sends a user of folx to `dense_array`."""
         raise AttributeError(
             "folx's `data` is `dense_array` here, with one row for each direction."
         )
@@ -79,6 +80,7 @@ class Triple:
         return jax.numpy.result_type(self.x)
 
     def __iter__(self) -> Iterator[Array | DenseJacobian]:
+        """Unpack as `x, jacobian, laplacian`."""
         return iter((self.x, self.jacobian, self.laplacian))
 
     def __repr__(self) -> str:

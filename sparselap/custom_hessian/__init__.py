@@ -1,4 +1,4 @@
-"""Closed forms for composite functions, such as a softmax or a determinant, and users' own rules.
+"""This package holds closed forms for softmax, determinants and solves, and users' own rules.
 
 A name alone never selects a closed form: the body and the derivative rule both have to match. A
 function that is missed still comes out right, since its rule is then walked as any other.

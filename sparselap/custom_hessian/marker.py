@@ -1,4 +1,4 @@
-"""The marker by which a call to a `custom_laplacian` function shows up in a jaxpr.
+"""A marker primitive makes a call to a `custom_laplacian` function show up in a jaxpr.
 
 The call is a `custom_jvp` whose rule differentiates the plain body. Only its primal holds the
 marker, an identity primitive that carries the user's rule and records each `vmap` around it. So the
@@ -55,7 +55,7 @@ class Mark:
 
     @property
     def arity(self) -> int:
-        """The number of arguments."""
+        """Return the number of arguments."""
         return len(self.avals)
 
     def try_rule(self, args: Sequence[Array]) -> Sequence[Parts]:

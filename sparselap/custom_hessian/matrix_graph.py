@@ -1,4 +1,4 @@
-"""Recognising a `custom_jvp` call as one of JAX's own matrix functions, under any `vmap`s.
+"""This file recognises a `custom_jvp` call as one of JAX's matrix functions, under any `vmap`s.
 
 JAX's function is traced under each nesting of `vmap`s that fits the shapes, until its body and its
 rule equal the call's. For `vmap(det, in_axes=2)` of an array of shape (3, 3, 5), that gives the
@@ -67,8 +67,9 @@ def _batched(
 ) -> Iterator[tuple[Function, Axes]]:
     """Yield `function` under each nesting of `vmap`s that gives its output the shape `batch`.
 
-    The operand has these `axes` of `shape`. Exactly `moved` of the `vmap`s map another axis than
-    the first. With each function comes the order in which it takes the axes.
+    `shape` is the whole operand's, and `axes` are those of its axes that no outer `vmap` has taken.
+    Exactly `moved` of the `vmap`s map another axis than the first. With each function comes the
+    order in which it takes the axes.
     """
     sizes = tuple(shape[axis] for axis in axes)
     if not moved and sizes[:-2] == batch and sizes[-1] == sizes[-2]:

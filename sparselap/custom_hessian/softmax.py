@@ -1,4 +1,4 @@
-"""The rules for softmax and logsumexp, in a centred form that stays accurate when they saturate.
+"""These rules for softmax and logsumexp use a centred form, which is accurate when they saturate.
 
 With the weights p = softmax(a), and the Jacobian J and the Laplacian L of the logits a:
 

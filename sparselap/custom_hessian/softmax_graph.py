@@ -1,4 +1,4 @@
-"""Recognising a softmax or a logsumexp in a graph by what it computes, with or without a mask.
+"""This file recognises a softmax or a logsumexp by what it computes, with or without a mask.
 
 A softmax is either written out, or is a `custom_jvp` function. In that case the body, the rule and
 the rule of the call inside that rule all have to match, since they give the value and the first and

@@ -1,4 +1,4 @@
-"""The rule for linear solves, which `solve`, `inv` and the iterative solvers all trace to."""
+"""This is the rule for linear solves, which `solve`, `inv` and the iterative solvers trace to."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Applying a rule that a user gave with `custom_laplacian`.
+"""This file applies a rule that a user gave with `custom_laplacian`.
 
 The rule is written for one example and for plain arrays. So the operands' Jacobians are aligned to
 common slots, the rule is mapped over each `vmap` that the marker has recorded, and its results

@@ -39,10 +39,12 @@ class Difference(NamedTuple):
 
     @property
     def error(self) -> float:
+        """Return the absolute difference between the computed number and the reference."""
         return abs(self.got - self.wanted)
 
     @property
     def relative(self) -> float:
+        """Return the error divided by `scale`, or infinity if that is zero."""
         return self.error / self.scale if self.scale else float("inf")
 
 

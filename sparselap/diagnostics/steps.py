@@ -110,6 +110,7 @@ class Recorder:
             nested.end = None
 
         def again(directions: Directions) -> list[Jacobian]:
+            """Trace the rule with the settings `directions`, and return its Jacobians."""
             jets = [
                 replace(x, jacobian=sparsity.with_directions(x.jacobian, directions))
                 for x in operands

@@ -113,6 +113,7 @@ def _summary(search: Search, start: Setting, options: dict[str, Any], title: str
         )
 
     def row(setting: Setting) -> Candidate:
+        """Return the report's row for one setting, with its time, memory and rank."""
         program = search.programs[setting]
         seconds, noise = (program.seconds, program.noise) if setting in timed else (None, None)
         rank = "best" if setting == best else "within noise" * (setting in tied)

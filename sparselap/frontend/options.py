@@ -23,6 +23,7 @@ class Options:
     kernels: bool = False
 
     def __post_init__(self) -> None:
+        """Raise an error that names the option if any has a bad value."""
         if not is_threshold(self.threshold):
             raise arguments.invalid(
                 "sparsity_threshold",

@@ -1,1 +1,1 @@
-"""The interpreter, which carries value, Jacobian and Laplacian through a jaxpr, and its rules."""
+"""The interpreter and its rules carry value, Jacobian and Laplacian through a jaxpr."""

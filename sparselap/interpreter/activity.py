@@ -1,4 +1,4 @@
-"""Finding the elements that a mask or a selection has made constant.
+"""This file finds the elements that a mask or a selection has made constant.
 
 sqrt(where(keep, x, 0)) has an infinite slope at the elements that are not kept, and their Jacobian
 is zero. The product is NaN, although those elements do not move. Taking 0 · inf for 0 would hide
@@ -201,7 +201,7 @@ def _is_passed_over(node: Node, args: Sequence[Array], position: int) -> Array:
 
 
 def _of_factor(node: Node, side: int, active: ActivityMask) -> ActivityMask:
-    """Return where a dot's result reads an active element of its operand at `side`."""
+    """Return where a dot's result reads a non-constant element of its operand number `side`."""
     (summed, batch), value = node.params["dimension_numbers"], node.inputs[side]
     if (active := _any(active, value, summed[side])) is None:
         return None
@@ -213,7 +213,7 @@ def _of_factor(node: Node, side: int, active: ActivityMask) -> ActivityMask:
 
 
 def _selects(node: Node) -> bool:
-    """Return whether `node` can make active elements constant."""
+    """Return whether `node` can replace elements that depend on the input by constants."""
     selects = node.has(Trait.SELECTION | Trait.CUSTOM_DERIVATIVE) or multiplies_by_a_mask(node)
     return selects and _is_followed(node)
 

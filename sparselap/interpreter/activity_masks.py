@@ -1,4 +1,6 @@
-"""The forms that an activity mask takes, and the logic on them. `activity.py` has their purpose.
+"""An activity mask is false where an array is locally constant, as `activity.py` explains.
+
+This file has the forms that such a mask takes, and the logic on them.
 
 A mask broadcasts to its array's shape. It is a JAX array in general, a NumPy array if it is known
 at trace time, and None if it is known to be true everywhere, as after the first dense layer.

@@ -1,4 +1,4 @@
-"""Expressions to look for in a graph, written as data.
+"""An expression describes, as data, a chain of primitives to look for in a graph.
 
 An expression is a tree of primitives. A part that occurs twice in the tree has to match the same
 value both times, and a match says which value each part stands for.
@@ -53,6 +53,7 @@ class Either(Expr):
         super().__init__(None, *alternatives)
 
     def _match_parts(self, value: Value, given: Bindings) -> Iterator[Bindings]:
+        """Yield the matches of each alternative in turn."""
         for alternative in self.operands:
             yield from alternative.matches(value, given)
 
@@ -68,6 +69,7 @@ class Behind(Expr):
         self.skip = skip
 
     def _match_parts(self, value: Value, given: Bindings) -> Iterator[Bindings]:
+        """Yield the matches of the inner expression with `skip(value)`."""
         return self.operands[0].matches(self.skip(value), given)
 
 

@@ -1,4 +1,4 @@
-"""Identities that XLA does not fuse across, for where a right result depends on that.
+"""XLA does not fuse across these identities. They serve where a right result depends on that.
 
 Those in `sparsity/arrays/barriers.py` only serve speed, and some releases of XLA ignore them.
 """

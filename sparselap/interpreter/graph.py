@@ -1,4 +1,4 @@
-"""A jaxpr as one flat graph, and the tools that search, evaluate, edit and split such a graph.
+"""This file turns a jaxpr into one flat graph, and searches, evaluates, edits and splits that.
 
 A jaxpr only lists equations. In a graph each value also knows the node that made it and the nodes
 that read it, and every `jit` is inlined, so a rule can look at what produced its operands.
@@ -82,12 +82,12 @@ class Node:
 
     @cached_property
     def name(self) -> str:
-        """The primitive's name, prefixed with `other:` unless the primitive is JAX's or ours."""
+        """Return the primitive's name, prefixed with `other:` unless it is JAX's or ours."""
         return compat.name(self.eqn)
 
     @property
     def label(self) -> str:
-        """The primitive's name without that prefix, for messages."""
+        """Return the primitive's name without the prefix `other:`, for messages."""
         return self.name.removeprefix("other:")
 
     @cached_property
@@ -100,22 +100,22 @@ class Node:
 
     @property
     def location(self) -> str:
-        """The user's `file:line`. Equations inside JAX's own functions have only their caller's."""
+        """Return the user's `file:line`. Inside JAX's own functions, that is the caller's."""
         return line_of((self.eqn, *self.callers))
 
     @property
     def has_reference(self) -> bool:
-        """Whether the node makes, reads or writes a mutable array."""
+        """Return whether the node makes, reads or writes a mutable array."""
         return any(compat.is_reference(value.aval) for value in (*self.inputs, *self.outputs))
 
     @property
     def has_side_effect(self) -> bool:
-        """Whether the node has an effect other than naming a mesh axis, which JAX counts as one."""
+        """Return whether the node has an effect. Unlike JAX, this ignores naming a mesh axis."""
         return not all(map(compat.only_names_an_axis, self.eqn.effects))
 
     @property
     def must_run(self) -> bool:
-        """Whether the node has to run even if nothing reads its outputs."""
+        """Return whether the node has to run even if nothing reads its outputs."""
         return bool(self.eqn.effects) or self.has_reference
 
     def bind(self, *args: ArrayLike) -> list[Array]:
@@ -129,8 +129,10 @@ class Node:
 
     @contextmanager
     def source(self, with_line: bool = True) -> Iterator[None]:
-        """Give the equations that are traced inside this node's line and name scope, for profiles
-        and errors. They may also use its 64-bit types."""
+        """Return a context that gives new equations this node's source line and name scope.
+
+        Profiles and errors show those. The equations may also use the node's 64-bit types.
+        """
         info = self.eqn.source_info
         stack = source_info_util.current_name_stack() + info.name_stack
         with (
@@ -141,6 +143,8 @@ class Node:
 
 
 class _Typed(Protocol):
+    """This is the type of anything that has a `dtype`."""
+
     @property
     def dtype(self) -> np.dtype: ...
 

@@ -1,4 +1,4 @@
-"""The jet, which the interpreter carries for each array, and arithmetic in which None is zero."""
+"""This file defines the jet that is carried for each array, and arithmetic with None for zero."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ class Jet:
         return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
 
     def full_activity(self) -> Array:
-        """Return the activity mask as a JAX array of the value's shape."""
+        """Return booleans of the value's shape, which are false where it is locally constant."""
         return jnp.ones_like(self.value, bool) & traced(self.active if self.tracked else NOWHERE)
 
     def tree_flatten(self) -> tuple[tuple[object, ...], _Static]:

@@ -1,4 +1,4 @@
-"""Finding out whether a derivative rule is linear in its tangents, or in its cotangents.
+"""This file finds out whether a derivative rule is linear in its tangents or its cotangents.
 
 A rule that returns `clip(t, -1, 1)` is the derivative of no function: what it gives depends on the
 size of `t`, and the tangents of a Laplacian differ from those of `jax.grad`. So it is refused, as
@@ -71,6 +71,7 @@ def _offset(graph: Graph, tangents: Sequence[Value]) -> Node | None:
     zero, moving = zero_values(graph, tangents), downstream(graph.nodes, tangents)
 
     def is_foreign(value: Value) -> bool:
+        """Return whether `value` is an offset: it is not zero, and no tangent enters it."""
         if value in zero or value.node in moving:
             return False
         if (known := static_value(value)) is not None:

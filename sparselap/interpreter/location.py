@@ -1,4 +1,4 @@
-"""Finding the user's line for a message, and telling our own bugs from the user's errors.
+"""This file finds the user's line for a message, and tells our own bugs from the user's errors.
 
 If `model.py:12` calls a Flax layer, which calls `jnp.dot`, a message names `model.py:12`.
 """

@@ -1,4 +1,4 @@
-"""One table of what each primitive is, for every analysis that looks at a graph.
+"""One table says what each primitive is, for every analysis that looks at a graph.
 
 An analysis asks `node.has(Trait.LINEAR)` and keeps no list of names. The table states facts about
 the primitives, whether or not they have a rule, so writing a rule does not change it. A primitive

@@ -1,4 +1,4 @@
-"""Ways to get a derivative f′(x) t out of JAX, as arrays or as a graph.
+"""These functions get a derivative f′(x) t out of JAX, as arrays or as a graph.
 
 A *pushforward* takes a function `fn` from arrays to a list of arrays, the point `xs` and the
 tangents `ts`, and returns the outputs' tangents. There are several, since JAX has no forward mode
@@ -57,7 +57,10 @@ def by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
     ys, pullback = jax.vjp(fn, *xs)
 
     def tangent(k: int, y: Array) -> Array:
+        """Return the tangent of `y`, the output number `k`, one element at a time."""
+
         def entry(unit: Array) -> Array:
+            """Pull the one-hot cotangent `unit` back, and return its dot with the tangents."""
             units = [
                 unit.reshape(y.shape) if i == k else jnp.zeros_like(z) for i, z in enumerate(ys)
             ]
@@ -79,6 +82,7 @@ def forward_by_rows(fn: Function, xs: Arrays, ts: Arrays) -> list[Array]:
     graph = flatten(jaxpr, new_inputs(jaxpr, tracked=True))
 
     def bind(node: Node, *args: Array) -> list[Array]:
+        """Evaluate `node`. If it is a `custom_vjp` call, give it a JVP that uses `by_rows`."""
         moving = [i for i, value in enumerate(node.inputs) if value.tracked]
         if node.name != "custom_vjp_call" or not moving:
             return node.bind(*args)

@@ -1,4 +1,4 @@
-"""Evaluating indices and masks at trace time, when a rule asks for them.
+"""This file evaluates indices and masks at trace time, when a rule asks for them.
 
 A value is *static* if it depends on neither the input nor a tracer. In `x[np.triu_indices(n, 1)]`,
 the indices reach `gather` through `add`, `select_n` and `concatenate`, and the gather's rule needs

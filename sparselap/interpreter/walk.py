@@ -1,4 +1,4 @@
-"""The interpreter, which walks a graph and applies a rule to each node that needs derivatives.
+"""The interpreter walks a graph, and applies a rule to each node that needs derivatives.
 
 A walk first goes backwards from the outputs, and picks the rules. Then it goes forwards. Take
 `sin(x) * floor(x)`. The product and the sine get rules, which turn their operands' jets into their
@@ -45,7 +45,8 @@ Outputs = Jet | Sequence[Result]
 class VariadicRule(Protocol):
     """This is the type of a rule for any number of operands."""
 
-    def __call__(self, site: "Site", /, *operands: Jet) -> Outputs: ...
+    def __call__(self, site: "Site", /, *operands: Jet) -> Outputs:
+        """Return the jet of the equation's output, or one for each of several outputs."""
 
 
 # A rule takes the site of a node, and a jet for each operand.
@@ -200,6 +201,7 @@ def _apply(rule: Rule, site: "Site", operands: Sequence[Jet]) -> list[Result]:
     """Apply `rule`, and bring each result's derivatives to the shape and type of its output."""
 
     def finished(result: Result, output: Value) -> Result:
+        """Give `result` the shape and type of `output`, or drop derivatives that it lacks."""
         if not (isinstance(result, Jet) and result.tracked and output.tracked):
             return value_of(result)
         laplacian = result.laplacian if site.interpreter.second_order else None
@@ -240,22 +242,22 @@ class Site:
 
     @property
     def params(self) -> Params:
-        """The equation's parameters."""
+        """Return the equation's parameters."""
         return self.node.params
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the first output."""
+        """Return the shape of the first output."""
         return self.node.outputs[0].shape
 
     @cached_property
     def values(self) -> list[Array]:
-        """The outputs, from the user's own equation, so that an outer `grad` sees their rules."""
+        """Compute the outputs by the user's equation, so that an outer `grad` sees their rules."""
         return self.node.bind(*self.arguments)
 
     @property
     def value(self) -> Array:
-        """The first output."""
+        """Return the value of the first output."""
         return self.values[0]
 
     def static(self, position: int) -> np.ndarray | None:
@@ -275,7 +277,11 @@ class Site:
         return self.call(jaxpr, [plain(jet) for jet in operands], self.node.inputs)
 
     def rewritten(self, fn: Callable[..., Array], *operands: Jet) -> Jet:
-        """Do what `interpret` does for a single output, but keep the node's own value."""
+        """Return the output's jet, with the derivatives of `fn` and the equation's own value.
+
+        `fn` takes an array for each of `operands`, and computes the same single output from other
+        primitives. It must not use this equation's primitive, whose rule would call itself.
+        """
         (result,) = self.interpret(fn, *operands)
         assert isinstance(result, Jet)
         return Jet(self.value, result.jacobian, result.laplacian)

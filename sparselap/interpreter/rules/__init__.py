@@ -1,4 +1,4 @@
-"""The rules, with one file for each family of primitives.
+"""This package holds the rules, with one file for each family of primitives.
 
 A rule turns the jets of a node's operands into those of its outputs. Each file lists its rules by
 primitive name in a table `RULES`, and this one joins the tables. A matcher looks upstream of a node

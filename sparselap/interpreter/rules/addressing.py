@@ -1,4 +1,4 @@
-"""Working out which element of the operand a gather reads, or a scatter writes, at each position.
+"""This file works out which element a gather reads, or a scatter writes, at each position.
 
 For `x[i]`, with `x` of shape (5, 3) and `i = [4, 0]`, the output has the shape (2, 3). Axis 1 of
 `x` is taken whole, so it is *uncut*. Along axis 0, the coordinates are `[[4], [0]]`.
@@ -31,24 +31,24 @@ class Addressing(NamedTuple):
 
     @property
     def spans(self) -> dict[int, int]:
-        """The axis in `shape` of each operand axis that a slice extends along."""
+        """Map each operand axis that a slice extends along to its axis in `shape`."""
         gone = (*self.collapsed, *self.operand_batch)
         axes = [axis for axis in range(len(self.operand)) if axis not in gone]
         return dict(zip(axes, map(int, self.offsets), strict=True))
 
     @property
     def uncut(self) -> dict[int, int]:
-        """The axis in `shape` of each operand axis that is taken whole."""
+        """Map each operand axis that is taken whole to its axis in `shape`."""
         return {a: to for a, to in self.spans.items() if self.shape[to] == self.operand[a]}
 
     @property
     def batch(self) -> list[int]:
-        """The axes in `shape` that the indices run along."""
+        """Return the axes in `shape` that the indices run along."""
         return [axis for axis in range(len(self.shape)) if axis not in self.offsets]
 
     @property
     def independent(self) -> dict[int, int]:
-        """The axis in `shape` of each operand axis along which no element changes its position."""
+        """Map each operand axis along which no element moves to its axis in `shape`."""
         batch = (self.batch[axis] for axis in self.index_batch)
         return self.uncut | dict(zip(map(int, self.operand_batch), batch, strict=True))
 

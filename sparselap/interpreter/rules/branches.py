@@ -1,4 +1,4 @@
-"""The rules for `cond`, `switch` and `checkpoint`, each of which stays what it is."""
+"""These rules keep a `cond`, a `switch` or a `checkpoint` as one, and transform its body."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Rules that find a maximum's winner by comparing the result with the operands.
+"""This file guards the rules that find a maximum's winner by comparing it with the operands.
 
 XLA may compute an operand once for each of its readers, and round the copies differently, as when
 only one of them gets a fused multiply-add. No element would then equal the maximum. So these rules
@@ -18,6 +18,7 @@ def on_one_copy(rule: Rule) -> Rule:
     """Return `rule`, with its operands stored first, so that all readers get the same bits."""
 
     def comparing(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
+        """Apply `rule` to stored copies of the operands that are not static."""
         if site.node.name in ("max", "min") and any(value.static for value in site.node.inputs):
             return rule(site, *operands)  # It compares its operand with the constant itself.
         arguments = [

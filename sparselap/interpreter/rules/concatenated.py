@@ -1,4 +1,4 @@
-"""Rules that let slices and dots read the pieces of a concatenation.
+"""These rules let slices and dots read the pieces of a concatenation.
 
 In `concatenate([a, b]) @ w`, let `a` have a sparse Jacobian and `b` a dense one. Joined, both would
 be dense. So the dot is taken as `a @ w[:n] + b @ w[n:]`, and a slice reads only the pieces that it

@@ -1,4 +1,4 @@
-"""The rules for `custom_jvp`, `custom_vjp`, and any primitive that has no rule of its own.
+"""These are the rules for `custom_jvp`, `custom_vjp`, and any primitive without one of its own.
 
 Each has a derivative rule in JAX: a function T(x, t) = f′(x) t made of other primitives. For a
 `custom_vjp`, T is the transposed pullback. So the interpreter can walk T, and keep its sparsity.
@@ -70,7 +70,7 @@ def _masked(result: Result, active: ActivityMask) -> Result:
 
 
 def _by_rule(site: Site, *operands: Jet) -> Sequence[Result]:
-    """Walk the node's derivative rule if that is sound, and else evaluate it slot by slot."""
+    """Run the node's derivative rule on sparse Jacobians if that is sound, or else `vmap` it."""
     reverse = site.node.name == "custom_vjp_call"
     moving = [i for i, jet in enumerate(operands) if jet.tracked]
     graph = None

@@ -1,4 +1,4 @@
-"""The rule for `dot_general`, which every matrix product and einsum traces to."""
+"""This is the rule for `dot_general`, which every matrix product and einsum traces to."""
 
 import math
 from dataclasses import replace

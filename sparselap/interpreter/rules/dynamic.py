@@ -1,4 +1,4 @@
-"""The rules for slices and updates whose start may be known only at run time."""
+"""These are the rules for slices and updates whose start may be known only at run time."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from sparselap.interpreter.walk import Rule, Site
 
 
 def _at_run_time(site: Site, operands: Sequence[Jet], block: Shape) -> Sequence[Result]:
-    """Slice or update all slots at once, at a traced start. `block` is the shape that is moved.
+    """Slice or update the derivatives at a traced start. `block` is the shape that is moved.
 
     A `vmap` over the slots would turn the slice into a gather.
     """

@@ -1,4 +1,4 @@
-"""The rules for gathers, and for sorts, which are gathers by their own order.
+"""These are the rules for gathers, and for sorts, which are gathers by their own order.
 
 Static indices move the sparsity pattern at trace time. Traced ones cannot, so `sparsity.take` keeps
 a table of directions for them. To let `keys[i]` and `values[i]` share one table, this file gives

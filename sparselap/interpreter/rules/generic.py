@@ -1,4 +1,4 @@
-"""A rule that serves any primitive: nested `jax.jvp`, vectorised over the slots of its Jacobians.
+"""This rule serves any primitive, by a `vmap` of nested `jax.jvp` over the stored derivatives.
 
 It keeps sparsity only along axes that the primitive treats independently. For `cholesky` of a stack
 of matrices, each matrix keeps its own directions, and all its elements get all of them.
@@ -66,12 +66,15 @@ def nested_jvp(
     xs = tuple(operands[i].value for i in moving)
 
     def typed(tangents: Sequence[Array]) -> tuple[Array, ...]:
+        """Make each tangent vary over the same mesh axes as its primal."""
         return tuple(map(compat.vary_like, tangents, map(jax.typeof, xs)))
 
     def slope(at: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        """Return the first derivative f′(at) applied to `tangents`."""
         return first(fn, tuple(at), typed(tangents))
 
     def curvature(u: Sequence[Array], v: Sequence[Array]) -> list[Array]:
+        """Return the second derivative f″[u, v] at the operands."""
         return second(lambda *at: slope(at, u), xs, typed(v))
 
     slots = sparsity.as_tangents(

@@ -1,4 +1,4 @@
-"""A guard for primitives that XLA runs in place, such as that of `a.at[1:].set(a[:-1])`.
+"""This file guards primitives that XLA runs in place, such as that of `a.at[1:].set(a[:-1])`.
 
 On a CPU, XLA may fuse the read of `a` into the update, which then reads what it has just
 overwritten (openxla/xla issue 49176). That can hit the derivatives where it spares the function.
@@ -22,6 +22,7 @@ def guarded(rule: Rule, update: int) -> Rule:
     """
 
     def on_a_copy(site: Site, *operands: Jet) -> Jet | Sequence[Result]:
+        """Apply `rule`, after copying the operand or the update if both have derivatives."""
         jets = list(operands)
         if jets[0].tracked and jets[update].tracked:
             position, hint = 0, sparsity.cpu_copy

@@ -1,4 +1,4 @@
-"""Passing jets into and out of JAX's control flow, which takes only arrays of fixed shape.
+"""This file passes jets through JAX's control flow, which takes only arrays of fixed shape.
 
 A loop's carry needs one sparsity pattern for all steps, and a `cond` one for all branches. Say that
 each element of a carry starts with one direction, and the body adds a second, the same in every

@@ -1,4 +1,4 @@
-"""The rules for primitives that only move elements: reshapes, slices, padding and the like.
+"""These are the rules for primitives that only move elements, such as reshapes and slices.
 
 Each makes the same move on the Jacobian, which keeps its sparsity.
 """

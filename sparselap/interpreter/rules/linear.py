@@ -1,4 +1,4 @@
-"""Helpers for the rules of linear primitives.
+"""These functions help to write the rules of linear primitives.
 
 A linear primitive acts on the value, on each direction of the Jacobian and on the Laplacian alike.
 JAX's own primitive serves for the value and the Laplacian, so a rule only gives the Jacobian.
@@ -29,7 +29,10 @@ def linear_jets(site: Site, operands: Sequence[Jet], *jacobians: Jacobian) -> li
 
 
 class _VariadicMove(Protocol):
-    def __call__(self, site: Site, /, *jacobians: Jacobian) -> Moved: ...
+    """This is the type of a function that `linear` takes, for any number of operands."""
+
+    def __call__(self, site: Site, /, *jacobians: Jacobian) -> Moved:
+        """Return the Jacobian of the primitive's output, or a list for several outputs."""
 
 
 def linear(

@@ -1,4 +1,4 @@
-"""The rule for differences between the elements of one array, such as x[i] - x[j].
+"""This is the rule for differences between the elements of one array, such as x[i] - x[j].
 
 Where an element meets itself, the derivatives are zero. XLA may compute them once for each side and
 round the two copies differently, and a softened distance multiplies that error by up to 1e6. So the
@@ -67,6 +67,7 @@ def _difference(
     numbers, rest = compat.vary_like(numbers, source.aval), iter(indices)
 
     def read(array: Array, step: Node) -> Array:
+        """Move the elements of `array` as the node `step` does, but ignore a negation."""
         # What a gather fills in is constant, so two such places may count as one element.
         fill = {"fill_value": -1} if step.name == "gather" else {}
         starts = [next(rest).value for _ in step.inputs[1:]]

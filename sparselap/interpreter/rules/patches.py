@@ -1,4 +1,4 @@
-"""The rules for convolutions and pooling.
+"""These are the rules for convolutions and pooling.
 
 Each output reads a static patch of the image. With a kernel of size 3 and no padding, output `i`
 reads the *taps* `i`, `i + 1` and `i + 2`. So a sparse Jacobian is gathered by patches, and then
@@ -71,7 +71,7 @@ def _narrow_patches(
 
 
 def _convolution(site: Site, image: Jet, kernel: Jet) -> Jet | Sequence[Result]:
-    """Contract the patches of a sparse Jacobian with a constant kernel, or else go slot by slot."""
+    """Differentiate a convolution, by patches if the kernel is constant and that stays sparse."""
     params = site.params
     if kernel.tracked or params["batch_group_count"] > 1:
         return nested_jvp(site, image, kernel)

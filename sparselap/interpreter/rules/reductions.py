@@ -1,4 +1,4 @@
-"""Rules for reductions over axes."""
+"""These are the rules for reductions over axes."""
 
 import math
 
@@ -53,6 +53,7 @@ def _product(site: Site, x: Jet) -> Jet:
         return Jet(site.value, sparsity.sum_over(x.jacobian, axes))
 
     def tree(array: Array) -> Array:
+        """Multiply the elements along the reduced axes pairwise, as a binary tree."""
         array = jnp.moveaxis(array, axes, range(len(axes))).reshape(length, *site.shape)
         odd = []
         while len(array) > 1:

@@ -1,4 +1,4 @@
-"""Moving a scan's work on sparse rows ahead of the loop.
+"""This file moves a scan's work on sparse rows ahead of the loop.
 
 In `scan(lambda c, x: (c + sin(x), None), 0.0, xs)`, each row `x` has one direction of its own. But
 that direction changes with each step, and a loop's body has one static sparsity pattern, so `sin`
@@ -62,6 +62,8 @@ def with_rows_hoisted(site: Site, operands: Sequence[Jet]) -> ClosedJaxpr | None
     rest.outputs = graph.outputs[:carried] + staying
 
     def rewritten(*args: Array) -> list[Array]:
+        """Run the hoisted work under `vmap`, and scan the rest of the body over its results."""
+
         def body(carry: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
             results = rest.evaluate(*args[:constants], *carry, *row)
             return results[:carried], results[carried:]

@@ -1,4 +1,4 @@
-"""The rules for scatters, such as `x.at[i].add(u)` and segment sums, and for sparse matrices.
+"""These are the rules for sparse matrices, and for scatters such as `x.at[i].add(u)`.
 
 With static indices, each update's directions go to its target at trace time. With traced ones, a
 sum over a list of edges stays sparse through `sparsity.traced_segment_sum`, and any other gives
@@ -137,6 +137,7 @@ def _sparse_dot(site: Site, *operands: Jet) -> Sequence[Result]:
         return jnp.zeros(site.shape[rank:], dtype).at[targets].add(messages, mode="drop")
 
     def batched(data: Array, indices: Array, array: Array) -> Array:
+        """Map the product over the batch axes, sharing `data` or `indices` where they broadcast."""
         array = jnp.moveaxis(array, (*along, *summed), range(rank + len(summed)))
         shared = [[a for a in range(rank) if x.shape[a] != array.shape[a]] for x in (data, indices)]
         mapped: Callable[..., Array] = product

@@ -46,14 +46,17 @@ class Index:
 
     @classmethod
     def of(cls, digit: Digit) -> "Index":
+        """Return the index that is just `digit`, with stride 1 and no offset."""
         return cls(((digit, 1),))
 
     @property
     def spans(self) -> frozenset[Span]:
+        """Return the kernel's axes that the index varies with, each with its tile dimension."""
         return frozenset(span for digit, _ in self.terms for span in digit.spans)
 
     @property
     def guards(self) -> frozenset[str]:
+        """Return the conditions, as Triton source, under which the index is in range."""
         return frozenset(guard for digit, _ in self.terms for guard in digit.guards)
 
     @property
@@ -78,6 +81,7 @@ class Index:
         return Index.of(digit), guard
 
     def __divmod__(self, n: int) -> tuple["Index", "Index"]:
+        """Return `self // n` and `self % n`, without a division where the strides allow it."""
         high = Index(tuple((x, k // n) for x, k in self.terms if k % n == 0), self.offset // n)
         low = Index(tuple((x, k) for x, k in self.terms if k % n), self.offset % n)
         if low.size <= n:

@@ -1,4 +1,4 @@
-"""This file writes the kernel of a row region: `J @ w`, and what follows it within one row.
+"""This file writes the kernel for `J @ w`, fused with what follows it within one row.
 
 In `h @ w`, the last axis of the result holds the *features*, and its other axes the *rows*, such as
 electrons. The Jacobian has the *directions* as well. One Triton program holds one row's tile of
@@ -29,7 +29,7 @@ _AREA = 2**14  # The elements of a tile that leaves 8 warps room for a few tempo
 
 
 class Sizes(NamedTuple):
-    """These are a region's numbers of directions, rows and features."""
+    """These are the numbers of directions, rows and features of the Jacobian `J @ w`."""
 
     d: int
     r: int
@@ -192,7 +192,9 @@ def _dot(writer: Writer, node: Node, side: int, out: Position, axes: Mapping[str
 
 
 def _tilings(sizes: Sizes, uncut: bool, precise: bool) -> list[Tiling]:
-    """Return the tilings to try, the most promising first. With `uncut`, a tile has all features.
+    """Return the tile sizes and Triton options to try for `J @ w`, the most promising first.
+
+    With `uncut`, a tile has all features. With `precise`, dots have float32's accuracy.
 
     A tall tile reads the weights less often, and a wide one the Jacobian. The first two leave room
     for a second block on the multiprocessor, whose dots run while the first one loads or stores.

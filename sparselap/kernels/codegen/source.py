@@ -54,6 +54,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, sides: dict[str, int], warps: int, stages: int, **more: bool) -> "Tiling":
+        """Make a tiling from each axis's tile size, and Triton's numbers of warps and stages."""
         return cls(tuple(sides.items()), warps, stages, None, **more)
 
     def __str__(self) -> str:
@@ -146,6 +147,7 @@ class Source:
         return self.name.removeprefix("sparselap_")
 
     def code(self, tiling: Tiling) -> Code:
+        """Return the kernel's statements for `tiling`."""
         return self.codes[self.tilings.index(tiling)]
 
     def read(self, tiling: Tiling) -> list[int]:

@@ -1,1 +1,1 @@
-"""This layer grows row regions in a traced walk, and gives every region its kernel."""
+"""This layer finds equations of the transformed jaxpr that can be fused, and gives them kernels."""

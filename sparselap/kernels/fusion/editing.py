@@ -1,4 +1,4 @@
-"""These two edits of a graph serve the other files of the pass."""
+"""These two functions edit a graph for the pass that inserts kernels."""
 
 from collections.abc import Hashable, Sequence
 

@@ -1,4 +1,4 @@
-"""This pass replaces parts of a traced walk by regions that have kernels, and runs the result.
+"""This pass replaces parts of the transformed jaxpr by kernels, and runs the result.
 
 For the layer `tanh(h @ w)`, where `h` has the dense Jacobian `J`, the walk makes
 

@@ -28,7 +28,9 @@ _SMALL = 4  # An array is small beside one of this many times its size.
 def find(
     nodes: Sequence[Node], slots: int, reads: Callable[[Value], int], report: Report
 ) -> list[RowRegion]:
-    """Return the row regions among `nodes`, for dense Jacobians with `slots` directions.
+    """Return the row regions: the groups of `nodes` that one kernel for `J @ w` can compute.
+
+    A dense Jacobian has `slots` directions.
 
     `reads(value)` counts the numbers that a kernel has to load to get `value`.
     """
@@ -158,6 +160,7 @@ def _choose_outputs(region: RowRegion, reads: Callable[[Value], int]) -> None:
 
         @cache
         def of(value: Value) -> frozenset[Value] | None:
+            """Return the values that `value` is cheap to recompute from, or None if it is not."""
             if value.node not in members:
                 return frozenset() if _SMALL * reads(value) <= full else None
             if value in kept or value not in large:

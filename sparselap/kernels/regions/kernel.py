@@ -65,7 +65,7 @@ class Kernel:
     def choose(
         self, batched: Batched, walkers: Shape, platform: str, devices: Sequence[Device]
     ) -> Launch | None:
-        """Return the compiled tiling that is to run, or None if the body is to.
+        """Return the compiled kernel to launch, or None if the plain JAX `body` is to run.
 
         `walkers` has the size of each `vmap`. Autotuning treats them all as one.
         """
@@ -89,7 +89,7 @@ class Kernel:
     def run(
         self, batched: Batched, launch: Launch, walkers: Shape, *operands: Array
     ) -> Sequence[Array]:
-        """Compute the region's outputs with `launch`, for batch axes of the sizes `walkers`."""
+        """Compute the outputs with the compiled `launch`, for batch axes of the sizes `walkers`."""
         count, flags = len(self.source.inputs), self._batched_inputs(batched)
         before = _vmapped(batched, partial(_evaluate_off_mesh, self.before), flags, walkers)
         arrays = before(*operands)
@@ -131,6 +131,7 @@ def _evaluate_off_mesh(jaxpr: ClosedJaxpr, *arrays: Array) -> list[Array]:
     """Evaluate `jaxpr` on arrays that belong to no device mesh, even if it was traced on one."""
 
     def bind(node: Node, *args: Array) -> Sequence[Array]:
+        """Evaluate `node` without its shardings. A cast between meshes does nothing."""
         if node.has(Trait.MESH_CAST):
             return args
         if node.name == "custom_jvp_call":

@@ -1,4 +1,4 @@
-"""Autotuning runs each tiling of a kernel beside the region's body, on a GPU and on random numbers.
+"""Autotuning runs each tiling of a kernel beside plain JAX, on a GPU and on random numbers.
 
 A tiling has to agree with the body, and the fastest that does has to beat it. If the body takes
 5 ms, and three tilings take 4 ms, 2 ms with wrong numbers, and 3 ms, the third is chosen. The
@@ -62,12 +62,12 @@ class Candidate(NamedTuple):
 
     @property
     def bytes_per_walker(self) -> int:
-        """Return the bytes that the region reads and writes for one more walker."""
+        """Return the bytes of operands and results that each example of a batch adds."""
         read = sum(x.size * x.dtype.itemsize for x, own in self.operands if own)
         return read + 4 * sum(self.source.written(self.source.tilings[0]))
 
     def types(self, walkers: int) -> list[jax.ShapeDtypeStruct]:
-        """Return the shapes and dtypes of the region's operands, for a batch of so many walkers."""
+        """Return the shapes and dtypes of the operands, for a batch of so many walkers."""
         shapes = (((walkers,) * own + x.shape, x.dtype) for x, own in self.operands)
         return list(itertools.starmap(jax.ShapeDtypeStruct, shapes))
 
@@ -78,7 +78,7 @@ class Candidate(NamedTuple):
         return Launch(source, tiling, self.batched, built)
 
     def alone(self, launch: Launch | None, walkers: int) -> ArrayFunction:
-        """Return the region as a program of its own, with `launch` or else as its body.
+        """Return a program of just this kernel's work, by `launch` or else in plain JAX.
 
         XLA fuses a program's arguments into a dot, but not its intermediates. The barrier makes the
         operands intermediates, as they are in the user's program.
@@ -121,7 +121,7 @@ def try_tilings(
     timed: bool,
     crashed: Collection[int],
 ) -> Verdict:
-    """Run each tiling on `device`, and choose the fastest that agrees with the body and beats it.
+    """Run each tiling on `device`, and choose the fastest that matches plain JAX and beats it.
 
     If nothing is `timed`, choose the first that agrees and spills no registers. The tilings that
     have `crashed` the GPU before are left out. Raise `DeviceLost` if another one does.
@@ -155,7 +155,7 @@ def try_tilings(
         return chip.why_unusable(launch, timed) or compiled(candidate.alone(launch, walkers))
 
     def attempt(number: int) -> Attempt:
-        """Compare one tiling with the body, and time it if they agree."""
+        """Compare one tiling with plain JAX, and time it if they agree."""
         if isinstance(kernel := programs[number].result(), str):
             return Attempt(names[number], "skipped", kernel)
         # XLA hands out used buffers. With new operands, and the body second, none of them holds
@@ -171,7 +171,7 @@ def try_tilings(
 
     @settings()
     def judged() -> Verdict:
-        """Time the body, attempt each tiling, and choose."""
+        """Time plain JAX, attempt each tiling, and choose."""
         plain = _seconds(body.result(), fresh(next(_seeds))) / repeats if timed else None
         attempts: list[Attempt] = []
         for number, name in enumerate(names):
@@ -245,6 +245,7 @@ def _seconds(fn: ArrayFunction, operands: Sequence[Array], calls: int = 3) -> fl
     """Return the time of one call of `fn`, as the best of five rounds of several `calls`."""
 
     def once() -> float:
+        """Time one round of calls, and return the seconds per call."""
         start = time.perf_counter()
         for _ in range(calls):  # The device runs them in order, while the host is a call ahead.
             outputs = fn(*operands)

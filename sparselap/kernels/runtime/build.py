@@ -48,7 +48,10 @@ def cache_folder() -> Iterator[None]:
 
 @cache
 def build(source: Source, tiling: Tiling, batched: tuple[bool, ...], capability: int) -> Built:
-    """Compile one tiling for GPUs of this compute capability. The `batched` inputs have walkers."""
+    """Compile the kernel to PTX with one choice of tile sizes, for this compute capability.
+
+    `batched` says, for each input, whether it has a batch axis.
+    """
     signature = source.signature(tiling)
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(signature))}
     kernel = functions.function(source.text(tiling, batched), source.name, functions.COMPILED)

@@ -18,6 +18,7 @@ class Chip(NamedTuple):
 
     @classmethod
     def of(cls, device: Device) -> "Chip":
+        """Read the kind, compute capability, core count and shared memory of a JAX GPU device."""
         capability = int(device.compute_capability.replace(".", ""))
         shared = device.shared_memory_per_block_optin
         return cls(device.device_kind, capability, device.core_count, shared)

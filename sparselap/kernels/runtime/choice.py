@@ -25,7 +25,7 @@ from sparselap.kernels.verdicts import REACHED, Attempt, Verdict
 def choose(
     candidate: Candidate, platform: str, devices: Sequence[Device], walkers: int
 ) -> Launch | None:
-    """Return the compiled tiling that is to run, or None if the body is to.
+    """Return the compiled kernel to launch, or None if plain JAX is to run in its place.
 
     `devices` are the program's, where they are known, and `walkers` is the size of its batch.
     """

@@ -47,9 +47,11 @@ class _Tensor:
         self.array, self.dtype = array, array.dtype.name
 
     def data_ptr(self) -> int:
+        """Return the address of the array's memory."""
         return self.array.ctypes.data
 
     def _itself(self, *_: object, **__: object) -> "_Tensor":
+        """Stand in for any tensor method that has nothing to do for a NumPy array."""
         return self
 
     untyped_storage = cpu = new_empty = set_ = copy_ = storage_offset = size = stride = _itself

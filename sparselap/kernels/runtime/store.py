@@ -39,6 +39,7 @@ class Store:
         return Verdict(kind, location, walkers, plain, tuple(Attempt(*x) for x in attempts), chosen)
 
     def save(self, verdict: Verdict) -> None:
+        """Write the result of autotuning to the cache, as JSON with a version."""
         self._folder.put(json.dumps({"version": _VERSION, "verdict": verdict}), _FILE, binary=False)
 
     def has_crashed(self, number: int) -> bool:

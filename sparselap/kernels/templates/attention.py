@@ -59,7 +59,7 @@ def _attention(
     site: Site,
     *jets: Jet,
 ) -> Jet | list[Result]:
-    """Return the output's jet from a region if a kernel can take it, or by the usual rules."""
+    """Return the output's jet by the attention kernel if it applies, or by the usual rules."""
     rules = replace(site.interpreter.rules, matchers=usual)
     site = replace(site, interpreter=replace(site.interpreter, rules=rules))
     reason = why_unsupported(site, [jet.jacobian for jet in jets if jet.tracked], "float32")
@@ -94,7 +94,7 @@ def _extended(env: Env, inputs: Collection[Value], arrays: Sequence[Array]) -> E
 
 
 def _fused(site: Site, jets: Mapping[Value, Jet], found: Attention) -> Jet:
-    """Return the output's jet, with a region for all of it that reads Jacobians.
+    """Return attention's jet, with all work on Jacobians in one equation that a kernel can run.
 
     Raise `_SparseOutputError` if the usual rules would keep that Jacobian sparse.
     """

@@ -1,4 +1,4 @@
-"""These functions let a rule put its work in a region, for a hand-written kernel to take."""
+"""These functions wrap a rule's work in a region: one equation that a GPU kernel can replace."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ def bind_template(
     before: Callable[[list[Jacobian], list[Array]], Prepared],
     after: After,
 ) -> list[Array]:
-    """Return `body(site, *operands)`, computed by a region that is marked for a kernel.
+    """Return `body(site, *operands)`, as one equation that a hand-written kernel can replace.
 
     `before(*operands)` gives the arrays for the kernel that `write` writes, and `after` turns the
     kernel's results into those of `body`. None of these functions may close over a tracer.

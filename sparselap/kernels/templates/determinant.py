@@ -23,13 +23,13 @@ _LARGEST = 128  # A matrix and its transpose must fit in one program's registers
 
 
 def match(report: Report, node: Node) -> Match | None:
-    """Match `slogdet` or `det` as usual, but with a rule that computes its traces in a region."""
+    """Match `slogdet` or `det` as usual, but with a rule whose traces a kernel can compute."""
     traces = partial(_traces, report)
     return determinants.match_slogdet(node, traces) or determinants.match_det(node, traces)
 
 
 def _traces(report: Report, site: Site, jacobian: Jacobian, *factors: Array) -> Traces:
-    """Return `Traces.of(site, jacobian, *factors)`, from a region if a kernel can take them."""
+    """Return `Traces.of(site, jacobian, *factors)`, by the determinant kernel if it applies."""
     interpreter, (*batch, n, _) = site.interpreter, jacobian.shape
     if not (n != 1 and sparsity.is_dense(jacobian)):
         return Traces.of(site, jacobian, *factors)

@@ -1,4 +1,4 @@
-"""Shapes and axes of arrays that have size 1 wherever they are constant.
+"""These functions handle the shapes and axes of arrays that have size 1 where they are constant.
 
 Many of these arrays have a leading axis of *slots*. Their other axes are the *element axes*, which
 are numbered from 0 without counting the slots.

@@ -1,4 +1,4 @@
-"""Selects, gathers and scatter-adds, in forms that keep an array's axes of size 1."""
+"""These selects, gathers and scatter-adds keep an array's axes of size 1."""
 
 from collections.abc import Callable, Mapping
 from types import ModuleType

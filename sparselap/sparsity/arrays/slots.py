@@ -1,4 +1,6 @@
-"""These functions move the numbers of an array `(slots, *shape)` from slot to slot.
+"""These functions move the numbers of an array `(slots, *shape)` along its first axis.
+
+A *slot* is a position on that axis. It holds one stored derivative of each element.
 
 Each element may want another choice of slots. They pick the cheapest way that serves the choice: a
 slice, a pad or a reshape, then a few selects, then a gather, and a scatter-add as the last resort.

@@ -1,6 +1,6 @@
 """Adding Jacobians collects their terms, merges some, and keeps the rest from overlapping.
 
-Terms that share their `data` add their scales. Indexed terms whose directions change along the same
+Terms that share their `data` add their scales. Sparse terms whose directions change along the same
 axes merge. A dense term takes in whatever does not make it larger. Past four terms, the pair that
 is cheapest to merge does so.
 
@@ -175,7 +175,7 @@ def _merge(directions: Directions, *terms: Term) -> Term:
 
 
 def _align_statically(a: Pattern, b: Pattern) -> bool:
-    """Say whether a term of `b` can join one of `a` with no new slots and no look-up of its own.
+    """Say whether a term of `b` can join one of `a` without widening it or adding a gather.
 
     That holds if they are the same. Those of x[i] - x[j] and h[j] + h[i] have the same aliases in
     another order, which is as good.

@@ -38,7 +38,10 @@ def times_metric(jacobian: Jacobian, metric: Metric) -> Jacobian:
 
 
 def times_blocks(jacobian: Jacobian, columns: np.ndarray, weights: Array) -> Jacobian:
-    """Send what direction `d` holds to each direction `columns[j, d]`, times `weights[j, d]`."""
+    """Multiply the Jacobian by a block-diagonal matrix along its axis of directions.
+
+    The derivative along `d`, times `weights[j, d]`, is added to that along `columns[j, d]`.
+    """
     if uneven := jacobian._uneven:
         return uneven.times_blocks(jacobian._even, columns, weights)
     dense = (term for term in jacobian._terms if not term.pattern)
@@ -70,7 +73,7 @@ def _renamed(pattern: Pattern, column: np.ndarray, j: int) -> Pattern:
 def _dense_times_blocks(
     term: Term, columns: np.ndarray, weights: Array, directions: Directions
 ) -> Term:
-    """Multiply a dense term by a metric of blocks. A window never splits a block."""
+    """Multiply a dense term by a block-diagonal metric. No chunk of directions splits a block."""
     rank, window = term.data.ndim, directions.window
     steps = np.where(columns < directions.count, columns - np.arange(directions.count), 0)
     kept, parts = other_axes(0, rank), []

@@ -82,7 +82,7 @@ def sums_narrowly(jacobian: Jacobian, axes: Sequence[int], copies: int) -> bool:
 def for_product(left: Jacobian, right: Jacobian, spec: Contraction) -> tuple[Jacobian, Jacobian]:
     """Return the Jacobians of a dot's two operands, in the form in which that dot costs least.
 
-    In q[i] · k[j], indexed terms need their slots matched for each pair, and dense ones are a dot.
+    In q[i] · k[j], sparse terms need their slots matched for each pair, and dense ones are a dot.
     """
 
     def on_both(fn: Callable[[Jacobian], Jacobian]) -> tuple[Jacobian, Jacobian]:

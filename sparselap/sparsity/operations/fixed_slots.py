@@ -21,7 +21,7 @@ from sparselap.sparsity.storage.terms import Term
 
 @dataclass(frozen=True, eq=False)
 class FixedSlots:
-    """Fixed slots are those of a single term that can hold each of several Jacobians.
+    """This is one sparse layout that fits each of several Jacobians, such as a loop's carries.
 
     A loop's carry must keep its shape. If it starts with the index `[[5]]`, and the body returns
     the index `[[6]]`, the slots are widened to `[[5], [6]]`, and both are packed into two rows.
@@ -33,11 +33,11 @@ class FixedSlots:
 
     @classmethod
     def of(cls, jacobian: Jacobian) -> "FixedSlots":
-        """Return the fewest slots that hold `jacobian`."""
+        """Return the narrowest layout that holds `jacobian`."""
         return cls(jacobian._with([])).widened(jacobian)
 
     def widened(self, jacobian: Jacobian) -> "FixedSlots":
-        """Return slots that hold `jacobian` too: this very object if it already does."""
+        """Return a layout that holds `jacobian` too: this very object if it already does."""
         if self._dense or jacobian.is_zero:
             return self
         # An alias may mean another direction in each step.
@@ -52,11 +52,11 @@ class FixedSlots:
         return FixedSlots(self._zero, pattern)
 
     def dense(self) -> "FixedSlots":
-        """Return slots for all directions, which hold any Jacobian of this shape."""
+        """Return the dense layout, which holds any Jacobian of this shape."""
         return FixedSlots(self._zero, _dense=True)
 
     def pack(self, jacobian: Jacobian) -> Array | None:
-        """Return `jacobian` as an array in these slots, or None if there are no slots."""
+        """Return `jacobian` as one array in this layout, or None if the layout stores nothing."""
         return to_array(jacobian, self._pattern) if self._pattern or self._dense else None
 
     def unpack(self, array: Array | None) -> Jacobian:
@@ -90,7 +90,7 @@ def unstack(jacobian: Jacobian) -> tuple[list[Array], Callable[..., Jacobian]]:
 
 
 def can_flatten(jacobian: Jacobian) -> bool:
-    """Say whether `flatten` takes this Jacobian: it has neither uneven rows nor aliases."""
+    """Say whether `flatten` applies: the Jacobian has no rows apart and no traced pattern."""
     return not (jacobian._uneven or jacobian._has_aliases)
 
 

@@ -39,21 +39,25 @@ def sum_in_slots(terms: Iterable[Term], pattern: Pattern | None, directions: Dir
 
 
 def partition(jacobian: Jacobian) -> tuple[Jacobian, Jacobian]:
-    """Split a Jacobian without uneven rows into its dense terms and its indexed terms."""
+    """Split a Jacobian into its dense terms and its sparse terms. It must store no rows apart."""
     assert jacobian._uneven is None
     dense = [term for term in jacobian._terms if term.pattern is None]
     return jacobian._with(dense), jacobian._with(t for t in jacobian._terms if t.pattern)
 
 
 def as_terms(jacobian: Jacobian) -> Jacobian:
-    """Merge any uneven rows into the terms, which are then as wide as the widest row."""
+    """Return the same Jacobian as a plain sum of terms, with no rows stored apart.
+
+    A sum over a graph's edges stores some rows apart: see `sparsity/uneven/`. Merging them pads
+    every row to the widest.
+    """
     return jacobian._uneven.merged(jacobian._even) if jacobian._uneven else jacobian
 
 
 def of_one_class(
     jacobians: Sequence[Jacobian],
 ) -> tuple[type[UnevenRows] | None, Sequence[Jacobian]]:
-    """Return the class of uneven rows that `jacobians` have, or None, and the Jacobians to use.
+    """Return how `jacobians` store rows apart (`Hubs`, `CooList` or None), and those to use.
 
     Where hubs meet a COO list, neither form can hold the result, so all are merged into terms.
     """

@@ -64,6 +64,7 @@ def take(
     traced = [axis for axis, at in coordinates.items() if not isinstance(at, np.ndarray)]
 
     def move(part: ArrayT) -> ArrayT:
+        """Gather from one of a term's arrays: its index, its data or its scale."""
         read = {a + 1: c[None] for a, c in coordinates.items() if part.shape[a + 1] > 1}
         if not read:
             squeezed = part.reshape(len(part), *(part.shape[axis + 1] for axis in kept))
@@ -79,6 +80,7 @@ def take(
         return cast(ArrayT, part[tuple(read[axis] for axis in range(part.ndim))])
 
     def take_term(term: Term) -> Term:
+        """Gather from one term. Traced coordinates may make its sparsity pattern traced too."""
         term = _uniform_along(term, traced, jacobian.directions)
         if term.pattern and any(term.pattern.index.shape[axis + 1] > 1 for axis in traced):
             return term.mapped(
@@ -166,6 +168,7 @@ def scatter(
     grid = np.indices((1, *jacobian.shape), sparse=True)
 
     def scatter_term(term: Term) -> Term:
+        """Scatter one term, into a sparsity pattern that covers all that may land together."""
         common = term.pattern and cover([term.pattern], mixed)
         pattern, width = None, directions.slots
         if term.pattern is None or common is None:

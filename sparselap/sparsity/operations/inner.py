@@ -95,7 +95,7 @@ def sum_of_products(left: Jacobian, right: Jacobian, spec: Contraction) -> Array
 
 
 def _is_better_dense(left: Jacobian, right: Jacobian, spec: Contraction) -> bool:
-    """Say whether terms with aliases should turn dense before they meet.
+    """Say whether terms with traced sparsity patterns should turn dense before their product.
 
     In q[i] · k[j], dense terms spare the work for each pair of rows. In a determinant, `data` has
     a number for each pair already, so they would gain nothing.
@@ -161,7 +161,7 @@ class _JointAxes:
 def _indexed_and_dense(
     a: Term, b: Term, spec: Contraction, sizes: Sizes, directions: Directions
 ) -> Array:
-    """Return the inner product of an indexed term `a` and a dense term `b`.
+    """Return the inner product of a sparse term `a` and a dense term `b`.
 
     The directions that `a` holds are picked from `b`, unless making `a` dense is smaller.
     """
@@ -184,7 +184,7 @@ def _indexed_and_dense(
 
 
 def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | None:
-    """Return the inner product of two terms without aliases, or None if they share no direction.
+    """Return the inner product of two static sparse terms, or None if they share no direction.
 
     `b` is brought into the slots of `a`, by a match at trace time.
     """
@@ -212,7 +212,7 @@ def _both_indexed(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array | 
 
 
 def _matched_at_run_time(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array:
-    """Return the inner product of two indexed terms, of which one or both have aliases.
+    """Return the inner product of two sparse terms, of which one or both have traced patterns.
 
     `b` is brought into the slots of `a`, by comparing their directions at run time.
     """

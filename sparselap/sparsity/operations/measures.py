@@ -10,12 +10,12 @@ from sparselap.sparsity.storage.terms import Term
 
 
 def all_terms(jacobian: Jacobian) -> tuple[Term, ...]:
-    """Return the Jacobian's terms, together with those of its hubs."""
+    """Return the Jacobian's terms, with those of any wide rows (hubs) that it stores apart."""
     return jacobian._terms + (all_terms(jacobian._hubs.data) if jacobian._hubs else ())
 
 
 def width(jacobian: Jacobian) -> int:
-    """Return how many directions an element has slots for."""
+    """Return how many derivatives the Jacobian stores for an element."""
     if uneven := jacobian._uneven:
         return uneven.width(jacobian._even)
     count = jacobian.directions.count
@@ -52,7 +52,7 @@ def coo_axis(jacobian: Jacobian) -> int | None:
 
 
 def has_only_static_patterns(jacobian: Jacobian) -> bool:
-    """Say whether the Jacobian is made of indexed terms alone, without aliases."""
+    """Say whether the Jacobian has only sparse terms, whose patterns are known while tracing."""
     return not (jacobian._uneven or is_dense(jacobian) or jacobian._has_aliases)
 
 
@@ -73,7 +73,7 @@ def dependencies(jacobian: Jacobian) -> np.ndarray:
 def reached(jacobian: Jacobian, across: int) -> np.ndarray:
     """Return `dependencies(jacobian).any(across + 1)`, with size 1 wherever that is constant.
 
-    The Jacobian must be made of indexed terms alone.
+    The Jacobian must be made of sparse terms alone.
     """
     index = cover(jacobian._patterns, [across]).index.squeeze(across + 1)
     return np.equal.outer(np.arange(jacobian.directions.count), index).any(1)

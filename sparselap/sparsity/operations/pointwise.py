@@ -20,13 +20,14 @@ _Pointwise = Callable[Concatenate[Jacobian, Arguments], Jacobian]
 
 
 def _on_uneven_rows_too(operation: _Pointwise[Arguments]) -> _Pointwise[Arguments]:
-    """Make a pointwise operation on terms apply to a Jacobian's uneven rows as well.
+    """Make a pointwise operation on terms apply to any rows that are stored apart as well.
 
     Arrays among its positional arguments must broadcast to the Jacobian's shape.
     """
 
     @wraps(operation)
     def on_both(jacobian: Jacobian, /, *args: Any, **kwargs: Any) -> Jacobian:
+        """Apply `operation` to the terms and to the rows stored apart, and join the results."""
         terms = operation(jacobian._even, *args, **kwargs)
         if not (uneven := jacobian._uneven):
             return terms

@@ -29,7 +29,8 @@ from sparselap.sparsity.storage.terms import Term
 class Move(Protocol):
     """A move rearranges the element axes of a term's index, data or scale."""
 
-    def __call__(self, part: ArrayT, /) -> ArrayT: ...
+    def __call__(self, part: ArrayT, /) -> ArrayT:
+        """Return `part` rearranged. Its first axis, that of the derivatives, stays as it is."""
 
 
 def moved(term: Term, move: Move) -> Term:
@@ -81,6 +82,7 @@ def reshape(jacobian: Jacobian, shape: Shape) -> Jacobian:
         return uneven.holding(data, to).beside(reshape(jacobian._even, shape))
 
     def move(part: ArrayT) -> ArrayT:
+        """Reshape a term's index, data or scale, and keep axes of size 1 where possible."""
         sizes: dict[int, int] = {}
         result = [1] * len(shape)
         for old, new in reshape_groups(jacobian.shape, shape):
@@ -104,6 +106,7 @@ def cut(jacobian: Jacobian, ranges: Mapping[int, range]) -> Jacobian:
         return uneven.holding(data).beside(cut(jacobian._even, ranges))
 
     def move(part: ArrayT) -> ArrayT:
+        """Slice a term's index, data or scale, except along the axes where it broadcasts."""
         spans = [range(len(part))]
         for axis, size in enumerate(part.shape[1:]):
             spans.append(ranges.get(axis, range(size)) if size > 1 else range(1))

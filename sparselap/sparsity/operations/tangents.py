@@ -43,7 +43,10 @@ class Tangents:
 
     @property
     def windows(self) -> int:
-        """This is the number of windows that it takes for these slots to see all directions."""
+        """Return how many chunks of directions make up all of them, if `arrays` holds one.
+
+        It is 1 unless the tangents are dense and `chunk_size` splits the directions.
+        """
         return 1 if self._pattern else self._directions.windows
 
     @property
@@ -52,7 +55,7 @@ class Tangents:
         return None if self._pattern and not self._pattern.used.any() else self._directions.metric
 
     def over_all_windows(self, part: Array) -> Array:
-        """Turn a sum over these slots into a sum over all directions."""
+        """Turn a sum over these tangents, which may be one chunk, into one over all directions."""
         return part if self._pattern else self._directions.over_all_windows(part)
 
     def inner(self, form: Callable[[Arrays, Arrays], list[Array]]) -> list[Array]:
@@ -91,7 +94,7 @@ class Tangents:
 
 
 def as_tangents(jacobians: Sequence[Jacobian], independent: Sequence[Axes]) -> Tangents:
-    """Align `jacobians` to common slots.
+    """Turn `jacobians` into plain arrays, stacks of tangents that `vmap` can map together.
 
     `independent[i]` lists the axes of the i-th along which the function never mixes positions.
     """

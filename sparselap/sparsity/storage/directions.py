@@ -26,7 +26,9 @@ def is_threshold(value: object) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """A window is the `size` directions that dense terms hold in one of `count` steps of a loop.
+    """A window is one chunk of directions, as `chunk_size` asks for.
+
+    Dense terms hold just these `size` directions, in one of the `count` steps of a loop.
 
     It begins at the traced direction `start`. The last window may reach past the last direction,
     and dense terms are zero there.
@@ -90,7 +92,7 @@ class Directions:
     """These are the settings that all Jacobians of one walk share.
 
     There are `count` directions, which is the input's size only when the seed is the identity.
-    Indexed terms can hold any of them. Dense terms hold those of the `window`, if there is one, and
+    Sparse terms can hold any of them. Dense terms hold those of the `window`, if there is one, and
     a Laplacian is then right in the mean over all windows.
 
     `policy.py` reads the `threshold`. None asks for the static sparsity pattern: no term turns
@@ -107,12 +109,12 @@ class Directions:
 
     @property
     def slots(self) -> int:
-        """This is the width of a dense term."""
+        """Return how many directions a dense term holds at once: one chunk of them, or all."""
         return self.window.size if self.window else self.count
 
     @property
     def windows(self) -> int:
-        """This is the number of windows that it takes to see all directions."""
+        """Return the number of chunks that the directions are split into, which may be 1."""
         return self.window.count if self.window else 1
 
     def dense_slots(self, index: AnyArray) -> AnyArray:
@@ -122,7 +124,7 @@ class Directions:
         return (np if isinstance(slots, np.ndarray) else jnp).where(inside, slots, -1)
 
     def over_all_windows(self, part: Array) -> Array:
-        """Turn a sum over a dense term's slots into a sum over all directions.
+        """Turn a sum over the current chunk of directions into a sum over all of them.
 
         In a window, `part` is multiplied by the number of windows and marked for their mean.
         """

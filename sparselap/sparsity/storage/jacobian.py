@@ -1,4 +1,4 @@
-"""A Jacobian is a short sum of terms, and for a graph perhaps some uneven rows beside them."""
+"""A Jacobian is a short sum of terms. After a sum over a graph's edges, it may store rows apart."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -25,7 +25,7 @@ class Jacobian:
 
     It is the sum of its terms and its uneven rows, and zero if it has neither.
 
-    No two indexed terms hold the same direction for the same element, and no two slots that mean
+    No two sparse terms hold the same direction for the same element, and no two slots that mean
     the same direction are both non-zero. Otherwise large numbers of opposite sign, as on the
     diagonal of `d / sqrt(|d|² + ε)`, would cancel only after being squared.
     """
@@ -43,7 +43,7 @@ class Jacobian:
 
     @property
     def _patterns(self) -> list[Pattern]:
-        """These are the sparsity patterns of the indexed terms."""
+        """These are the sparsity patterns of the sparse terms."""
         return [term.pattern for term in self._terms if term.pattern]
 
     @property
@@ -53,16 +53,23 @@ class Jacobian:
 
     @property
     def _hubs(self) -> "UnevenRows | None":
-        """These are the uneven rows if they are static. Their `data` then has these directions."""
+        """Return the wide rows that are stored apart, if they are known at trace time.
+
+        Their `data` then has the same directions as this Jacobian.
+        """
         return None if self._uneven and self._uneven.rows_are_traced else self._uneven
 
     @property
     def _even(self) -> "Jacobian":
-        """This is the Jacobian of the terms alone, without the uneven rows."""
+        """Return the Jacobian of the terms alone, without any rows that are stored apart."""
         return self if self._uneven is None else replace(self, _uneven=None)
 
     def _with(self, terms: Iterable[Term], shape: Shape | None = None) -> "Jacobian":
-        """Return a Jacobian like this one of just `terms`, simplified. They must not overlap."""
+        """Return the sum of `terms`, simplified, with this Jacobian's directions.
+
+        It has this Jacobian's shape too, unless `shape` is given. No two sparse terms may hold the
+        derivative of the same element along the same direction.
+        """
         shape, directions = self.shape if shape is None else tuple(shape), self.directions
         terms = () if 0 in shape or not directions.count else terms
         kept = tuple(filter(None, (term.simplified(directions) for term in terms)))
@@ -123,7 +130,7 @@ class UnevenRows(ABC):
 
     @abstractmethod
     def merged(self, terms: Jacobian) -> Jacobian:
-        """Return the whole Jacobian as terms alone."""
+        """Return the sum of these rows and `terms`, as a Jacobian that stores no rows apart."""
 
     @abstractmethod
     def densify(self, terms: Jacobian) -> Array:
@@ -156,12 +163,15 @@ class UnevenRows(ABC):
     @classmethod
     @abstractmethod
     def add(cls, jacobians: Sequence[Jacobian], cancelling: bool) -> Jacobian:
-        """Add non-zero Jacobians, of which some have rows of this class."""
+        """Add non-zero Jacobians, of which some store rows apart in this class's format.
+
+        With `cancelling`, terms are merged so that equal and opposite derivatives cancel exactly.
+        """
 
     @classmethod
     @abstractmethod
     def concatenate(cls, pieces: Sequence[Jacobian], axis: int) -> Jacobian:
-        """Concatenate Jacobians, of which some have rows of this class."""
+        """Concatenate Jacobians, of which some store rows apart in this class's format."""
 
     @classmethod
     @abstractmethod

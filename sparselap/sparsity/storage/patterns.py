@@ -38,7 +38,7 @@ class Pattern:
 
     @property
     def width(self) -> int:
-        """The width is the number of slots."""
+        """Return how many directions the pattern has room for at each element."""
         return len(self.index)
 
     @cached_property
@@ -73,7 +73,7 @@ class Pattern:
         return looked_up(index, self.aliases) if self.aliases else index
 
     def collapse(self, axes: Iterable[int]) -> "Pattern":
-        """Give size 1 to those of `axes` along which each slot holds one direction or none."""
+        """Shrink the index to size 1 along those of `axes` on which its used entries agree."""
         index = self.index
         for axis in axes:
             if index.shape[axis + 1] > 1:
@@ -87,7 +87,7 @@ class Pattern:
         return self.with_index(shrink(np.where(dropped, np.int32(self.count), self.index)))
 
     def same(self, other: "Pattern") -> bool:
-        """Say whether both hold the same directions in the same slots."""
+        """Say whether both patterns hold the same directions in the same order."""
         own, theirs = (pattern.index for pattern in sharing_aliases([self, other]))
         return own is theirs or np.array_equal(own, theirs)
 
@@ -97,7 +97,7 @@ class Pattern:
         return bool(((Matches(own, wanted, self.count).counts > 0) | ~other.used).all())
 
     def compacted(self) -> "Pattern":
-        """Return the same dependencies in fewer slots, where that pays.
+        """Return the same dependencies in a narrower index, where that pays.
 
         >>> Pattern(np.array([[0, 9], [9, 1]]), count=9).compacted().index.tolist()
         [[0, 1]]
@@ -125,7 +125,7 @@ def sharing_aliases(patterns: Sequence[Pattern]) -> Sequence[Pattern]:
 
 
 def repeats(index: np.ndarray, count: int) -> bool:
-    """Say whether some element has the same direction in two slots."""
+    """Say whether the index lists some direction twice for one element."""
     ordered = np.sort(index, axis=0)
     return bool(((ordered[1:] == ordered[:-1]) & (ordered[1:] < count)).any())
 

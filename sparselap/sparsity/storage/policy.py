@@ -1,6 +1,6 @@
 """The policy decides when a Jacobian turns dense. Its factors were measured on a CPU.
 
-An indexed term of width `w` costs `w / D` of a dense one, for `D` directions. So the threshold
+A sparse term of width `w` costs `w / D` of a dense one, for `D` directions. So the threshold
 "auto" keeps it until `w` reaches `D`, or `D / 2` in windows. A term of up to `FEW` slots is moved
 by selects. A wider one turns dense sooner in the cases that the functions here describe.
 """
@@ -23,7 +23,7 @@ _HUB_SHARE = 1 / 8
 
 
 def too_wide(directions: Directions, width: int, lookups: int = 0) -> bool:
-    """Say whether an indexed term with `width` slots should be dense.
+    """Say whether a sparse term with `width` derivatives for each element should be dense.
 
     `lookups` counts the entries of an index that the operation reads to fill one slot. A dense term
     stays dense, so what a small operation saves by it, a large one further on would pay many times.
@@ -51,7 +51,7 @@ def too_many_entries(directions: Directions, entries: int, rows: int) -> bool:
 
 
 def dense_beats_several(directions: Directions, widths: Sequence[int], effort: int = 1) -> bool:
-    """Say whether one dense term is cheaper than indexed terms of these `widths` together.
+    """Say whether one dense term is cheaper than sparse terms of these `widths` together.
 
     Terms whose directions change along different axes, as those of h[i] + h[j] do, are not merged,
     so their widths add up. Each of their slots takes `effort` times the work of a dense one.
@@ -72,7 +72,7 @@ def dense_beats_matching(directions: Directions, widths: Sequence[int], aliased:
 def dense_beats_matching_aliases(
     directions: Directions, terms: Sequence[tuple[int, set[Hashable]]]
 ) -> bool:
-    """Say whether terms with aliases should turn dense before their slots are matched.
+    """Say whether terms with traced patterns should turn dense rather than be compared.
 
     Each term is given as its width and the axes along which its directions change. Matching is
     costly only if two terms each have such an axis that the other lacks.
@@ -82,7 +82,7 @@ def dense_beats_matching_aliases(
 
 
 def dense_beats_expanding(directions: Directions, width: int, beside: int) -> bool:
-    """Say whether a broadcast indexed term should turn dense when added to one of width `beside`.
+    """Say whether a broadcast sparse term should turn dense when added to one of width `beside`.
 
     Merging the two would expand it, as the mean in a causal softmax would be expanded to the
     logits' shape. A dense term keeps its small `data`.
@@ -92,7 +92,7 @@ def dense_beats_expanding(directions: Directions, width: int, beside: int) -> bo
 
 
 def dense_beats_copies(directions: Directions, width: int, copies: int) -> bool:
-    """Say whether one dense term is cheaper than `copies` indexed ones of `width` slots.
+    """Say whether one dense term is cheaper than `copies` sparse ones of `width` slots.
 
     A sparse convolution gathers a copy of its image for each tap, and a dense one makes none.
     """
@@ -101,9 +101,9 @@ def dense_beats_copies(directions: Directions, width: int, copies: int) -> bool:
 
 
 def dense_beats_a_hub(directions: Directions, width: int) -> bool:
-    """Say whether the hubs of a graph should be dense, given their `width`.
+    """Say whether a graph's few widest rows, of this `width`, should be stored dense.
 
     A hub is often sent back along its edges, as a softmax's sum is. A dense one is then only
-    broadcast, while an indexed one is copied for each edge.
+    broadcast, while a sparse one is copied for each edge.
     """
     return directions.threshold == "auto" and width > _HUB_SHARE * directions.count

@@ -96,7 +96,7 @@ class Term(ABC):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class DenseTerm(Term):
-    """A dense term holds direction `d` in slot `d`, or in a window that window's `d`-th."""
+    """A dense term stores a derivative for each direction in order, or for each in one chunk."""
 
     data: Array
     scale: Array | None = None
@@ -113,7 +113,7 @@ class DenseTerm(Term):
         return self
 
     def simplified(self, directions: Directions) -> Term | None:
-        """Return this term, or with no threshold an indexed term that names every direction."""
+        """Return this term, or with no threshold a sparse term that names every direction."""
         if directions.threshold is not None:
             return self
         index = laid_along(np.arange(len(self.data), dtype=np.int32), 0, self.data.ndim)

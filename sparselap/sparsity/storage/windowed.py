@@ -1,4 +1,4 @@
-"""These are products with those slots of an indexed term whose directions are in the window.
+"""These products use only those derivatives of a sparse term that lie in the current chunk.
 
 The numbers are picked before anything is multiplied, so that the work and the memory are those of
 one window. Which ones to pick is a table made at trace time, with a row for each direction.
@@ -23,7 +23,7 @@ _NTH = "nth"  # This label counts the places in an index that hold one direction
 
 
 def in_window(index: np.ndarray, data: Array, directions: Directions) -> Array:
-    """Move `data` from `index` to dense slots, for the window's directions alone.
+    """Scatter the sparse `data`, whose directions are `index`, to dense rows for one chunk.
 
     If those are 4 to 7, slots that hold the directions 2 and 5 give the rows 0, `data[1]`, 0 and 0.
     """

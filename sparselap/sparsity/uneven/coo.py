@@ -50,7 +50,7 @@ class CooList(UnevenRows):
     """In a COO list, `index` gives each entry's row and direction, and `data` its numbers.
 
     `data` is a Jacobian along a single direction, with the entries in place of the rows. An unused
-    entry may hold any numbers. The entries are zero along every direction that an indexed term
+    entry may hold any numbers. The entries are zero along every direction that a sparse term
     beside them holds anywhere in their row, so nothing cancels after it is squared.
     """
 
@@ -292,15 +292,15 @@ def _as_data(array: Array) -> Jacobian:
 
 
 def _row_pattern(jacobian: Jacobian, axis: int) -> Pattern | None:
-    """Return the directions that the indexed terms hold anywhere in each row along `axis`."""
+    """Return the directions that the sparse terms hold anywhere in each row along `axis`."""
     patterns = jacobian._patterns
     return cover(patterns, list(other_axes(axis, len(jacobian.shape)))) if patterns else None
 
 
 def _holds_rows_of(jacobian: Jacobian, other: Jacobian, axis: int) -> bool:
-    """Say whether, in each row, the indexed terms of `jacobian` hold all directions of `other`'s.
+    """Say whether, in each row, the sparse terms of `jacobian` hold all directions of `other`'s.
 
-    A list beside the first is then known not to overlap the second's indexed terms either.
+    A list beside the first is then known not to overlap the second's sparse terms either.
     """
     own, wanted = _row_pattern(jacobian, axis), _row_pattern(other, axis)
     return wanted is None or (own is not None and own.covers(wanted))

@@ -74,7 +74,7 @@ class Hubs(UnevenRows):
         return self.data if self.data.shape == terms.shape else replace(terms, _uneven=self)
 
     def merged(self, terms: Jacobian) -> Jacobian:
-        """Add the hubs to `terms`, so that every row gets as many slots as the widest."""
+        """Add these wide rows to the Jacobian `terms`, which pads every row to the widest."""
         at = inverse(self.rows, terms.shape[self.axis])
         return add(terms, _take_rows(as_terms(self.data), self.axis, at))
 
