@@ -50,9 +50,11 @@ def test_slices_of_a_stack_visit_only_their_pieces():
     assert large < 5 * small
 
 
+ORDER = np.array([1, 0, 3, 2])
 NESTS = {
     "branches": lambda inner, x: lax.cond(x[0] > 9, jnp.cos, lambda y: inner(y * y[::-1]), x),
     "loops": lambda inner, x: lax.fori_loop(0, 1, lambda _, y: inner(y), x),
+    "gathering loops": lambda inner, x: lax.fori_loop(0, 2, lambda _, y: inner(y[ORDER]), x),
 }
 
 

@@ -117,3 +117,20 @@ def test_half_precision(dtype):
 @pytest.mark.parametrize("activation", [jnp.tanh, jnp.sin, jnp.square, nn.silu, nn.gelu])
 def test_activations_need_no_scaling(activation):
     assert "bitcast_convert_type" not in primitives(lambda x: activation(x @ X.T + 1), X)
+
+
+def density(x):
+    return (jnp.exp(-x * x) * np.float32(2.0**84)).sum()
+
+
+# A slope times a constant, or times an earlier slope, is out of range, though no derivative is.
+SLOPES = {
+    "chemical potential in SI units": lambda x: 4e-21 * jnp.log(density(x)),
+    "inside a chain": lambda x: (lambda n: n * (4e-21 * jnp.log(n)))(density(x)),
+    "tiny numerator": lambda x: 2.0**-60 / (density(x) * 2.0**-44)[None].sum(),
+}
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_a_product_of_slopes_that_is_out_of_range(name):
+    assert_right(SLOPES[name], [0.3, -0.2, 0.1])

@@ -14,6 +14,7 @@ import os
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -209,3 +210,13 @@ def test_a_conformance_case(name, seed, dtype):
 @pytest.mark.parametrize(("seed", "dtype"), seeds())
 def test_a_random_program(seed, dtype):
     obeys_the_laws(subjects.program(seed), dtype, seed)
+
+
+@pytest.mark.parametrize("fn", [jnp.var, jnp.median])
+def test_an_eager_call_ignores_the_nans_inside_jaxs_own_functions(fn):
+    x = np.array([0.3, -0.5, 0.9])
+    with jax.debug_nans(True):
+        got = sparselap.laplacian(lambda x: fn(jnp.sin(x)))(x)
+        with pytest.raises(FloatingPointError):
+            sparselap.laplacian(lambda x: fn(jnp.log(x)))(x)
+    np.testing.assert_allclose(got, autodiff(lambda x: fn(jnp.sin(x)), x)[0][2].sum(0))
