@@ -1,4 +1,4 @@
-"""Closed forms for `slogdet` and `det`, each from one LU factorisation."""
+"""These are closed forms for `slogdet` and `det`, each from one LU factorisation."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -152,8 +152,9 @@ def _with_slope_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
 
 
 def _at_smallest_pivot(a: Array) -> tuple[Array, Array, Array, Array, Array]:
-    """Return the parts c, u, G, v and w of a determinant and an inverse.
+    """Split the determinant and the inverse of A into parts that are finite if A is singular.
 
+    They are c, u, G, v and w.
     With u the smallest pivot of A's LU factors, det A = c u and A⁻¹ = G + v wᵀ / u, where c, G, v
     and w stay moderate as A turns singular. In the derivatives of det A the 1 / u² terms cancel
     exactly, so writing them out keeps the accuracy that the route through `slogdet` would lose.

@@ -1,4 +1,4 @@
-"""LU factors of a batch of matrices."""
+"""This module finds the LU factors of a batch of matrices."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,12 +20,14 @@ class Factors(NamedTuple):
 
     @classmethod
     def of(cls, a: Array) -> "Factors":
+        """Factor each matrix, with partial pivoting."""
         lu, swaps, permutation = lax.linalg.lu(a)
         count = (swaps != lax.broadcasted_iota(swaps.dtype, swaps.shape, swaps.ndim - 1)).sum(-1)
         return cls(lu, permutation, (1 - 2 * (count % 2)).astype(a.dtype))
 
     @property
     def pivots(self) -> Array:
+        """These are the entries on the diagonal of U."""
         n = self.lu.shape[-1]
         return self.lu.reshape(*self.lu.shape[:-2], n * n)[..., :: n + 1]
 
@@ -34,6 +36,7 @@ class Factors(NamedTuple):
         return lax.linalg.triangular_solve(self.lu, b, left_side=True, lower=False)
 
     def inverse(self) -> Array:
+        """Return A⁻¹."""
         columns = lax.broadcasted_iota(self.permutation.dtype, self.lu.shape, self.lu.ndim - 1)
         rows = (self.permutation[..., None] == columns).astype(self.lu.dtype)
         half = lax.linalg.triangular_solve(
@@ -58,7 +61,7 @@ def permuted(array: Array, order: Array, axis: int) -> Array:
 
 @jax.custom_jvp
 def rank_revealing(a: Array) -> _Pivoted:
-    """Return the factors of A[:, columns], and `columns`. The parity covers both permutations.
+    """Return the LU factors of A[:, columns], and `columns`. The parity covers both orders.
 
     Exchanging rows alone can leave more small pivots than A has null vectors: a shift matrix has
     only zero pivots. Such a matrix is factored again, with the largest entry as each pivot. For all

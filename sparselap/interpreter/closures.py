@@ -1,4 +1,4 @@
-"""Tracing a function whose derivative rules read its local variables.
+"""This module traces a function whose derivative rules read its local variables.
 
     for k in (1.0, 2.0):
         layer = jax.custom_jvp(lambda x: jnp.sin(k * x))
@@ -56,7 +56,7 @@ class Traced(NamedTuple):
     rules_capture: bool  # Some derivative rule closes over a tracer.
 
 
-class Marked(Protocol):
+class LaplacianCall(Protocol):
     """This is what `custom_laplacian` records of one call."""
 
     @property
@@ -74,17 +74,20 @@ class _Rule(NamedTuple):
 
 
 # While a function is traced, this hears of each call that has a rule.
-_listener: ContextVar[Callable[[Node | Marked], None] | None] = ContextVar("calls", default=None)
+_listener: ContextVar[Callable[[Node | LaplacianCall], None] | None] = ContextVar(
+    "calls", default=None
+)
 
 
-def announce(call: Marked) -> None:
+def announce(call: LaplacianCall) -> None:
     """Tell the transform that is tracing, if there is one, of a call of a `custom_laplacian`."""
     if listener := _listener.get():
         listener(call)
 
 
 @contextmanager
-def _listening(listener: Callable[[Node | Marked], None] | None) -> Iterator[None]:
+def _listening(listener: Callable[[Node | LaplacianCall], None] | None) -> Iterator[None]:
+    """Inside, `listener` hears of each call of a `custom_laplacian` function."""
     token = _listener.set(listener)
     try:
         yield
@@ -120,18 +123,21 @@ def _watched(
     args: Sequence[Array],
     constants: Callable[[], AbstractContextManager[object]],
 ) -> tuple[Graph, bool]:
-    """Return the graph, and whether any rule reads a tracer. A rule that changes is refused."""
+    """Trace `fn`, and refuse it if a derivative rule changes between its call and the end.
+
+    Return the graph, and whether any rule reads a tracer.
+    """
     wide = jax.config.read("jax_enable_x64")
     precision = jax.config.values["jax_default_matmul_precision"]
-    at_the_call: dict[Node | Marked, _Rule] = {}
-    changed: list[Node | Marked] = []
+    at_the_call: dict[Node | LaplacianCall, _Rule] = {}
+    changed: list[Node | LaplacianCall] = []
 
-    def rule(call: Node | Marked) -> _Rule:
+    def rule(call: Node | LaplacianCall) -> _Rule:
         """Trace the rule under our caller's settings, since others may hold around the call."""
         with compat.x64(wide), jax.default_matmul_precision(precision):
             return _rule(call)
 
-    def remember(call: Node | Marked) -> None:
+    def remember(call: Node | LaplacianCall) -> None:
         if call not in at_the_call:
             at_the_call[call] = rule(call)
 
@@ -139,7 +145,7 @@ def _watched(
         for call in _calls(flatten(jaxpr)):
             remember(_mark(call) or call)
 
-    def has_changed(call: Node | Marked) -> bool:
+    def has_changed(call: Node | LaplacianCall) -> bool:
         first = at_the_call[call].jaxpr
         return bool(first and (last := rule(call).jaxpr) and _content(first) != _content(last))
 
@@ -183,18 +189,18 @@ def _needed(graph: Graph) -> Iterator[Node]:
     return (call for call in _calls(graph) if any(value.tracked for value in call.inputs))
 
 
-def _mark(call: Node) -> Marked | None:
+def _mark(call: Node) -> LaplacianCall | None:
     """Return what `custom_laplacian` has recorded of the call, if the call is its own."""
     eqns = compat.opened(call.params["call_jaxpr"])[0].eqns if call.name in _CALLS else ()
     return next((e.params["mark"] for e in eqns if compat.name(e) == "custom_laplacian"), None)
 
 
-def _location(call: Node | Marked) -> str:
+def _location(call: Node | LaplacianCall) -> str:
     """Return the user's line of a call."""
     return ((isinstance(call, Node) and _mark(call)) or call).location
 
 
-def _rule(call: Node | Marked) -> _Rule:
+def _rule(call: Node | LaplacianCall) -> _Rule:
     """Trace a call's derivative rule as it is now."""
     if not isinstance(call, Node):
         return _traced(call.try_rule, call.avals)
@@ -263,7 +269,7 @@ def _refuse_one_rule_for_two_bodies(graph: Graph) -> None:
                     raise _changed(call)
 
 
-def _changed(call: Node | Marked) -> ValueError:
+def _changed(call: Node | LaplacianCall) -> ValueError:
     """Return the error for a rule that has changed since its call."""
     return ValueError(
         f"{_location(call)}: this function's custom derivative rule reads a variable that changes "

@@ -1,4 +1,4 @@
-"""Keeping a second derivative within the range of its type.
+"""This module keeps a second derivative within the range of its type.
 
 The term f″ Σ J² is often ordinary where its two factors are not: for log(1e-25) in float32, f″
 overflows and Σ J² underflows. So it is computed as (f″ t²) · Σ (k J)² / (k t)², with two numbers
@@ -27,7 +27,7 @@ _HIGHEST_MILD_POWER, _LARGEST_MILD_FACTOR = 3, 2.0**10
 
 
 def is_mild(node: Node) -> bool:
-    """Tell whether elementwise steps such as this one, or `tanh`, give a moderate f″.
+    """Tell whether an elementwise node's second derivative is never huge, as with `tanh`.
 
     Then Σ J² leaves the range only where the whole term does, or where the function is flat, and
     so it needs no gain.
@@ -47,7 +47,7 @@ def has_extreme_factor(node: Node) -> bool:
 
 
 class Size(NamedTuple):
-    """This is the measured size t of a Jacobian that has been multiplied by a gain k."""
+    """This holds the magnitude t of each element's derivatives, measured after scaling by k."""
 
     tangent: Array  # t
     reciprocal: Array  # 1 / (k t)
@@ -55,7 +55,9 @@ class Size(NamedTuple):
 
 @jax.jit
 def gain(x: Array, slope: Array) -> Array:
-    """Return a power of two near √|f″|, taking slope / x for f″, in float32 at least.
+    """Return the power of two by which to scale a Jacobian before its entries are squared.
+
+    It is near √|f″|, taking slope / x for f″, and has the type of float32 at least.
 
     It leans towards 1, since x may be small by chance, and a tail's curvature exceeds the guess.
     A slope that is larger than x, as an envelope's, is left out: it would make the sum as large.
@@ -71,7 +73,7 @@ def gain(x: Array, slope: Array) -> Array:
 
 @partial(jax.jit, static_argnums=2)
 def size(squares: Array, k: Array, dtype: np.dtype) -> Size:
-    """Return the size of J, from `squares` = Σ (k J)². The tangent has the type `dtype`."""
+    """Return the magnitude of a Jacobian J in the type `dtype`, given `squares` = Σ (k J)²."""
     total, k, limits = abs(lax.stop_gradient(squares)), k.real, jnp.finfo(dtype)
     root = jnp.sqrt(jnp.minimum(total, jnp.finfo(total.dtype).max))
     # Where J is zero, the tangent is at most 1, so that the curvature stays finite.
@@ -118,7 +120,10 @@ def near_one(node: Node, fn: Callable[..., Array], args: Sequence[Array]) -> Arr
 
 
 def _anchor(x: Array, default: int) -> Array:
-    """Return `x` as a constant, or `default` where it is not finite or is `default - 1`."""
+    """Return `x` without derivatives, as the point to expand a function around.
+
+    It is `default` where `x` is not finite, or is the function's pole, which lies 1 below that.
+    """
     x = lax.stop_gradient(x)
     regular = jnp.isfinite(x) & (x != default - 1)
     return lax.select(regular, x, jnp.full_like(x, default))

@@ -93,6 +93,7 @@ def some_scales(rng, dtype):
     first, second = rng.choice(SCALES, 2, replace=False, p=[0.15, 0.35, 0.15, 0.15, 0.2])
     exponent = exponents[first] = rng.integers(-124, 125) // pick(rng, 1, 1, 2, 3)
     exponents[second] = pick(rng, 0, 0, exponent, -exponent, rng.integers(-124, 125))
+    exponents[0] = exponents[0].clip(-56, 56)  # Beyond that, most Laplacians are out of range.
     return (2.0 ** (exponents if dtype == np.float32 else exponents // 24)).tolist()
 
 
@@ -132,7 +133,7 @@ def assert_right_where_autodiff_is(bench, rng, knobs, args):
         noise = np.max([[largest(a - b) for a, b in zip(summed(y)[i], want)] for y in others], 0)  # noqa: B905
         # Scaled, autodiff counts as right only if it is so against each part's own size.
         own = size if set(bench.scales(knobs)) == {1} else np.array(list(map(largest, exact[i])))
-        if np.isfinite(size).all() and (noise <= 1e-3 * own).all():
+        if (size < np.finfo(bench.dtype).max).all() and (noise <= 1e-3 * own).all():
             count += 1
             allowed = 30 * noise + TOLERANCE[bench.dtype] * size + 10 * np.finfo(bench.dtype).tiny
             for part, a, b, most in zip(PARTS, got, want, allowed, strict=True):

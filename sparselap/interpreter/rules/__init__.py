@@ -42,7 +42,8 @@ _FAMILIES = (
     scatters,
 )
 BY_NAME = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
-assert len(BY_NAME) == sum(len(family.RULES) for family in _FAMILIES), "A name has two rules."
+_TWICE = [name for name in BY_NAME if sum(name in family.RULES for family in _FAMILIES) > 1]
+assert not _TWICE, f"These primitives have two rules: {_TWICE}"
 BY_NAME |= {name: comparing.on_one_copy(BY_NAME[name]) for name in named(Trait.EXTREMUM)}
 MATCHERS = (
     concatenated.through_slice,

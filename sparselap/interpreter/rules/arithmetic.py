@@ -1,4 +1,4 @@
-"""Rules for sums, products, quotients, selects, and the parts of a complex number."""
+"""These are the rules for sums, products, quotients, selects, and the parts of a complex number."""
 
 from collections.abc import Callable
 
@@ -22,16 +22,17 @@ def like_output(site: Site, jet: Jet) -> Jacobian:
     )
 
 
-def cancelled(site: Site, jet: Jet) -> Jacobian:
-    """Return `like_output`, for a rule that squares the Jacobian or scales it by what may be huge.
+def safe_to_square(site: Site, jet: Jet) -> Jacobian:
+    """Return an operand's Jacobian, in a form that is safe to square or to scale by a huge factor.
 
-    Its terms have cancelled where they can, and its own scales are multiplied out.
+    It has the output's shape. Large terms of opposite sign have been added up, so they cancel
+    first, and each term's scale has been multiplied into its data.
     """
     return sparsity.apply_scales(add(like_output(site, jet), cancelling=True))
 
 
 def _for_a_constant_factor(site: Site, jet: Jet) -> Jacobian:
-    """Return `like_output`, for a product with a constant or a quotient by one."""
+    """Return an operand's Jacobian in the output's shape, ready to be scaled by a constant."""
     jacobian = like_output(site, jet)
     return sparsity.apply_scales(jacobian) if has_extreme_factor(site.node) else jacobian
 
@@ -55,7 +56,7 @@ def _mul(site: Site, a: Jet, b: Jet) -> Jet:
     """Apply the product rule:  J = Ja b + a Jb,  L = La b + a Lb + 2 Σ Ja Jb."""
     same = a.jacobian is b.jacobian
     a, b = (jet.astype(site.node.outputs[0].dtype) for jet in (a, b))
-    read = cancelled if a.tracked and b.tracked else _for_a_constant_factor
+    read = safe_to_square if a.tracked and b.tracked else _for_a_constant_factor
     ja = read(site, a)
     jb = ja if same else read(site, b)
     halves = [
@@ -76,8 +77,12 @@ def _div(site: Site, a: Jet, b: Jet) -> Jet:
     `y` is the last scale on `Jb`, so a denominator that is broadcast keeps its small Jacobian.
     """
     active = None if a.tracked else b.active
-    reciprocal, y, jb = masked(1 / b.value, active), masked(site.value, active), cancelled(site, b)
-    ja = cancelled(site, a) if b.tracked else _for_a_constant_factor(site, a)
+    reciprocal, y, jb = (
+        masked(1 / b.value, active),
+        masked(site.value, active),
+        safe_to_square(site, b),
+    )
+    ja = safe_to_square(site, a) if b.tracked else _for_a_constant_factor(site, a)
     jacobian, laplacian = scale(ja, reciprocal), a.laplacian
     if b.tracked and not a.value_is_zero:
         jacobian = add(jacobian, scale(sparsity.apply_scales(scale(jb, -reciprocal)), y))

@@ -1,4 +1,4 @@
-"""Rules for elementwise functions, and for chains of them. JAX's JVP rules give the derivatives.
+"""These are the rules for elementwise functions and chains of them, which use JAX's JVP rules.
 
 Step by step, `x * sigmoid(x)` would take two sums over directions, one for the sigmoid and one for
 the product. `chain` finds that both steps are a function of `x` alone, whose rule takes one sum.
@@ -150,6 +150,7 @@ def _linear_slope(node: Node, position: int, args: Sequence[Array]) -> Array:
 
 
 def _abs(site: Site, x: Jet) -> Jet:
+    """Differentiate the absolute value of a real or a complex number."""
     return modulus.modulus(site, x) if jnp.iscomplexobj(x.value) else _piecewise_linear(site, x)
 
 
@@ -164,6 +165,7 @@ def _sign(site: Site, z: Jet) -> Sequence[Result]:
 
 
 def _fma(site: Site, *operands: Jet) -> Jet:
+    """Differentiate a fused multiply-add as a product and a sum."""
     return site.rewritten(lambda a, b, c: a * b + c, *operands)
 
 
@@ -173,7 +175,7 @@ def _in_range(node: Node, *args: Array) -> Array:
 
 
 def _apply(node: Node, *args: Array) -> Array:
-    """Compute the node, in a form that JAX can differentiate wherever it is smooth."""
+    """Apply the node's primitive, with a guard if it is a power that may be x⁰ or x¹."""
     return _power(node, *args) if _may_be_affine(node) else node.bind(*args)[0]
 
 

@@ -1,4 +1,4 @@
-"""Rules for `scan` and `while`. They stay loops, so the program's size ignores the trip count.
+"""These rules keep a `scan` or a `while` a loop, so the program's size ignores the trip count.
 
 Only a short scan whose carry is sparse by run-time indices is unrolled, since it would turn dense.
 Three steps of `x = x[jnp.argsort(x)]` become three gathers, while a hundred stay a loop.
@@ -109,6 +109,7 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
 
 
 def _is_indexed_at_run_time(items: Sequence[Result]) -> bool:
+    """Tell whether any Jacobian's sparsity pattern depends on traced indices."""
     return any(is_jet(x) and sparsity.is_indexed_at_run_time(x.jacobian) for x in items)
 
 

@@ -1,4 +1,4 @@
-"""Rules for the modulus of a complex number, and its powers.
+"""These are the rules for the modulus of a complex number, and its powers.
 
 At z = 0, |z| is the tip of a cone and has no Laplacian, while |z|² is smooth. The chain rule cannot
 get from one to the other, so a power is taken straight from z.
@@ -87,7 +87,10 @@ def _steps_from_a_modulus(value: Value) -> tuple[Node | None, list[Node]]:
 def _power(
     site: Site, *operands: Jet, linear: Graph, same: Sequence[Value], exponent: float
 ) -> Jet:
-    """Differentiate linear(|z|)ᵖ as a power of linear(Re z)² + linear(Im z)²."""
+    """Differentiate g(|z|)ᵖ as a power of g(Re z)² + g(Im z)².
+
+    The function g is `linear`, the moves and constant factors between the modulus and its power.
+    """
 
     def of(z: Array, *constants: Array) -> Array:
         re, im = (lax.square(linear.evaluate(x, *constants)[0]) for x in (z.real, z.imag))
