@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax, nn
 
 from sparselap import custom_laplacian, forward_laplacian
+from sparselap.interpreter.fences import settled
 from tests.interpreter.programs import full, jitter, pick, with_axis
 
 
@@ -88,10 +89,11 @@ def determinants(rng, a, b):
     )()
 
 
-def extremes(rng, a, b):
+def extremes(rng, a, b, guard=False):
     """A maximum of an affine layer, whose copies XLA may round differently."""
     gain, bias = rng.standard_normal((2, 4))
     h = jnp.append(a, b)[:, None] * gain + bias
+    h = settled(h) if guard else h  # Plain autodiff has that fault too.
     return pick(
         rng,
         lambda: lax.reduce_window(h, -jnp.inf, lax.max, (2, 1), (2, 1), "SAME"),
@@ -134,3 +136,4 @@ def loop_variable(rng, a, b, guard=False):
 
 HARD = {fn.__name__: fn for fn in (powers, ratios, moduli, determinants, extremes)}
 WITH_RULES = {fn.__name__: fn for fn in (local_constant, loop_variable)}
+WITH_A_GUARD = WITH_RULES | {"extremes": extremes}  # With `guard=True`, they suit plain autodiff.

@@ -15,7 +15,7 @@ from jax.extend.core import Literal
 from sparselap import compat
 from tests import cases
 from tests.interpreter.programs import GUARDED, STEPS, Draws, pick, small
-from tests.laws.hard_steps import HARD, WITH_RULES
+from tests.laws.hard_steps import HARD, WITH_A_GUARD, WITH_RULES
 
 SCALES = 5  # Of the inputs, of three intermediate arrays, and of the outputs.
 
@@ -160,8 +160,8 @@ def program(seed):
             scaled(values[-1 - back % len(values)], k and knobs.scales[k])
             for back, k in zip(backs, factors.get(i, (None, None)), strict=True)
         )
-        fn = (STEPS | HARD | (GUARDED if guard else {})).get(name)
-        fn = fn or partial(WITH_RULES[name], guard=guard)
+        fn = (STEPS | HARD | WITH_RULES | (GUARDED if guard else {}))[name]
+        fn = partial(fn, guard=guard) if name in WITH_A_GUARD else fn
         return [small(fn(Draws(seed, knobs.jitter), a, b))]
 
     def run(knobs, *args, guard=False, wraps=()):
