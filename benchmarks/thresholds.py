@@ -40,7 +40,7 @@ def sweep(
         trials[threshold] = programs[text]
     least = partial(min, default=math.inf)
     bound = _HOPELESS * min(least(trial.samples) for trial in programs.values())
-    interleave([t for t in programs.values() if least(t.samples) < bound], runs, lambda _: None)
+    interleave([t for t in programs.values() if least(t.samples) < bound], runs)
     return {threshold: least(trial.samples) for threshold, trial in trials.items()}
 
 

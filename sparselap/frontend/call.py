@@ -16,8 +16,8 @@ from sparselap.frontend import arguments, folx
 from sparselap.frontend.marked import is_marked
 from sparselap.frontend.options import Options
 from sparselap.frontend.seeds import Seed
-from sparselap.interpreter import closures, rules
-from sparselap.interpreter.execution import deferred, schedule
+from sparselap.interpreter import closures, compat, rules
+from sparselap.interpreter.execution import schedule
 from sparselap.interpreter.jet import Jet, Result, value_of
 from sparselap.interpreter.location import our_fault, user_line
 from sparselap.interpreter.pushforwards import replaced
@@ -27,7 +27,7 @@ from sparselap.triple import flatten_to_triples, is_triple
 
 RULES = RuleSet(
     (*custom_hessian.MATCHERS, *rules.MATCHERS),
-    rules.BY_NAME | custom_hessian.BY_NAME | deferred.RULES,
+    rules.BY_NAME | custom_hessian.BY_NAME,
     rules.FALLBACK,
 )
 SCOPE = "sparselap.transform"  # The named scope of every equation that a transform makes.

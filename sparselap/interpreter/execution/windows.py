@@ -18,7 +18,7 @@ Laplacians that lead up to it then run in our loop as well, on one window's sums
 taken later.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -50,12 +50,10 @@ def in_windows(
     walk: Walk,
     most: int,
     devices: Devices | None = None,
-    keep_dots: Callable[[], bool] = bool,
 ) -> list[Result]:
     """Return `walk(interpreter)`, computed with at most `most` directions in any dense term.
 
-    With `devices`, each of them takes some of the windows. `keep_dots()` is asked after the walk.
-    If it is true, an outer `grad` stores the results of dots, and recomputes only the rest.
+    With `devices`, each of them takes some of the windows.
     """
     directions, rules = interpreter.directions, interpreter.rules
     device_count = devices.count if devices else 1
@@ -89,11 +87,10 @@ def in_windows(
     outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
     traced = graph.traced_constants()
     graph.inputs += traced
-    policy = jax.checkpoint_policies.dots_saveable if keep_dots() else None
 
     def on_device(position: Array | int, constants: Sequence[Array]) -> list[Partial]:
         starts = (np.arange(steps, dtype=np.int32) + position * steps) * size
-        arrays, stacks = _over_windows(graph, starts, constants, policy)
+        arrays, stacks = _over_windows(graph, starts, constants)
 
         def rows(jacobian: Value) -> Array:
             stack = stacks.get(jacobian)
@@ -134,13 +131,11 @@ def _over_windows(
     graph: Graph,
     starts: Array | np.ndarray,
     constants: Sequence[Array],
-    policy: Callable[..., bool] | None,
 ) -> tuple[dict[Value, Array], dict[Value, Array]]:
     """Evaluate `graph`, a function of a window's start and of `constants`, for all `starts`.
 
     Return the array of each output, which for a Laplacian is the mean over the windows. Return also
-    all windows' arrays, stacked, for each output that the loop makes. `policy` is the loop's, for
-    `jax.checkpoint`.
+    all windows' arrays, stacked, for each output that the loop makes.
     """
     varying = downstream(graph.nodes, graph.inputs[:1])
     if node := next((n for n in graph.nodes if n in varying and n.has_side_effect), None):
@@ -160,7 +155,7 @@ def _over_windows(
     fixed = [*constants, *ahead.evaluate(np.int32(0), *constants)]
 
     # Without a checkpoint, `grad` would store every window's Jacobians.
-    @partial(jax.checkpoint, prevent_cse=False, policy=policy)
+    @partial(jax.checkpoint, prevent_cse=False)
     def window(start: Array) -> list[Array]:
         return replace(loop, outputs=averaged + each).evaluate(start, *fixed)
 

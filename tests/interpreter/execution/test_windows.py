@@ -15,8 +15,8 @@ from jax.experimental import io_callback
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
-from sparselap import compat
-from sparselap.frontend.call import RULES
+from sparselap.interpreter import compat
+from sparselap.interpreter.execution.primitive import Schedule
 from tests.oracle import (
     WHOLE,
     assert_agrees,
@@ -259,7 +259,9 @@ def test_by_default_a_cpu_alone_takes_large_jacobians_in_windows():
     jax.tree.map(assert_close, jax.jit(default)(x), jax.jit(whole)(x))
     assert "stablehlo.while" in exported(default, x, platform="cpu")
     assert "stablehlo.while" not in exported(default, x, platform="cuda")
-    assert "stablehlo.while" not in exported(sparselap.laplacian(wide, 6), x, platform="cpu")
+    assert "stablehlo.while" in exported(sparselap.laplacian(wide, 6), x, platform="cpu")
+    full = sparselap.second_order(wide, a=normal(120, 120))
+    assert "stablehlo.while" not in exported(full, x, platform="cpu")
 
     def slope(transform):
         return jax.jit(jax.grad(lambda xs: jax.vmap(transform)(xs)[2].sum()))(x[None])
@@ -276,19 +278,11 @@ def deep(w, x):
 
 @on_a_cpu
 @pytest.mark.core
-def test_default_windows_walk_the_program_once_and_hold_no_tracer(monkeypatch):
-    dots, rule = [], RULES.by_name["dot_general"]
-    monkeypatch.setitem(RULES.by_name, "dot_general", lambda *a: dots.append(1) or rule(*a))
-
-    def walked(**options):
-        each = jax.vmap(sparselap.laplacian(deep, argnums=1, **options), (None, 0))
-        dots.clear()
-        with jax.checking_leaks():
-            program = jax.jit(each).trace(normal(3, 400), normal(2, 40, 3))
-        return len(dots), "stablehlo.while" in program.lower().as_text()
-
-    (default, loops), (once, _) = walked(), walked(chunk_size=WHOLE)
-    assert loops and default == once + 4  # Only those up to the first large Jacobian repeat.
+def test_default_windows_hold_no_tracer():
+    each = jax.vmap(sparselap.laplacian(deep, argnums=1), (None, 0))
+    with jax.checking_leaks():
+        program = jax.jit(each).trace(normal(3, 400), normal(1, 40, 3))
+    assert "stablehlo.while" in program.lower().as_text()
 
 
 OUTSIDE = {
@@ -305,25 +299,22 @@ OUTSIDE = {
 def test_the_program_for_other_platforms_gives_the_same(monkeypatch, name):
     w, x = normal(3, 400) / 2, normal(40, 3)
     want = jax.jit(OUTSIDE[name](sparselap.laplacian(deep, argnums=1, chunk_size=WHOLE)))(w, x)
-    choose, chosen = lax.platform_dependent, []
-
-    def swapped(default, **others):
-        chosen.append(default)
-        return choose(tpu=others.popitem()[1], default=default)
-
-    monkeypatch.setattr(lax, "platform_dependent", swapped)
-    assert_close(jax.jit(OUTSIDE[name](sparselap.laplacian(deep, argnums=1)))(w, x), want)
-    assert chosen
+    choose = Schedule.graph
+    monkeypatch.setattr(Schedule, "graph", lambda s, body, _, *rest: choose(s, body, False, *rest))
+    program = jax.jit(OUTSIDE[name](sparselap.laplacian(deep, argnums=1)))
+    assert_close(program(w, x), want)
+    assert name != "plain" or "stablehlo.while" not in program.lower(w, x).as_text()
 
 
 @on_a_cpu
 @pytest.mark.parametrize(
-    ("outer", "inner", "loops"), [(1, 1, False), (2, 2, False), (1, 9, True), (3, 3, True)]
+    ("outer", "inner", "loops"), [(1, 1, False), (2, 1, False), (1, 9, True), (3, 3, True)]
 )
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.grad], ids=["plain", "grad"])
 @pytest.mark.slow
 def test_by_default_the_batch_counts(outer, inner, loops, wrap):
-    mapped = jax.vmap(jax.vmap(wrap(sparselap.laplacian(wide))))
+    each = jax.vmap(jax.vmap(sparselap.laplacian(wide)))
+    mapped = wrap(lambda xs: each(xs).sum())
     assert (
         "stablehlo.while" in exported(mapped, normal(outer, inner, 12, 3), platform="cpu")
     ) == loops

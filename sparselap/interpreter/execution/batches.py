@@ -1,0 +1,209 @@
+"""This file runs the program of one walker over a whole batch, in blocks of a suitable size.
+
+A *walker* is one example of a batch. If the arrays of one take 1 MB at their peak, a CPU runs a few
+walkers at a time, which stay in its cache. A GPU runs thousands, which fill a share of its memory.
+A batch that fits gets no loop. Work that is the same for all walkers is done once, ahead of it.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.export import is_symbolic_dim
+from jax.extend import source_info_util
+
+from sparselap.interpreter import compat
+from sparselap.interpreter.execution.blocks import in_blocks, python_map, shard_count
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, flatten, split
+from sparselap.interpreter.pushforwards import Function, replaced
+
+# These are the bytes that a block may take, as `peak_bytes` counts them.
+_CACHE = 12 * 2**20  # On a CPU.
+_EAGER = 2**30  # On a CPU outside `jit`, where each step of a loop pays for Python again.
+_DEVICE = 16 * 2**30  # On an accelerator whose memory is not known.
+_DEVICE_SHARE = 1 / 3  # Of the memory of one that reports it.
+# Up to this many bytes of products over the whole batch, a backward pass does not repeat them.
+_KEPT = 2**29
+
+
+class Axis(NamedTuple):
+    """An axis records one `vmap`: which operands it maps, and which outputs then have it too."""
+
+    operands: tuple[bool, ...]
+    outputs: tuple[bool, ...]
+
+
+class Target(NamedTuple):
+    """A target says where and how a batch is about to run."""
+
+    cpu: bool
+    devices: int = 1  # The compiler may split a batch that is on no mesh over this many.
+    eager: bool = False
+    differentiated: bool = False
+
+    @classmethod
+    def default(cls, operands: Sequence[Array], differentiated: bool = False) -> "Target":
+        """Return the likely target of a call on `operands` that cannot wait to be lowered."""
+        eager = not any(isinstance(x, jax.core.Tracer) for x in operands)
+        return cls(jax.default_backend() == "cpu", jax.device_count(), eager, differentiated)
+
+    def block_size(self, graph: Graph, varying: Collection[Node]) -> int:
+        """Return how many walkers a device takes at once. They differ in the nodes `varying`."""
+        return max(int(self._budget() // max(peak_bytes(graph, varying), 1)), 1)
+
+    def _budget(self) -> float:
+        """Return the bytes that a block may take."""
+        if self.cpu:
+            return _EAGER if self.eager else _CACHE
+        # All processes must compile one program, and their devices may report different limits.
+        stats = jax.local_devices()[0].memory_stats() if jax.process_count() == 1 else None
+        return _DEVICE_SHARE * (stats or {}).get("bytes_limit", 0) or _DEVICE
+
+
+def peak_bytes(graph: Graph, counted: Collection[Node]) -> int:
+    """Estimate the most bytes that the results of the nodes `counted` take at one time.
+
+    Each lives until its last reader. XLA fuses some of them away, and a broadcast always.
+    """
+    last_read = {x: node for node in graph.nodes for x in node.inputs}
+    live: dict[Value, int] = {}
+    now = peak = 0
+    for node in graph.nodes:
+        if node in counted and node.name != "broadcast_in_dim":
+            live.update(made := {y: _bytes(y) for y in node.outputs})
+            now += sum(made.values())
+            nested = map(flatten, compat.jaxprs(node.params))
+            peak = max(peak, now + max((peak_bytes(g, set(g.nodes)) for g in nested), default=0))
+        now -= sum(live.pop(x, 0) for x in node.inputs if last_read[x] is node)
+    return peak
+
+
+def _bytes(value: Value) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+def over_batch(
+    graph: Graph, axes: Sequence[Axis], operands: Sequence[Array], target: Target | None
+) -> list[Array]:
+    """Evaluate `graph` under a `vmap` for each of `axes`, of which the first is the outermost.
+
+    The batch axes lead in operands and in results. Without a `target`, there is no loop.
+    """
+    mapped = [x for i, x in enumerate(graph.inputs) if any(axis.operands[i] for axis in axes)]
+    varying, traced = downstream(graph.nodes, mapped), downstream(graph.nodes, graph.inputs)
+    batched = [
+        k
+        for k, y in enumerate(graph.outputs)
+        if y.node in varying or any(axis.outputs[k] for axis in axes)
+    ]
+    shared = [k for k in range(len(graph.outputs)) if k not in batched]
+    results = dict(zip(shared, evaluate(only(graph, shared), *operands), strict=True))
+    if batched:
+        graph = only(graph, batched)
+        # Broadcasts and masks would be stored at their full size if they were made ahead.
+        ahead, rest = split(
+            graph, lambda n: n in varying or n not in traced or n.name == "broadcast_in_dim"
+        )
+        fixed = evaluate(ahead, *operands)
+        axes = [Axis(x.operands, tuple(x.outputs[k] for k in batched)) for x in axes]
+        fn = _mapped(lambda *xs: evaluate(rest, *xs, *fixed), rest, varying & set(rest.nodes), axes, operands, target)
+        results |= zip(batched, fn(*operands), strict=True)
+    return [results[k] for k in sorted(results)]
+
+
+def _mapped(
+    fn: Function,
+    graph: Graph,
+    varying: Collection[Node],
+    axes: Sequence[Axis],
+    operands: Sequence[Array],
+    target: Target | None,
+) -> Function:
+    """Map `fn`, which evaluates `graph` for one walker, over `axes`, with loops as `target` needs.
+
+    The innermost axes are taken whole for as long as they fit in a block.
+    """
+    sizes = [x.shape[position] for x, position in batch_axes(axes, operands)]
+    if not target or any(map(is_symbolic_dim, sizes)) or 0 in sizes or compat.scan_is_unsound():
+        for axis in reversed(axes):
+            fn = partial(_along, axis, jax.vmap, fn)
+        return fn
+    most, loop = target.block_size(graph, varying), python_map if target.eager else lax.map
+    shards = [
+        math.lcm(*(shard_count(x, position, target.devices) for x, position in found))
+        for found in (_mapped_by(axes, n, operands) for n in range(len(axes)))
+    ]
+    walkers = math.prod(sizes) / math.prod(shards)
+    if target.differentiated and not target.eager and walkers > most:
+        # Without a checkpoint, `grad` would store every block's Jacobians.
+        products = (node.outputs[0] for node in varying if node.name == "dot_general")
+        kept = walkers * sum(map(_bytes, products)) <= _KEPT
+        policy = jax.checkpoint_policies.dots_saveable if kept else None
+        fn = jax.checkpoint(fn, prevent_cse=False, policy=policy)
+
+    def blockwise(most: int, count: int, fn: Function, out_axes: list[int | None]) -> Function:
+        return lambda *xs: in_blocks(fn, xs, out_axes, most, count, loop, _vmap)
+
+    for axis, size, count in reversed(list(zip(axes, sizes, shards, strict=True))):
+        own = size // count
+        fn = partial(_along, axis, jax.vmap if own <= most else partial(blockwise, most, count), fn)
+        most = max(most // own, 1)
+    return fn
+
+
+def _vmap(fn: Function, out_axes: Sequence[int | None]) -> Function:
+    """Do what `jax.vmap` does, but give a single walker no batch axis, which would slow XLA."""
+
+    def mapped(*xs: Array) -> list[Array]:
+        if len(xs[0]) > 1:
+            return jax.vmap(fn, 0, out_axes)(*xs)
+        ys = map(jnp.asarray, fn(*(x[0] for x in xs)))
+        return [y if axis is None else y[None] for y, axis in zip(ys, out_axes, strict=True)]
+
+    return mapped
+
+
+def _along(axis: Axis, mapper: Callable[..., Function], fn: Function, *args: Array) -> list[Array]:
+    """Map `fn` over one axis, by `jax.vmap` or a `mapper` like it."""
+    positions = [i for i, mapped in enumerate(axis.operands) if mapped]
+    out_axes = [0 if mapped else None for mapped in axis.outputs]
+    each = mapper(lambda *xs: fn(*replaced(args, positions, xs)), out_axes=out_axes)
+    return each(*(args[i] for i in positions))
+
+
+def _mapped_by(axes: Sequence[Axis], n: int, operands: Sequence[Array]) -> list[tuple[Array, int]]:
+    """Return the operands that `axes[n]` maps, each with the position of that axis in it."""
+    return [
+        (x, sum(outer.operands[i] for outer in axes[:n]))
+        for i, x in enumerate(operands)
+        if axes[n].operands[i]
+    ]
+
+
+def batch_axes(axes: Sequence[Axis], operands: Sequence[Array]) -> list[tuple[Array, int]]:
+    """Return for each of `axes` an operand that has it, and its position in that operand."""
+    return [_mapped_by(axes, n, operands)[0] for n in range(len(axes))]
+
+
+def only(graph: Graph, positions: Sequence[int]) -> Graph:
+    """Return the part of `graph` that computes its outputs at `positions`."""
+    outputs = [graph.outputs[k] for k in positions]
+    return Graph(graph.inputs, ancestors(outputs), outputs)
+
+
+def evaluate(graph: Graph, *args: Array) -> list[Array]:
+    """Evaluate `graph`. Its nodes keep the name scopes of the `jit`s that they came from."""
+
+    def bind(node: Node, *operands: Array) -> list[Array]:
+        if not node.callers:
+            return node.bind(*operands)
+        outermost = node.callers[-1].source_info
+        stack = source_info_util.current_name_stack() + outermost.name_stack
+        with source_info_util.user_context(outermost.traceback, name_stack=stack):
+            return node.bind(*operands)
+
+    return graph.evaluate(*args, bind=bind)

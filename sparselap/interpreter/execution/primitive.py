@@ -1,0 +1,271 @@
+"""One equation holds the program of one walker, until it is known how the batch should run.
+
+In `jit(vmap(jit(energy)))`, the transform is traced before anything is known of the batch or the
+platform. So its equations go into the *body* of this primitive, and `vmap` only records its axis.
+Lowering knows both, and hands the body to `batches.py`.
+
+Three things cannot wait for that. An eager call and a derivative take the batch that they see, and
+JAX's default platform. An outer transform of ours inlines the body.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.custom_batching import custom_vmap
+from jax.export import is_symbolic_dim
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.sharding import NamedSharding, PartitionSpec
+
+from sparselap.interpreter import compat
+from sparselap.interpreter.execution.batches import Axis, Target, batch_axes, only, over_batch
+from sparselap.interpreter.graph import (
+    Graph,
+    Node,
+    Value,
+    allowing_64_bits,
+    flatten,
+    named_axes,
+    new_inputs,
+)
+from sparselap.interpreter.primitives import Trait
+from sparselap.interpreter.pushforwards import jvp_of, replaced
+from sparselap.interpreter.walk import default_settings
+
+NAME = "sparselap_schedule"
+# What these do under `vmap` depends on the whole batch, or on the `vmap`'s own arguments.
+_SEE_THE_BATCH = frozenset(
+    "custom_vmap_call pure_callback rng_bit_generator rng_uniform shard_map sharding_constraint"
+    .split()
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A schedule says which outputs of a body to compute, and over which batch axes.
+
+    A body may compute its results twice: in windows of directions for a CPU, and without for other
+    platforms. `on_cpu` and `elsewhere` are their positions among its outputs.
+    """
+
+    on_cpu: tuple[int, ...]
+    elsewhere: tuple[int, ...]
+    window: int | None  # The directions in each of a CPU's windows, if it has any.
+    x64: bool  # JAX's setting when the body was traced.
+    axes: tuple[Axis, ...] = ()  # The outermost is first.
+
+    def graph(self, body: ClosedJaxpr, cpu: bool, inputs: Sequence[Value] | None = None) -> Graph:
+        """Return the part of `body` that a CPU runs, or that another platform does."""
+        return only(flatten(body, inputs), self.on_cpu if cpu else self.elsewhere)
+
+    def keeping(self, positions: Sequence[int]) -> "Schedule":
+        """Return the schedule of only the results at `positions`."""
+
+        def kept(items: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(items[k] for k in positions)
+
+        axes = tuple(Axis(axis.operands, kept(axis.outputs)) for axis in self.axes)
+        return replace(self, on_cpu=kept(self.on_cpu), elsewhere=kept(self.elsewhere), axes=axes)
+
+
+def can_wait(jaxpr: ClosedJaxpr) -> bool:
+    """Return whether `jaxpr` means the same in blocks of walkers as under one `vmap`.
+
+    Prints and callbacks would run more often, a collective would see only its block, and keys other
+    than JAX's default ones draw all of a batch's numbers from the first.
+    """
+
+    def is_plain(aval: Any) -> bool:
+        other_key = str(dtype := getattr(aval, "dtype", "")).startswith("key<") and str(dtype) != "key<fry>"
+        return not (other_key or any(map(is_symbolic_dim, getattr(aval, "shape", ()))))
+
+    eqns = [eqn for outer in jaxpr.eqns for eqn in compat.equations(outer)]
+    avals = {var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars)}
+    return (
+        not jaxpr.effects
+        and not any(eqn.primitive.name in _SEE_THE_BATCH or named_axes(eqn) for eqn in eqns)
+        and all(map(is_plain, avals))
+    )
+
+
+def bind(jaxpr: ClosedJaxpr, window: int | None = None) -> list[Array]:
+    """Return the results of `jaxpr`, which has no inputs, from an equation that holds it.
+
+    The tracers that it closes over become the equation's operands. With a `window`, it returns
+    its results twice: first from windows of that many directions, and then without.
+    """
+    outputs = tuple(range(len(jaxpr.out_avals)))
+    halves = (outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]) if window else (outputs, outputs)
+    schedule = Schedule(halves[0], halves[1], window, jax.config.read("jax_enable_x64"))
+    opened, constants = compat.opened(jaxpr)
+    pairs = list(zip(opened.constvars, constants, strict=True))
+    traced = {var: x for var, x in pairs if isinstance(x, jax.core.Tracer)}
+    known = {var: x for var, x in pairs if var not in traced}
+    names = opened.debug_info._replace(arg_names=("",) * len(traced))
+    opened = opened.replace(constvars=list(known), invars=list(traced), debug_info=names)
+    # The body is in a tuple, where JAX does not look for primitives that it would have to expand
+    # before lowering. Lowering the body expands them anyway.
+    body = (ClosedJaxpr(opened, list(known.values())),)
+    return _primitive.bind(*traced.values(), body=body, schedule=schedule)
+
+
+@contextmanager
+def _as_traced(schedule: Schedule, graph: Graph, operands: Sequence[Array]) -> Iterator[None]:
+    """Restore the settings under which the body was traced."""
+    avals = list(map(jax.typeof, operands))
+    with compat.x64(schedule.x64), allowing_64_bits((*graph.inputs, *graph.outputs)):
+        with default_settings(), compat.on_mesh_of(avals):
+            yield
+
+
+def _run(
+    body: tuple[ClosedJaxpr], schedule: Schedule, target: Target | None, *operands: Array
+) -> list[Array]:
+    """Compute the results in the way that suits `target`. Without one, add no loop."""
+    graph = schedule.graph(body[0], bool(target and target.cpu))
+    with _as_traced(schedule, graph, operands):
+        results = over_batch(graph, schedule.axes, operands, target)
+        return [
+            y if isinstance(y, Array) else jnp.asarray(y, like.dtype)
+            for y, like in zip(results, graph.outputs, strict=True)
+        ]
+
+
+def _run_eagerly(*operands: Array, body: tuple[ClosedJaxpr], schedule: Schedule) -> list[Array]:
+    return _run(body, schedule, Target.default(operands), *operands)
+
+
+def _lower(cpu: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+    target = Target(cpu, compat.device_count(ctx))
+    return mlir.lower_fun(partial(_run, params["body"], params["schedule"], target))(ctx, *args)
+
+
+def _types(*operands: Any, body: tuple[ClosedJaxpr], schedule: Schedule) -> list[ShapedArray]:
+    """Return the results' types: the body's, with batch axes that are sharded as the operands'."""
+    found: list[tuple[Any, int]] = batch_axes(schedule.axes, operands)
+
+    def batched(k: int, aval: Any) -> ShapedArray:
+        for axis, (x, position) in reversed(list(zip(schedule.axes, found, strict=True))):
+            if axis.outputs[k]:
+                mesh = (aval if x.sharding.mesh.empty else x).sharding.mesh
+                spec = PartitionSpec(x.sharding.spec[position], *aval.sharding.spec)
+                shape = (x.shape[position], *aval.shape)
+                aval = aval.update(shape=shape, sharding=NamedSharding(mesh, spec))
+        return aval
+
+    avals = body[0].out_avals
+    return [batched(k, avals[position]) for k, position in enumerate(schedule.elsewhere)]
+
+
+def _batch(
+    operands: Sequence[Array], positions: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int | None]]:
+    """Apply `vmap`, by recording which operands and which results have the new axis."""
+    body, schedule = params["body"], params["schedule"]
+    mapped = tuple(isinstance(position, int) for position in positions)
+    operands = [
+        batching.bdim_at_front(x, position, 1) if isinstance(position, int) else x
+        for x, position in zip(operands, positions, strict=True)
+    ]
+    graph = flatten(body[0])
+    reached = {x for x, has_axis in zip(graph.inputs, mapped, strict=True) if has_axis}
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            with _as_traced(schedule, graph, operands):
+                reached.update(_batched_outputs(node, reached))
+    pairs = zip(schedule.on_cpu, schedule.elsewhere, strict=True)
+    axis = Axis(mapped, tuple(any(graph.outputs[k] in reached for k in pair) for pair in pairs))
+    schedule = replace(schedule, axes=(axis, *schedule.axes))
+    results = _primitive.bind(*operands, body=body, schedule=schedule)
+    return results, [0 if has_axis else None for has_axis in axis.outputs]
+
+
+def _batched_outputs(node: Node, batched: set[Value]) -> list[Value]:
+    """Return the outputs of `node` that `vmap` gives an axis, if the values `batched` have one.
+
+    A loop's counter has none, and the user may return it with `out_axes=None`.
+    """
+    if not node.has(Trait.CONTROL_FLOW) or len(node.outputs) == 1:
+        return node.outputs
+    found: list[Value] = []
+
+    @custom_vmap
+    def probe(outputs: list[Array]) -> None:
+        pass
+
+    @probe.def_vmap
+    def _(_size: int, has_axis: list[list[bool]], _outputs: list[Array]) -> tuple[None, None]:
+        found.extend(y for y, has in zip(node.outputs, has_axis[0], strict=True) if has)
+        return None, None
+
+    def run(*xs: Array) -> None:
+        axes = [0 if value in batched else None for value in node.inputs]
+        stacked = (x if axis is None else x[None] for x, axis in zip(xs, axes, strict=True))
+        jax.vmap(lambda *xs: probe(node.bind(*xs)), axes)(*stacked)
+
+    jax.make_jaxpr(run)(*(value.aval for value in node.inputs))
+    return found
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], body: tuple[ClosedJaxpr], schedule: Schedule
+) -> tuple[list[Array], list[Array | ad.Zero]]:
+    """Differentiate the loop over blocks. A result that no tangent reaches gets a symbolic zero."""
+    run = partial(_run, body, schedule, Target.default(primals, differentiated=True))
+    inputs = new_inputs(body[0])
+    for value, tangent in zip(inputs, tangents, strict=True):
+        value.tracked = not isinstance(tangent, ad.Zero)
+    outputs = schedule.graph(body[0], False, inputs).outputs
+    ys, ts = jvp_of(run, primals, tangents)
+    return ys, [
+        t if like.tracked else ad.Zero(jax.typeof(y).to_tangent_aval())
+        for y, t, like in zip(ys, ts, outputs, strict=True)
+    ]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, body: tuple[ClosedJaxpr], schedule: Schedule
+) -> list[Array | None]:
+    """Transpose the results that have a cotangent, which are linear in the undefined operands."""
+    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    used = [k for k, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+    transposed = jax.linear_transpose(
+        lambda *xs: _run(body, schedule.keeping(used), None, *replaced(operands, linear, xs)),
+        *(operands[i].aval for i in linear),
+    )
+    return replaced([None] * len(operands), linear, transposed([cotangents[k] for k in used]))
+
+
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Drop the results that nothing reads, so that no loop stacks them."""
+    kept = [k for k, is_used in enumerate(used) if is_used]
+    params = eqn.params | {"schedule": eqn.params["schedule"].keeping(kept)}
+    smaller = eqn.replace(outvars=[eqn.outvars[k] for k in kept], params=params)
+    return [bool(kept)] * len(eqn.invars), smaller if kept else None
+
+
+class _Inlinable(Primitive):
+    def inlined(self, eqn: JaxprEqn) -> ClosedJaxpr:
+        """Return the equations that `eqn` stands for, under plain `vmap`s, for `flatten`."""
+        run = partial(_run, eqn.params["body"], eqn.params["schedule"], None)
+        with eqn.ctx.manager:
+            return jax.make_jaxpr(run)(*(var.aval for var in eqn.invars))
+
+
+_primitive = _Inlinable(NAME)
+_primitive.multiple_results = True
+_primitive.def_impl(_run_eagerly)
+_primitive.def_abstract_eval(_types)
+mlir.register_lowering(_primitive, partial(_lower, False))
+mlir.register_lowering(_primitive, partial(_lower, True), platform="cpu")
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
+partial_eval.dce_rules[_primitive] = _drop_unused

@@ -1,0 +1,305 @@
+"""A plain `vmap`, which runs in blocks of walkers that are chosen when the program is lowered."""
+
+import re
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export, lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import sparselap
+from benchmarks.workloads import CASES
+from sparselap.frontend.call import RULES
+from sparselap.interpreter import compat
+from sparselap.interpreter.execution import batches, primitive
+from tests.interpreter.execution.meshes import collectives, mesh, set_mesh
+from tests.oracle import WHOLE, assert_close, normal
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or compat.scan_is_unsound(), reason="these are a CPU's loops"
+)
+W, XS = normal(3, 8), normal(23, 5, 3)
+
+
+def model(w, x):
+    h = jnp.tanh(x @ (w * jnp.cos(w)))
+    return jnp.sin(jnp.tanh(h @ h.T) @ h).sum()
+
+
+def energy(f=model, **options):
+    return sparselap.value_grad_and_laplacian(f, argnums=1, **options)
+
+
+def over_walkers(fn):
+    return jax.vmap(fn, (None, 0))
+
+
+def loops(fn, *args):
+    return jax.jit(fn).lower(*args).as_text().count("stablehlo.while")
+
+
+def temporary_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def assert_same(around, *args, f=model, jit=jax.jit):
+    """`around` gives the same for the default transform as for one without any loop."""
+    got, want = (jit(around(energy(f, chunk_size=size)))(*args) for size in (None, WHOLE))
+    jax.tree.map(assert_close, got, want)
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """Return the function that sets the walkers in a block. They are 4 until it is called."""
+
+    def of(size):
+        monkeypatch.setattr(batches.Target, "block_size", lambda *_: size)
+
+    of(4)
+    return of
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("count", "size"), [(0, 4), (1, 1), (4, 4), (5, 1), (8, 4), (23, 4)])
+def test_any_batch_size(blocks, count, size):
+    blocks(size)
+    assert loops(over_walkers(energy()), W, XS[:count]) == (count > size)
+    assert_same(over_walkers, W, XS[:count])
+
+
+def total(fn):
+    return lambda w, xs: sum((y**2).sum() for y in over_walkers(fn)(w, xs))
+
+
+AROUND = {
+    "vmap of jit": lambda fn: over_walkers(jax.jit(fn)),
+    "last axis": lambda fn: lambda w, xs: jax.vmap(fn, (None, 2), -1)(w, xs.transpose(1, 2, 0)),
+    "parameters alone": lambda fn: lambda w, xs: jax.vmap(fn, (0, None))(w * xs[:, :1, :1], xs[0]),
+    "nested": lambda fn: lambda w, xs: over_walkers(over_walkers(fn))(w, xs[:22].reshape(11, 2, 5, 3)),
+    "two loops": lambda fn: (
+        lambda w, xs: jax.vmap(jax.jit(over_walkers(fn)), (0, None))(jnp.stack([w, -w, w / 2]), xs)
+    ),
+    "grad": lambda fn: jax.grad(total(fn), (0, 1)),
+    "grad of jit": lambda fn: jax.grad(jax.jit(total(jax.jit(fn)))),
+    "checkpoint": lambda fn: jax.grad(jax.checkpoint(total(fn))),
+    "jvp": lambda fn: lambda w, xs: jax.jvp(over_walkers(fn), (w, xs), (w**2, jnp.cos(xs))),
+    "second derivative": lambda fn: lambda w, xs: jax.hessian(lambda c: total(fn)(c * w, xs))(1.0),
+    "batched_vmap": lambda fn: sparselap.batched_vmap(fn, 9, (None, 0)),
+    "outer transform": lambda fn: over_walkers(
+        lambda w, x: sparselap.laplacian(lambda c: total(fn)(w, c * jnp.stack([x, -x / 2])))(x[0, 0])
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.core] * (x in ("grad", "two loops"))) for x in AROUND]
+)
+def test_other_transforms_keep_the_blocks(blocks, name):
+    assert loops(AROUND[name](energy()), W, XS)
+    assert_same(AROUND[name], W, XS)
+
+
+def test_a_gradient_for_each_walker(blocks):
+    assert_same(lambda fn: over_walkers(jax.grad(lambda w, x: fn(w, x)[2])), W, XS)
+
+
+@pytest.mark.core
+def test_transposition(blocks):
+    def transposed(fn):
+        def run(c, xs):
+            return jax.linear_transpose(lambda c: over_walkers(fn)(c, xs)[2], c)(xs[:, 0, 0])
+
+        return run
+
+    assert_same(transposed, 2.0, XS, f=lambda c, x: c * model(W, x))
+
+
+def test_a_result_without_a_tangent_is_not_differentiated(blocks):
+    def f(w, x):
+        return model(w, x), jnp.abs(x).min() - jnp.abs(x).min()
+
+    def root(w):
+        return jnp.sqrt(over_walkers(energy(f, has_aux=True))(w, XS)[1])
+
+    assert_close(jax.jit(lambda w: jax.jvp(root, (w,), (w,))[1])(W), np.zeros(len(XS)))
+
+
+@pytest.mark.core
+def test_results_that_all_walkers_share_have_no_axis(blocks):
+    def f(w, x):
+        (x, steps), _ = lax.scan(lambda c, _: ((jnp.sin(c[0]), c[1] + 1), None), (x, 0), length=2)
+        return model(w, x), (steps, 2 * w, 7, x.argmax())
+
+    def run(**options):
+        each = jax.vmap(energy(f, has_aux=True, **options), (None, 0), (0, (None, None, None, 0)))
+        return jax.jit(each)(W, XS)
+
+    jax.tree.map(assert_close, run(), run(chunk_size=WHOLE))
+
+
+def test_work_that_all_walkers_share_is_done_once(blocks):
+    text = jax.jit(over_walkers(energy())).lower(W, XS).as_text()
+    (shared,) = re.finditer(r"cosine.*tensor<3x8xf64>", text)
+    assert shared.start() < text.index("stablehlo.while")
+
+
+def test_a_bad_walker_spoils_no_other(blocks):
+    xs = np.concatenate([XS[:-1], np.full((1, 5, 3), np.nan)])
+    slopes = jax.jit(jax.grad(total(energy()), 1))(W, xs)
+    assert np.isfinite(slopes[:-1]).all() and np.isnan(slopes[-1]).all()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["print", "pure"])
+def test_callbacks_run_as_often_as_under_any_vmap(blocks, kind):
+    calls = []
+
+    def f(w, x):
+        if kind == "print":
+            jax.debug.callback(calls.append, w)
+            jax.debug.callback(calls.append, x)
+            return model(w, x)
+        call = partial(jax.pure_callback, lambda a: calls.append(a) or a, vmap_method="expand_dims")
+        return model(w, x * call(x, lax.stop_gradient(x)))
+
+    jax.block_until_ready(jax.jit(over_walkers(energy(f)))(W, XS))
+    jax.effects_barrier()
+    assert len(calls) == (1 + len(XS) if kind == "print" else 1)
+
+
+@pytest.mark.core
+def test_a_collective_sees_the_whole_batch(blocks):
+    def f(w, x):
+        return model(w, x - lax.pmean(lax.stop_gradient(x), "b") + lax.axis_index("b") / 9)
+
+    assert_same(lambda fn: jax.vmap(fn, (None, 0), axis_name="b"), W, XS, f=f)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_random_numbers_do_not_depend_on_the_blocks(blocks, impl):
+    keys = jax.random.split(jax.random.key(0, impl=impl), len(XS))
+    assert_same(jax.vmap, keys, XS, f=lambda key, x: model(jax.random.normal(key, W.shape), x))
+
+
+@pytest.mark.parametrize("around", [over_walkers, lambda fn: jax.grad(total(fn))], ids=["", "grad"])
+def test_a_second_eager_call_compiles_nothing(blocks, caplog, around):
+    def f(w, x):
+        return jnp.sin(jnp.tanh(x @ w) * x.sum()).sum()
+
+    assert_same(around, W, XS[:7], f=f, jit=lambda fn: fn)
+    with jax.log_compiles():
+        around(energy(f))(W, XS[:7])
+    assert "Compiling" not in caplog.text
+
+
+def test_debug_nans_sees_only_the_results(blocks):
+    with jax.debug_nans():
+        assert_same(over_walkers, W, XS, jit=lambda fn: fn)
+
+
+@pytest.mark.core
+def test_a_symbolic_batch_size(blocks):
+    batch = jax.ShapeDtypeStruct(export.symbolic_shape("b, 5, 3"), float)
+    assert_same(over_walkers, W, XS, jit=lambda fn: export.export(jax.jit(fn))(W, batch).call)
+
+
+@pytest.mark.core
+def test_an_export_for_several_platforms(blocks):
+    def exported(fn):
+        return export.export(jax.jit(fn), platforms=["cuda", "cpu"])(W, XS).call
+
+    assert_same(over_walkers, W, XS, jit=exported)
+
+
+@pytest.mark.parametrize("differentiated", [False, True])
+@pytest.mark.parametrize(
+    "how", ["compiler", "auto", "set auto", "explicit", "set explicit", "shard_map"]
+)
+def test_sharded_walkers_stay_on_their_devices(blocks, how, differentiated):
+    if "explicit" in how and jax.__version_info__ < (0, 10):
+        pytest.skip("this JAX cannot batch every operation over an Explicit axis")
+    blocks(2)
+    devices, xs = mesh(AxisType.Explicit if "explicit" in how else AxisType.Auto, b=4), XS[:20]
+    shardings = NamedSharding(devices, P()), NamedSharding(devices, P("b"))
+
+    def around(fn):
+        return jax.grad(total(fn), 1) if differentiated else over_walkers(fn)
+
+    fn = around(energy())
+    if how == "shard_map":
+        fn = jax.shard_map(fn, mesh=devices, in_specs=(P(), P("b")), out_specs=P("b"))
+    args = (W, xs) if how == "compiler" else jax.device_put((W, xs), shardings)
+    with set_mesh(devices) if "set" in how else nullcontext():
+        lowered = jax.jit(fn, in_shardings=shardings).lower(*args)
+        compiled = lowered.compile()
+        got = compiled(*args)
+    assert "stablehlo.while" in lowered.as_text() and not collectives(compiled)
+    jax.tree.map(assert_close, got, jax.jit(around(energy(chunk_size=WHOLE)))(W, xs))
+
+
+def test_pmap(blocks):
+    xs = XS[:20].reshape(4, 5, 5, 3)
+    assert_same(over_walkers, W, xs, jit=partial(jax.pmap, in_axes=(None, 0)))
+
+
+def test_chunk_size_and_tiny_programs_leave_plain_equations():
+    def is_held(fn):
+        return primitive.NAME in str(jax.make_jaxpr(over_walkers(fn))(W, XS))
+
+    assert is_held(energy()) and is_held(energy(sparsity_threshold=0))
+    assert not is_held(energy(chunk_size=WHOLE))
+    assert not is_held(lambda w, x: sparselap.laplacian(jnp.sin)(x[0]))
+
+
+@pytest.mark.core
+def test_the_function_is_walked_once_and_no_tracer_is_held(blocks, monkeypatch):
+    dots, rule = [], RULES.by_name["dot_general"]
+    monkeypatch.setitem(RULES.by_name, "dot_general", lambda *a: dots.append(1) or rule(*a))
+    with jax.checking_leaks():
+        assert loops(over_walkers(energy()), W, XS)
+    assert len(dots) == 3
+
+
+def steps_of_loops(fn, *args, platform):
+    text = export.export(jax.jit(fn), platforms=[platform])(*args).mlir_module()
+    return text.count("stablehlo.while")
+
+
+def test_an_accelerator_loops_only_over_a_batch_that_does_not_fit():
+    def looped(count):
+        batch = jax.ShapeDtypeStruct((count, 5, 3), float)
+        return [steps_of_loops(over_walkers(energy()), W, batch, platform=x) for x in ("cpu", "cuda")]
+
+    assert [looped(n) for n in (10, 10**4, 10**7)] == [[0, 0], [1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize(("processes", "looped"), [(1, 1), (2, 0)])
+def test_a_device_s_own_limit_counts_only_in_a_single_process(monkeypatch, processes, looped):
+    small = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 2**20})
+    monkeypatch.setattr(jax, "local_devices", lambda *_, **__: [small])
+    monkeypatch.setattr(jax, "process_count", lambda *_, **__: processes)
+    batch = jax.ShapeDtypeStruct((1000, 5, 3), float)
+    assert steps_of_loops(over_walkers(energy()), W, batch, platform="cuda") == looped
+
+
+@pytest.mark.parametrize("differentiated", [False, True])
+def test_memory_does_not_grow_with_the_batch(differentiated):
+    one = sparselap.laplacian(model, argnums=1)
+    fn = jax.grad(lambda w, xs: over_walkers(one)(w, xs).sum()) if differentiated else over_walkers(one)
+    batch = jax.ShapeDtypeStruct((20_011, 12, 3), float)  # A dense Jacobian takes 4.4 GB.
+    assert temporary_bytes(fn, normal(3, 64), batch) < 100e6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["psiformer-14", "slater-jastrow-128", "neighbour-net-128"])
+def test_workloads_take_little_memory_at_any_batch_size(name):
+    with compat.x64(False):
+        fn, params, walkers = CASES[name].full()
+        batch = jax.ShapeDtypeStruct((4099, *walkers.shape[1:]), walkers.dtype)
+        assert temporary_bytes(over_walkers(energy(fn)), params, batch) < 200e6
