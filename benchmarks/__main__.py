@@ -156,7 +156,7 @@ def _run(jobs: list[Job], options: argparse.Namespace) -> list[Result]:
             if options.output:
                 recording.add(result)
             best = {
-                m.setting.label: m.best for x in result.rows() for m in map(x.best, methods) if m
+                m.setting.label: m.best for x in result.rows() for m in map(x.plain, methods) if m
             }
             times = ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in best.items())
             log.print(f"{label(result.job)}: {times or 'not timed'}")

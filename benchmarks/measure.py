@@ -16,8 +16,8 @@ from benchmarks.models import Workload
 from benchmarks.plans import CPU, Job, Plan
 from sparselap.kernels.verdicts import Verdict
 
-# After two trial runs, a method keeps its best `vmap` setting, and its fastest few unless they are
-# hopelessly behind the first.
+# After two trial runs, a method keeps its best `vmap` and its best loop, and its fastest few unless
+# they are hopelessly behind the first.
 _FINALISTS, _HOPELESS = 2, 1.5
 _TOLERANCE = 1e-6
 
@@ -31,6 +31,7 @@ class Measurement:
     compile_seconds: float
     trial: float = math.inf  # The better of two runs that decide whether it is timed.
     seconds: list[float] = field(default_factory=list)
+    lowering_seconds: float = 0
 
     @property
     def best(self) -> float:
@@ -59,6 +60,15 @@ class Result:
             if m.setting.method == method and batching in (None, m.setting.batching)
         ]
         return min(found, key=lambda m: m.best, default=None)
+
+    def plain(self, method: str) -> Measurement | None:
+        """Return what stands for `method`: sparselap's plain `vmap`, or a peer's best setting."""
+        return self.best(method, "vmap" if method == "sparselap" else None)
+
+    def best_loop(self) -> Measurement | None:
+        """Return sparselap's fastest hand-made loop over the walkers."""
+        loops = filter(None, (self.best("sparselap", batching) for batching in ("map", "loop")))
+        return min(loops, key=lambda m: m.best, default=None)
 
     def rows(self) -> list["Result"]:
         """One for each variant, with the same peers in all."""
@@ -92,8 +102,10 @@ class Stages:
         self.tracing_seconds = self._advance("trace", workload.params, workload.walkers)
 
     def lower(self) -> "Stages":
-        # Kernels are built and tried while the program is lowered.
-        self._building = self._advance("lower") * bool(self.setting.variant)
+        # Kernels are built and tried while the program is lowered, which counts as compiling.
+        seconds = self._advance("lower")
+        self._building = seconds if self.setting.variant else 0
+        self.lowering_seconds = seconds - self._building
         return self
 
     def compiled(self) -> Measurement:
@@ -101,7 +113,8 @@ class Stages:
         if isinstance(program, Exception):
             raise program
         size = program.memory_analysis().temp_size_in_bytes
-        return Measurement(self.setting, program, size, self.tracing_seconds, seconds)
+        found = Measurement(self.setting, program, size, self.tracing_seconds, seconds)
+        return replace(found, lowering_seconds=self.lowering_seconds)
 
     def _advance(self, step: str, *args: Any) -> float:
         start = time.perf_counter()
@@ -132,9 +145,9 @@ def measure(
     """Time a job in this process, and compare the methods in float64."""
     workload, result = make(), Result(job, [], [])
     race(result, workload, methods, runs, memory_limit, report, plan)
-    winners = list(filter(None, map(result.best, methods)))
+    winners = list(filter(None, map(result.plain, methods)))
     result.floor_seconds = floor_seconds(workload)
-    for timed in {*winners, *filter(None, (result.best(m, "vmap") for m in methods))}:
+    for timed in winners:
         report(f"tracing {timed.setting.method} from cold caches")
         timed.tracing_seconds = time_tracing(timed.setting, workload)
     report("comparing in float64")
@@ -215,7 +228,8 @@ def contenders(
     ranked = sorted(trials, key=lambda m: m.trial)
     finalists = [m for m in ranked[:_FINALISTS] if m.trial <= _HOPELESS * ranked[0].trial]
     vmapped = [m for m in ranked if m.setting.batching == "vmap"][:1]
-    return finalists + [m for m in vmapped if m not in finalists]
+    looped = [m for m in ranked if m.setting.batching != "vmap"][:1]
+    return list(dict.fromkeys(finalists + vmapped + looped))
 
 
 def _trial(setting: Setting, workload: Workload, memory_limit: float, build: Build) -> Measurement:

@@ -12,12 +12,11 @@ import sparselap
 Function = Callable[[Array], Array]
 Derivatives = tuple[Array, Array, Array]
 Variant = Literal["kernels"] | None  # Of sparselap.
-BATCHINGS = ("vmap", "map")
 FOLX_THRESHOLDS = (0, 4, 6, 8)
+WHOLE = 10**9  # A `chunk_size` that gives one window.
 
 
-def with_sparselap(f: Function, x: Array, kernels: bool, windows: bool) -> Derivatives:
-    chunk_size = None if windows else sum(leaf.size for leaf in jax.tree.leaves(x))
+def with_sparselap(f: Function, x: Array, kernels: bool, chunk_size: int | None) -> Derivatives:
     return sparselap.value_grad_and_laplacian(f, chunk_size=chunk_size, kernels=kernels)(x)
 
 
@@ -35,14 +34,16 @@ def with_loop(f: Function, x: Array) -> Derivatives:
 
 class Setting(NamedTuple):
     method: str  # "sparselap", "folx" or "loop"
-    batching: str
+    batching: str  # "vmap", "map" for `lax.map`, or "loop" for `chunk` walkers at a time.
     threshold: int | None = None  # folx's. sparselap runs on its default.
     variant: Variant = None
     chunk: int | None = None  # The most walkers under one `vmap`.
-    windows: bool = True  # Without them, a CPU traces only what a GPU would.
+    window: int | None = None  # sparselap's `chunk_size`, which turns its own loops off.
 
     def __str__(self) -> str:
         batching = f"chunks of {self.chunk}" if self.chunk else self.batching
+        if self.window:
+            batching += ", no windows" if self.window == WHOLE else f", windows of {self.window}"
         return batching if self.threshold is None else f"{self.threshold}, {batching}"
 
     @property
@@ -52,7 +53,9 @@ class Setting(NamedTuple):
     def batched(self, fn: Callable[[Any, Array], Array]) -> Callable[[Any, Array], Derivatives]:
         """`(params, walkers) -> derivatives`, as a fresh function that JAX has not traced yet."""
         methods: dict[str, Callable[..., Derivatives]] = {
-            "sparselap": partial(with_sparselap, kernels=bool(self.variant), windows=self.windows),
+            "sparselap": partial(
+                with_sparselap, kernels=bool(self.variant), chunk_size=self.window
+            ),
             "folx": partial(with_folx, threshold=self.threshold or 0),
             "loop": with_loop,
         }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from benchmarks.methods import BATCHINGS, FOLX_THRESHOLDS, Setting, Variant
+from benchmarks.methods import FOLX_THRESHOLDS, WHOLE, Setting, Variant
 from benchmarks.models import Workload
 from benchmarks.workloads import ALL_CASES, CASES
 
@@ -48,9 +48,12 @@ class Plan(NamedTuple):
         """Return the settings among which each method and variant finds its best."""
         return [
             [
-                Setting(method, batching, threshold, variant)
+                setting._replace(threshold=threshold, variant=variant)
                 for threshold in (self.thresholds if method == "folx" else (None,))
-                for batching in (("vmap",) if self.gpu else BATCHINGS)
+                for setting in [
+                    Setting(method, "vmap"),
+                    *([] if self.gpu else _by_hand(job, method)),
+                ]
             ]
             for method in methods
             for variant in (job.variants if method == "sparselap" else (None,))
@@ -58,9 +61,10 @@ class Plan(NamedTuple):
 
     def workload(self, name: str, small: bool) -> Workload:
         fn, params, walkers = ALL_CASES[name].small() if small else ALL_CASES[name].full()
-        if self.walkers:  # Copies suit any model. They are shaken, so that no two results agree.
-            copy, original = np.divmod(np.arange(self.walkers), len(walkers))
-            noise = np.random.default_rng(0).normal(size=(self.walkers, *walkers.shape[1:]))
+        # Copies suit any model. They are shaken, so that no two results agree.
+        if count := self.walkers or (None if small else ALL_CASES[name].walkers):
+            copy, original = np.divmod(np.arange(count), len(walkers))
+            noise = np.random.default_rng(0).normal(size=(count, *walkers.shape[1:]))
             walkers = walkers[original] + (0.01 * (noise.T * (copy > 0)).T).astype(walkers.dtype)
         return Workload(fn, params, walkers)
 
@@ -69,6 +73,17 @@ class Plan(NamedTuple):
             return gigabytes * 1e9
         stats = (jax.devices()[0].memory_stats() if self.gpu else None) or {}
         return _DEVICE_SHARE * stats["bytes_limit"] if "bytes_limit" in stats else _HOST_BYTES
+
+
+def _by_hand(job: Job, method: str) -> list[Setting]:
+    """Return the loops over walkers that a user of `method` might write for a CPU."""
+    chunks = ALL_CASES[job.name].chunks if job.name in ALL_CASES else ()
+    if method != "sparselap":
+        return [Setting(method, "map"), *(Setting(method, "loop", chunk=n) for n in chunks)]
+    return [
+        *(Setting(method, "map", window=window) for window in (None, WHOLE)),
+        *(Setting(method, "loop", chunk=n, window=WHOLE) for n in chunks),
+    ]
 
 
 CPU = Plan(

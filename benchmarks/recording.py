@@ -51,7 +51,7 @@ class Recording:
 def entries(
     result: Result, methods: Sequence[str], workload: Workload, small: bool
 ) -> dict[str, tuple[Measurement, str | None]]:
-    """Return each method's measurement and its best setting, by their key in the file. It needs the
+    """Return each method's measurement and its setting, by their key in the file. It needs the
     compiled programs, and so runs in the process that has them."""
     fn, params, walkers = workload
     matmul = jax.config.values["jax_default_matmul_precision"] or "default"
@@ -61,7 +61,7 @@ def entries(
     for row in result.rows():
         (variant,) = row.job.variants
         for method in ["sparselap"] if variant else methods:
-            label, best = Setting(method, "vmap", variant=variant).label, row.best(method)
+            label, best = Setting(method, "vmap", variant=variant).label, row.plain(method)
             key = str(Key(name, str(len(walkers)), matmul, label))
             setting = str(best.setting) if best else None
             found[key] = _measurement(row, method, workload, seconds), setting
@@ -69,13 +69,13 @@ def entries(
 
 
 def _measurement(result: Result, method: str, workload: Workload, plain: float) -> Measurement:
-    if not (best := result.best(method)):
+    if not (best := result.plain(method)):
         own = [note for note in result.notes if note.startswith(method)]
         return Measurement(error="; ".join(own or result.notes))
     program: Any = best.program
     text = program.as_text()
     described = {
-        # Which batching wins may change between runs, and that is no change in memory.
+        # Which batching wins for a peer may change between runs, and that is no change in memory.
         "temporary_bytes": (result.best(method, "vmap") or best).temporary_bytes,
         "flops": program.cost_analysis().get("flops", 0),
         "hlo_ops": worker.hlo_ops(text),

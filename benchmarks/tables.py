@@ -9,38 +9,44 @@ from rich.table import Table
 from benchmarks.measure import Measurement, Result
 from benchmarks.plans import Plan
 
+# The goals for a plain `vmap` on a CPU: its time over the best hand-made loop's, and its memory.
+_MOST_SLOWER, _MOST_BYTES = 1.1, 200e6
+
 
 def run_times(results: Sequence[Result], peers: Sequence[str], gpu: bool) -> Table:
-    """Milliseconds at each method's best setting, and the speed-ups over the first peer."""
+    """Milliseconds of our plain `vmap` and of each peer's best setting, and the first speed-up."""
     columns = ["sparselap ms", *(f"{peer} ms" for peer in peers), *(f"vs {x}" for x in peers[:1])]
-    columns += [] if gpu else ["both vmap", "floor ms"]
+    columns += [] if gpu else ["our best loop ms", "floor ms"]
     table = _table(*columns)
     for result in results:
-        times = [
-            _cell(result.best(method), lambda m: f"{short(m.best * 1e3)} ({m.setting})")
-            for method in ("sparselap", *peers)
-        ]
-        ratios = [_speed_up(result, x, batching) for x in peers[:1] for batching in (None, "vmap")]
+        times = [_cell(result.plain(method), _time) for method in ("sparselap", *peers)]
+        ratios = [_speed_up(result, peer) for peer in peers[:1]]
         speed_ups = ("-" if r is None else f"{r:.2f}x" for r in ratios)
-        cells = [*times, *speed_ups, short(result.floor_seconds * 1e3)]
+        cells = [
+            *times,
+            *speed_ups,
+            _cell(result.best_loop(), _time),
+            short(result.floor_seconds * 1e3),
+        ]
         table.add_row(_title(result), *cells[: len(columns)])
     return table
 
 
 # A cost's value, and the goal for its mean ratio to folx's.
 _COSTS: dict[str, tuple[Callable[[Measurement], float], float | None]] = {
-    "tracing s": (lambda m: m.tracing_seconds, 3),
-    "compile s": (lambda m: m.compile_seconds, None),
+    # With lowering, since that is when sparselap applies `vmap`.
+    "tracing s": (lambda m: m.tracing_seconds + m.lowering_seconds, 3),
+    "compile s": (lambda m: m.compile_seconds, 1),
     "MB": (lambda m: m.temporary_bytes / 1e6, 2),
 }
 
 
 def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
-    """Cold tracing time, compile time and temporary memory, all under `vmap`."""
+    """Cold tracing time, compile time and temporary memory, at the settings that were timed."""
     methods = ("sparselap", *peers[:1])
     table = _table(*(f"{method} {name}" for name in _COSTS for method in methods))
     for result in results:
-        found = ((result.best(m, "vmap"), cost) for cost, _ in _COSTS.values() for m in methods)
+        found = ((result.plain(m), cost) for cost, _ in _COSTS.values() for m in methods)
         table.add_row(_title(result), *(short(cost(m)) if m else "-" for m, cost in found))
     return table
 
@@ -48,11 +54,8 @@ def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
 def means(results: Sequence[Result]) -> list[str]:
     """How many times less than folx, in the geometric mean over the workloads that both run."""
     lines = []
-    time = (lambda m: m.best, 2)
-    under_vmap = {f"{name} under vmap": x for name, x in ({"run time": time} | _COSTS).items()}
-    for name, (cost, goal) in ({"run time at the best batching": time} | under_vmap).items():
-        batching = "vmap" if name in under_vmap else None
-        pairs = ((r.best("sparselap", batching), r.best("folx", batching)) for r in results)
+    for name, (cost, goal) in ({"run time": (lambda m: m.best, 2)} | _COSTS).items():
+        pairs = ((r.plain("sparselap"), r.plain("folx")) for r in results)
         ratios = [cost(theirs) / cost(ours) for ours, theirs in pairs if ours and theirs]
         if len(ratios) > 1:
             aim = f" (goal over all workloads: {goal}x)" if goal else ""
@@ -69,6 +72,13 @@ def goals(results: Sequence[Result], plan: Plan) -> list[str]:
         if goal and ratio and any(result.job.variants) == plan.gpu:
             verdict = "met" if ratio >= goal else "MISSED"
             lines.append(f"{_title(result)}: goal of {goal}x over folx {verdict} ({ratio:.2f}x)")
+        if (ours := result.plain("sparselap")) and (loop := result.best_loop()):
+            slower, size = ours.best / loop.best, ours.temporary_bytes
+            verdict = "met" if slower <= _MOST_SLOWER and size < _MOST_BYTES else "MISSED"
+            lines.append(
+                f"{_title(result)}: goal of {_MOST_SLOWER}x the best loop's time in "
+                f"{_MOST_BYTES / 1e6:.0f} MB {verdict} ({slower:.2f}x, {short(size / 1e6)} MB)"
+            )
     return lines
 
 
@@ -76,8 +86,12 @@ def _title(result: Result) -> str:
     return " + ".join([str(result.job), *filter(None, result.job.variants)])
 
 
-def _speed_up(result: Result, peer: str, batching: str | None = None) -> float | None:
-    ours, theirs = (result.best(method, batching) for method in ("sparselap", peer))
+def _time(measurement: Measurement) -> str:
+    return f"{short(measurement.best * 1e3)} ({measurement.setting})"
+
+
+def _speed_up(result: Result, peer: str) -> float | None:
+    ours, theirs = map(result.plain, ("sparselap", peer))
     return theirs.best / ours.best if ours and theirs else None
 
 

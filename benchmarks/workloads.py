@@ -12,6 +12,8 @@ class Case(NamedTuple):
     full: Callable[[], Workload]
     small: Callable[[], Workload]
     goal: float = 1.0  # The least speed-up over folx at its best.
+    walkers: int = 32  # The batch that `python -m benchmarks` times on a CPU. `full` has fewer.
+    chunks: tuple[int, ...] = (2,)  # The block sizes that hand-made loops try, besides one walker.
 
 
 def _wave_function(model: Callable[..., Workload], n: int, batch: int, goal: float = 1.0) -> Case:
@@ -56,6 +58,19 @@ CASES: dict[str, Case] = {
         partial(models.hub_net, 512, 2), partial(models.hub_net, 24, 2, width=4, degrees=(20,))
     ),
 }
+
+_BATCHES = {
+    "psiformer-14": (128, (2, 4, 8)),
+    "lapnet-14": (128, (2, 4, 8)),
+    "ferminet-42": (64, (2,)),
+    "tied-attention-84": (16, ()),
+    "slater-jastrow-128": (128, (2, 4)),
+    "sparse-attention-64": (512, (2, 4)),
+    "node-mlp-100": (1024, (4, 16, 64)),
+    "pinn-50": (2048, (8, 32, 128)),
+    "neighbour-net-128": (256, (2, 4)),
+}
+CASES |= {name: CASES[name]._replace(walkers=n, chunks=c) for name, (n, c) in _BATCHES.items()}
 
 # For the sweep over thresholds: awkward sizes, and models with widths between narrow and dense.
 AWKWARD: dict[str, Callable[[], Workload]] = {

@@ -24,8 +24,8 @@ from benchmarks.workloads import ALL_CASES
 
 SETTINGS = {
     "folx": Setting("folx", "vmap", GPU.thresholds[0]),
-    "sparselap": Setting("sparselap", "vmap", windows=False),
-    "kernels": Setting("sparselap", "vmap", variant="kernels", windows=False),
+    "sparselap": Setting("sparselap", "vmap"),
+    "kernels": Setting("sparselap", "vmap", variant="kernels"),
 }
 _COLUMNS = "Workload|Precision|Method|GB moved|GB from cache|TFLOP|ms|Temporary GB|Build, s"
 

@@ -4,10 +4,11 @@ from pathlib import Path
 import jax
 import pytest
 
-from benchmarks import devices, methods, models, operators, precision, scaling, thresholds
+from benchmarks import devices, methods, models, operators, precision, scaling, tables, thresholds
 from benchmarks.__main__ import main
-from benchmarks.measure import measure
-from benchmarks.plans import Job
+from benchmarks.measure import Measurement, Result, measure
+from benchmarks.methods import Setting
+from benchmarks.plans import CPU, Job
 from examples import graphs, local_energy
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,24 @@ def test_a_method_that_disagrees_is_not_timed(monkeypatch):
     monkeypatch.setattr(methods, "with_loop", lambda f, x: (f(x), x, f(x)))
     result = measure(Job("pinn"), small, ["sparselap", "loop"], 1, 1e9, print)
     assert result.failed and result.best("loop") is None and result.best("sparselap")
+
+
+def test_a_plain_vmap_is_judged_against_the_best_loop_and_folx_at_its_best():
+    def timed(method, batching, seconds, size=1e6):
+        return Measurement(Setting(method, batching), print, size, 0, 0, 0, [seconds])
+
+    others = [timed("sparselap", "map", 1), timed("folx", "vmap", 9), timed("folx", "loop", 2.1)]
+
+    def goals(*ours):
+        found = Result(Job("pinn-50"), [timed("sparselap", "vmap", *ours), *others], [])
+        return [line.partition("goal of ")[2] for line in tables.goals([found], CPU)]
+
+    assert goals(1.05) == [
+        "1.0x over folx met (2.00x)",
+        "1.1x the best loop's time in 200 MB met (1.05x, 1 MB)",
+    ]
+    assert "MISSED" in goals(1.2)[1] and "MISSED" in goals(1, 3e8)[1]
+    assert len(CPU.workload("pinn-50", small=False).walkers) == 2048
 
 
 def test_a_setting_over_the_memory_limit_is_skipped_with_a_note():
