@@ -22,6 +22,8 @@ from sparselap.diagnostics.reasons import explanation
 from sparselap.diagnostics.report import Report, Row
 from sparselap.diagnostics.steps import SCOPE, End, Recorder, Step
 from sparselap.diagnostics.subject import Subject
+from sparselap.interpreter import compat
+from sparselap.interpreter.execution.primitive import blocks_of
 from sparselap.sparsity import Threshold
 from sparselap.triple import is_triple
 
@@ -42,7 +44,8 @@ def explain(f: Callable[..., PyTree], *args: PyTree, **options: Any) -> Report:
       once. FLOPs are estimated from the traced program.
     - A function of one or two lines that several lines call counts towards those, as the layers of
       Flax, Equinox and Haiku do. Where sparsity ends, the line itself is named.
-    - Bytes are those of one walker, without the `chunk_size` that a CPU may choose by default.
+    - Bytes are those of one walker, without the windows that a CPU may choose by default. The
+      report names those, and the walkers that a `vmap` would take at a time.
     - With `kernels=True`, it gives each line's fused share, and a reason for the rest. A kernel
       that it lists may still lose to plain JAX when it is autotuned.
 
@@ -91,8 +94,16 @@ def explain(f: Callable[..., PyTree], *args: PyTree, **options: Any) -> Report:
     if subject.options["kernels"]:
         fused, unfused = fusions(subject, line_of)
         rows = [_with_kernels(row, fused, unfused[row[:2]], recorder.count) for row in rows]
+    blocks = blocks_of(subject.trace(lambda x: x, scheduled=True), len(subject.inputs))
     return Report(
-        subject.name, recorder.count, tuple(rows), fused, threshold, tuple(profile), recorder.nested
+        subject.name,
+        recorder.count,
+        tuple(rows),
+        fused,
+        blocks,
+        threshold,
+        tuple(profile),
+        recorder.nested,
     )
 
 

@@ -11,6 +11,7 @@ from sparselap.diagnostics.attribution import Place
 from sparselap.diagnostics.display import amount
 from sparselap.diagnostics.fusions import Fusion
 from sparselap.diagnostics.reasons import Reason
+from sparselap.interpreter.execution.primitive import Blocks
 from sparselap.sparsity import Threshold
 
 if TYPE_CHECKING:
@@ -64,12 +65,15 @@ class Report(display.Printable):
         inputs: `D`, the number of differentiated scalars.
         rows: A `Row` for each line that derivatives pass through, in the order of first use.
         fusions: With `kernels=True`, a `Fusion` for each line that a kernel might take.
+        blocks: How many walkers a `vmap` takes at a time, as `cpu` and `accelerator`, and a CPU's
+            `window` of directions. It is None if a `vmap` takes the whole batch.
     """
 
     name: str
     inputs: int
     rows: tuple[Row, ...]
     fusions: tuple[Fusion, ...] | None
+    blocks: Blocks | None
     _threshold: Threshold
     # For each operation in turn: its row, its width, and whether sparsity ends there.
     _profile: tuple[tuple[int, int, bool], ...]
@@ -95,7 +99,15 @@ class Report(display.Printable):
             *self._sparsity_section(),
             *self._kernel_section(total),
         )
-        return Group(Text(title, "bold"), Text(sizes), "", *parts)
+        return Group(Text(title, "bold"), Text(sizes), Text(self._batching()), "", *parts)
+
+    def _batching(self) -> str:
+        """Return the line that says how a `vmap` runs the function."""
+        if not self.blocks:
+            return "A vmap takes all walkers at once"
+        cpu, window, accelerator = self.blocks
+        windows = f" (in windows of {window} directions)" if window else ""
+        return f"Walkers at a time under vmap: {cpu:,} on a CPU{windows}, {accelerator:,} on a GPU"
 
     def _kernel_section(self, total: int) -> Iterator["RenderableType"]:
         """Yield the share of `total` FLOPs that is fused, and the reasons for the rest."""

@@ -116,13 +116,14 @@ class Subject:
         self,
         adapt: Callable[[Interpreter], Interpreter],
         read: Callable[[PyTree], PyTree] = lambda y: y,
+        scheduled: bool = False,
     ) -> ClosedJaxpr:
         """Trace the forward pass, and return the jaxpr of `read(outputs)`.
 
-        `adapt` may replace the interpreter, for instance by one that records its steps. No default
-        `chunk_size` and no limit on memory apply.
+        `adapt` may replace the interpreter, for instance by one that records its steps. No limit on
+        memory applies. Unless `scheduled`, neither do the default windows and blocks.
         """
-        chunk_size = self.options["chunk_size"] or ONE_WINDOW
+        chunk_size = self.options["chunk_size"] or (None if scheduled else ONE_WINDOW)
         precision, axis_name = self.options["jacobian_precision"], self.options["axis_name"]
         options = Options(self.options["sparsity_threshold"], chunk_size, precision, axis_name)
 

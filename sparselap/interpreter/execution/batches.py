@@ -6,12 +6,14 @@ A batch that fits gets no loop. Work that is the same for all walkers is done on
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.extend import source_info_util
@@ -69,16 +71,15 @@ def peak_bytes(graph: Graph, counted: Collection[Node]) -> int:
 
     Each lives until its last reader. XLA fuses some of them away, and a broadcast always.
     """
-    last_read = {x: node for node in graph.nodes for x in node.inputs}
     live: dict[Value, int] = {}
     now = peak = 0
-    for node in graph.nodes:
+    for node, last_read in graph.steps():
         if node in counted and node.name != "broadcast_in_dim":
             live.update(made := {y: _bytes(y) for y in node.outputs})
             now += sum(made.values())
             nested = map(flatten, compat.jaxprs(node.params))
             peak = max(peak, now + max((peak_bytes(g, set(g.nodes)) for g in nested), default=0))
-        now -= sum(live.pop(x, 0) for x in node.inputs if last_read[x] is node)
+        now -= sum(live.pop(x, 0) for x in last_read)
     return peak
 
 
@@ -110,7 +111,14 @@ def over_batch(
         )
         fixed = evaluate(ahead, *operands)
         axes = [Axis(x.operands, tuple(x.outputs[k] for k in batched)) for x in axes]
-        fn = _mapped(lambda *xs: evaluate(rest, *xs, *fixed), rest, varying & set(rest.nodes), axes, operands, target)
+        fn = _mapped(
+            lambda *xs: evaluate(rest, *xs, *fixed),
+            rest,
+            varying & set(rest.nodes),
+            axes,
+            operands,
+            target,
+        )
         results |= zip(batched, fn(*operands), strict=True)
     return [results[k] for k in sorted(results)]
 
@@ -192,6 +200,33 @@ def batch_axes(axes: Sequence[Axis], operands: Sequence[Array]) -> list[tuple[Ar
 def only(graph: Graph, positions: Sequence[int]) -> Graph:
     """Return the part of `graph` that computes its outputs at `positions`."""
     outputs = [graph.outputs[k] for k in positions]
+    return Graph(graph.inputs, ancestors(outputs), outputs)
+
+
+def without_repeats(graph: Graph) -> Graph:
+    """Edit `graph` so that nodes with the same primitive, parameters and operands are one node.
+
+    XLA would merge them too, but only after each had been batched and lowered.
+    """
+    first: dict[Hashable, Node] = {}
+    same: dict[Value, Value] = {}
+
+    def key(x: Value) -> Hashable:
+        if x.constant is None:
+            return same.get(x, x)
+        is_literal = not (x.shape or isinstance(x.constant, Array))
+        return x.aval, np.asarray(x.constant).tobytes() if is_literal else id(x.constant)
+
+    for node in graph.nodes:
+        eqn = node.eqn
+        with suppress(TypeError):  # A parameter cannot be hashed.
+            earlier = first.setdefault(
+                (eqn.primitive, *eqn.params.items(), *map(key, node.inputs)), node
+            )
+            same.update(zip(node.outputs, earlier.outputs, strict=True))
+    for node in graph.nodes:
+        node.inputs = [same.get(x, x) for x in node.inputs]
+    outputs = [same.get(y, y) for y in graph.outputs]
     return Graph(graph.inputs, ancestors(outputs), outputs)
 
 

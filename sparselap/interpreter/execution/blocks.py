@@ -81,7 +81,9 @@ def shard_count(x: Array, axis: int, devices: int) -> int:
     aval = jax.typeof(x)
     mesh = aval.sharding.mesh
     names = [*jax.tree.leaves(aval.sharding.spec[axis]), *mesh.auto_axes]
-    return math.gcd(aval.shape[axis], devices if mesh.empty else math.prod(mesh.shape[n] for n in names))
+    return math.gcd(
+        aval.shape[axis], devices if mesh.empty else math.prod(mesh.shape[n] for n in names)
+    )
 
 
 def axis_of_each_leaf(axes: PyTree, tree: PyTree) -> list[int | None]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,20 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sparselap.interpreter import compat
-from sparselap.interpreter.execution.batches import Axis, Target, batch_axes, only, over_batch
+from sparselap.interpreter.execution.batches import (
+    Axis,
+    Target,
+    batch_axes,
+    only,
+    over_batch,
+    without_repeats,
+)
 from sparselap.interpreter.graph import (
     Graph,
     Node,
     Value,
     allowing_64_bits,
+    downstream,
     flatten,
     named_axes,
     new_inputs,
@@ -42,8 +50,14 @@ from sparselap.interpreter.walk import default_settings
 NAME = "sparselap_schedule"
 # What these do under `vmap` depends on the whole batch, or on the `vmap`'s own arguments.
 _SEE_THE_BATCH = frozenset(
-    "custom_vmap_call pure_callback rng_bit_generator rng_uniform shard_map sharding_constraint"
-    .split()
+    (
+        "custom_vmap_call",
+        "pure_callback",
+        "rng_bit_generator",
+        "rng_uniform",
+        "shard_map",
+        "sharding_constraint",
+    )
 )
 
 
@@ -83,7 +97,9 @@ def can_wait(jaxpr: ClosedJaxpr) -> bool:
     """
 
     def is_plain(aval: Any) -> bool:
-        other_key = str(dtype := getattr(aval, "dtype", "")).startswith("key<") and str(dtype) != "key<fry>"
+        other_key = (
+            str(dtype := getattr(aval, "dtype", "")).startswith("key<") and str(dtype) != "key<fry>"
+        )
         return not (other_key or any(map(is_symbolic_dim, getattr(aval, "shape", ()))))
 
     eqns = [eqn for outer in jaxpr.eqns for eqn in compat.equations(outer)]
@@ -102,7 +118,11 @@ def bind(jaxpr: ClosedJaxpr, window: int | None = None) -> list[Array]:
     its results twice: first from windows of that many directions, and then without.
     """
     outputs = tuple(range(len(jaxpr.out_avals)))
-    halves = (outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]) if window else (outputs, outputs)
+    halves = (
+        (outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :])
+        if window
+        else (outputs, outputs)
+    )
     schedule = Schedule(halves[0], halves[1], window, jax.config.read("jax_enable_x64"))
     opened, constants = compat.opened(jaxpr)
     pairs = list(zip(opened.constvars, constants, strict=True))
@@ -116,13 +136,47 @@ def bind(jaxpr: ClosedJaxpr, window: int | None = None) -> list[Array]:
     return _primitive.bind(*traced.values(), body=body, schedule=schedule)
 
 
+class Blocks(NamedTuple):
+    """`Blocks` says how a plain `vmap` under `jit` runs a transform.
+
+    Attributes:
+        cpu: The most walkers that a CPU device takes at a time.
+        window: The directions that it takes at a time, or None for all.
+        accelerator: The most walkers that a GPU or TPU takes at a time. Without one at hand, this
+            is for a device of 48 GiB.
+    """
+
+    cpu: int
+    window: int | None
+    accelerator: int
+
+
+def blocks_of(jaxpr: ClosedJaxpr, mapped: int) -> Blocks | None:
+    """Return the blocks that a `vmap` over the first `mapped` inputs of `jaxpr` would get."""
+    eqn = next((eqn for eqn in jaxpr.eqns if eqn.primitive is _primitive), None)
+    if eqn is None:
+        return None
+    schedule, walker = eqn.params["schedule"], set(jaxpr.jaxpr.invars[:mapped])
+
+    def size(cpu: bool) -> int:
+        graph = without_repeats(schedule.graph(*eqn.params["body"], cpu))
+        inputs = (x for x, var in zip(graph.inputs, eqn.invars, strict=True) if var in walker)
+        return Target(cpu).block_size(graph, downstream(graph.nodes, inputs))
+
+    return Blocks(size(True), schedule.window, size(False))
+
+
 @contextmanager
 def _as_traced(schedule: Schedule, graph: Graph, operands: Sequence[Array]) -> Iterator[None]:
     """Restore the settings under which the body was traced."""
     avals = list(map(jax.typeof, operands))
-    with compat.x64(schedule.x64), allowing_64_bits((*graph.inputs, *graph.outputs)):
-        with default_settings(), compat.on_mesh_of(avals):
-            yield
+    with (
+        compat.x64(schedule.x64),
+        allowing_64_bits((*graph.inputs, *graph.outputs)),
+        default_settings(),
+        compat.on_mesh_of(avals),
+    ):
+        yield
 
 
 def _run(
@@ -130,6 +184,7 @@ def _run(
 ) -> list[Array]:
     """Compute the results in the way that suits `target`. Without one, add no loop."""
     graph = schedule.graph(body[0], bool(target and target.cpu))
+    graph = without_repeats(graph) if target else graph
     with _as_traced(schedule, graph, operands):
         results = over_batch(graph, schedule.axes, operands, target)
         return [

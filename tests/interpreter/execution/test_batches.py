@@ -81,7 +81,9 @@ AROUND = {
     "vmap of jit": lambda fn: over_walkers(jax.jit(fn)),
     "last axis": lambda fn: lambda w, xs: jax.vmap(fn, (None, 2), -1)(w, xs.transpose(1, 2, 0)),
     "parameters alone": lambda fn: lambda w, xs: jax.vmap(fn, (0, None))(w * xs[:, :1, :1], xs[0]),
-    "nested": lambda fn: lambda w, xs: over_walkers(over_walkers(fn))(w, xs[:22].reshape(11, 2, 5, 3)),
+    "nested": lambda fn: (
+        lambda w, xs: over_walkers(over_walkers(fn))(w, xs[:22].reshape(11, 2, 5, 3))
+    ),
     "two loops": lambda fn: (
         lambda w, xs: jax.vmap(jax.jit(over_walkers(fn)), (0, None))(jnp.stack([w, -w, w / 2]), xs)
     ),
@@ -92,13 +94,16 @@ AROUND = {
     "second derivative": lambda fn: lambda w, xs: jax.hessian(lambda c: total(fn)(c * w, xs))(1.0),
     "batched_vmap": lambda fn: sparselap.batched_vmap(fn, 9, (None, 0)),
     "outer transform": lambda fn: over_walkers(
-        lambda w, x: sparselap.laplacian(lambda c: total(fn)(w, c * jnp.stack([x, -x / 2])))(x[0, 0])
+        lambda w, x: sparselap.laplacian(lambda c: total(fn)(w, c * jnp.stack([x, -x / 2])))(
+            x[0, 0]
+        )
     ),
 }
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.core] * (x in ("grad", "two loops"))) for x in AROUND]
+    "name",
+    [pytest.param(x, marks=[pytest.mark.core] * (x in ("grad", "two loops"))) for x in AROUND],
 )
 def test_other_transforms_keep_the_blocks(blocks, name):
     assert loops(AROUND[name](energy()), W, XS)
@@ -274,7 +279,9 @@ def steps_of_loops(fn, *args, platform):
 def test_an_accelerator_loops_only_over_a_batch_that_does_not_fit():
     def looped(count):
         batch = jax.ShapeDtypeStruct((count, 5, 3), float)
-        return [steps_of_loops(over_walkers(energy()), W, batch, platform=x) for x in ("cpu", "cuda")]
+        return [
+            steps_of_loops(over_walkers(energy()), W, batch, platform=x) for x in ("cpu", "cuda")
+        ]
 
     assert [looped(n) for n in (10, 10**4, 10**7)] == [[0, 0], [1, 0], [1, 1]]
 
@@ -291,7 +298,11 @@ def test_a_device_s_own_limit_counts_only_in_a_single_process(monkeypatch, proce
 @pytest.mark.parametrize("differentiated", [False, True])
 def test_memory_does_not_grow_with_the_batch(differentiated):
     one = sparselap.laplacian(model, argnums=1)
-    fn = jax.grad(lambda w, xs: over_walkers(one)(w, xs).sum()) if differentiated else over_walkers(one)
+    fn = (
+        jax.grad(lambda w, xs: over_walkers(one)(w, xs).sum())
+        if differentiated
+        else over_walkers(one)
+    )
     batch = jax.ShapeDtypeStruct((20_011, 12, 3), float)  # A dense Jacobian takes 4.4 GB.
     assert temporary_bytes(fn, normal(3, 64), batch) < 100e6
 
@@ -303,3 +314,22 @@ def test_workloads_take_little_memory_at_any_batch_size(name):
         fn, params, walkers = CASES[name].full()
         batch = jax.ShapeDtypeStruct((4099, *walkers.shape[1:]), walkers.dtype)
         assert temporary_bytes(over_walkers(energy(fn)), params, batch) < 200e6
+
+
+def test_explain_names_the_blocks_that_a_batch_gets():
+    report = sparselap.explain(model, W, XS[0], argnums=1)
+    size = report.blocks.cpu
+    assert f"{size:,} on a CPU" in str(report) and size < report.blocks.accelerator
+    for count, expected in ((size, 0), (size + 1, 1)):
+        batch = jax.ShapeDtypeStruct((count, 5, 3), float)
+        assert loops(over_walkers(energy()), W, batch) == expected
+    assert "at once" in str(sparselap.explain(model, W, XS[0], argnums=1, chunk_size=4))
+
+
+def test_repeated_equations_are_lowered_once():
+    def f(w, x):
+        return model(w, jnp.arctan2(x, 2.0) + jnp.arctan2(x, 2.0) * jnp.arctan2(x, 3.0))
+
+    text = jax.jit(over_walkers(energy(f))).lower(W, XS).as_text()
+    assert text.count("stablehlo.atan2") == 2
+    assert_same(over_walkers, W, XS, f=f)
