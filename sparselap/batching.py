@@ -12,7 +12,6 @@ from jaxtyping import PyTree
 
 from sparselap.frontend import arguments
 from sparselap.interpreter.execution.blocks import axis_of_each_leaf, in_blocks, shard_count
-from sparselap.interpreter.execution.blocks import even_chunk_size as even_chunk_size
 from sparselap.interpreter.pushforwards import replaced
 
 

@@ -200,6 +200,8 @@ def equations(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 def inlined_body(eqn: core.JaxprEqn) -> Any | None:
     """Return the jaxpr of an equation that is nothing more than a call."""
+    if name(eqn) == "sparselap_schedule":
+        return eqn.primitive.inlined(eqn)  # type: ignore[attr-defined]
     if name(eqn) == "jit":
         return eqn.params["jaxpr"]
     if name(eqn) in ("closed_call", "core_call", "eval_jaxpr"):

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import jax
 import numpy as np
 
-from sparselap.batching import even_chunk_size
 from sparselap.diagnostics.subject import Subject
+from sparselap.interpreter.execution.blocks import even_chunk_size
 from sparselap.interpreter.walk import Interpreter
 from sparselap.sparsity import Directions
 

@@ -22,7 +22,6 @@ from sparselap.diagnostics.reasons import explanation
 from sparselap.diagnostics.report import Report, Row
 from sparselap.diagnostics.steps import SCOPE, End, Recorder, Step
 from sparselap.diagnostics.subject import Subject
-from sparselap.interpreter import compat
 from sparselap.interpreter.execution.primitive import blocks_of
 from sparselap.sparsity import Threshold
 from sparselap.triple import is_triple

@@ -15,12 +15,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from sparselap.batching import batched_vmap, even_chunk_size
+from sparselap.batching import batched_vmap
 from sparselap.diagnostics import agreement, candidates
 from sparselap.diagnostics.agreement import Difference, Results
 from sparselap.diagnostics.display import amount
 from sparselap.diagnostics.subject import Subject
 from sparselap.diagnostics.timing import Setting, TimedProgram, interleave
+from sparselap.interpreter.execution.blocks import even_chunk_size
 
 _ROUNDS = 7
 _HOPELESS = 2  # A candidate this many times slower than the fastest keeps its first samples.

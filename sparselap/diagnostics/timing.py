@@ -89,7 +89,7 @@ class TimedProgram:
         return gap < max(_RESOLUTION * fastest.seconds, noise)
 
 
-def interleave(programs: Sequence[TimedProgram], rounds: int, _: object = None) -> None:
+def interleave(programs: Sequence[TimedProgram], rounds: int) -> None:
     """Replace the samples by ones taken in turns, so that a drift in speed hits all alike."""
     for program in programs:
         program.samples.clear()

@@ -16,7 +16,7 @@ from sparselap.frontend import arguments, folx
 from sparselap.frontend.marked import is_marked
 from sparselap.frontend.options import Options
 from sparselap.frontend.seeds import Seed
-from sparselap.interpreter import closures, compat, rules
+from sparselap.interpreter import closures, rules
 from sparselap.interpreter.execution import schedule
 from sparselap.interpreter.jet import Jet, Result, value_of
 from sparselap.interpreter.location import our_fault, user_line

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.extend import source_info_util
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.execution.blocks import in_blocks, python_map, shard_count
 from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, flatten, split
 from sparselap.interpreter.pushforwards import Function, replaced

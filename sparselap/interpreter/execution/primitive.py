@@ -24,7 +24,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.execution.batches import (
     Axis,
     Target,

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 import sparselap
 from benchmarks.workloads import CASES
+from sparselap import compat
 from sparselap.frontend.call import RULES
-from sparselap.interpreter import compat
 from sparselap.interpreter.execution import batches, primitive
 from tests.interpreter.execution.meshes import collectives, mesh, set_mesh
 from tests.oracle import WHOLE, assert_close, normal

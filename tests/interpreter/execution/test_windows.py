@@ -15,7 +15,7 @@ from jax.experimental import io_callback
 import sparselap
 from benchmarks import models
 from benchmarks.workloads import CASES
-from sparselap.interpreter import compat
+from sparselap import compat
 from sparselap.interpreter.execution.primitive import Schedule
 from tests.oracle import (
     WHOLE,
