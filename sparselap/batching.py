@@ -26,6 +26,9 @@ def batched_vmap(
     >>> print(batched_vmap(jnp.sum, 2)(jnp.ones((5, 3))))
     [3. 3. 3. 3. 3.]
 
+    A plain `vmap` around one of sparselap's transforms already bounds that transform's memory. This
+    bounds all of `f`'s, and sets a limit of your own, under which a transform may still go lower.
+
     `f` is traced once. The last chunk is filled up with copies of the last example, which reach
     neither results nor gradients, but do repeat its prints and callbacks. Unlike `jax.vmap`,
     keyword arguments reach `f` unmapped.

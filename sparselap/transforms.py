@@ -60,7 +60,8 @@ def forward_laplacian(
             place. Here `a` is 1 by default. The Jacobian stays the gradient along every input.
         b: See `a`. It may be complex.
         chunk_size: Holds dense Jacobians for at most this many directions at a time, in a loop,
-            which saves memory. By default, large ones are split on a CPU, where that is faster.
+            and leaves the batch to you. By default, a `vmap` runs in blocks of walkers that suit
+            the platform, and a CPU also splits the directions of a large walker.
         jacobian_precision: `"tensorfloat32"` or `"bfloat16"` runs the products of a Jacobian with a
             constant matrix in that format, with sums in float32. Values are not affected.
         axis_name: An axis of an enclosing `jax.shard_map` or `jax.pmap`. Its devices, which all get

@@ -34,8 +34,8 @@ enable_x64 eqns explicit_axes flatten_up_to flip func_name get_bind_params id id
 lhs_component_count lhs_precision_type local_devices manager manual_axes matvec memory_analysis
 memory_stats mesh multiple_results name_stack num_leaves out_avals output_size_in_bytes outvars
 pcast platform platform_version primitive pvary rhs_component_count rhs_precision_type rhs_spec
-shared_memory_per_block_optin solve source_info temp_size_in_bytes traceback unflatten
-update_axis_types use_abstract_mesh val
+shared_memory_per_block_optin solve source_info temp_size_in_bytes to_tangent_aval traceback
+unflatten update_axis_types use_abstract_mesh val
 
 RULES TritonKernel TritonKernelCall __cause__ __closure__ __code__ __contains__ __defaults__
 __dlpack__ __getitem__ __globals__ __index__ __kwdefaults__ __module__ __name__ __path__

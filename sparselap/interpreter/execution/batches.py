@@ -6,7 +6,7 @@ A batch that fits gets no loop. Work that is the same for all walkers is done on
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -26,8 +26,8 @@ from sparselap.interpreter.pushforwards import Function, replaced
 # These are the bytes that a block may take, as `peak_bytes` counts them.
 _CACHE = 12 * 2**20  # On a CPU.
 _EAGER = 2**30  # On a CPU outside `jit`, where each step of a loop pays for Python again.
-_DEVICE = 16 * 2**30  # On an accelerator whose memory is not known.
-_DEVICE_SHARE = 1 / 3  # Of the memory of one that reports it.
+_DEVICE = 24 * 2**30  # On an accelerator whose memory is not known.
+_DEVICE_SHARE = 1 / 2  # Of the memory of one that reports it.
 # Up to this many bytes of products over the whole batch, a backward pass does not repeat them.
 _KEPT = 2**29
 
@@ -55,7 +55,8 @@ class Target(NamedTuple):
 
     def block_size(self, graph: Graph, varying: Collection[Node]) -> int:
         """Return how many walkers a device takes at once. They differ in the nodes `varying`."""
-        return max(int(self._budget() // max(peak_bytes(graph, varying), 1)), 1)
+        stored = product_bytes(varying) if self.differentiated else 0
+        return max(int(self._budget() // max(peak_bytes(graph, varying) + stored, 1)), 1)
 
     def _budget(self) -> float:
         """Return the bytes that a block may take."""
@@ -81,6 +82,17 @@ def peak_bytes(graph: Graph, counted: Collection[Node]) -> int:
             peak = max(peak, now + max((peak_bytes(g, set(g.nodes)) for g in nested), default=0))
         now -= sum(live.pop(x, 0) for x in last_read)
     return peak
+
+
+def product_bytes(nodes: Iterable[Node]) -> int:
+    """Return the bytes of all matrix products that `nodes` make, in every step of a scan."""
+    return sum(
+        _bytes(node.outputs[0])
+        if node.name == "dot_general"
+        else node.params.get("length", 1)
+        * sum(product_bytes(flatten(jaxpr).nodes) for jaxpr in compat.jaxprs(node.params))
+        for node in nodes
+    )
 
 
 def _bytes(value: Value) -> int:
@@ -111,30 +123,24 @@ def over_batch(
         )
         fixed = evaluate(ahead, *operands)
         axes = [Axis(x.operands, tuple(x.outputs[k] for k in batched)) for x in axes]
-        fn = _mapped(
-            lambda *xs: evaluate(rest, *xs, *fixed),
-            rest,
-            varying & set(rest.nodes),
-            axes,
-            operands,
-            target,
-        )
+        fn = _mapped(rest, fixed, varying.intersection(rest.nodes), axes, operands, target)
         results |= zip(batched, fn(*operands), strict=True)
     return [results[k] for k in sorted(results)]
 
 
 def _mapped(
-    fn: Function,
     graph: Graph,
+    fixed: Sequence[Array],
     varying: Collection[Node],
     axes: Sequence[Axis],
     operands: Sequence[Array],
     target: Target | None,
 ) -> Function:
-    """Map `fn`, which evaluates `graph` for one walker, over `axes`, with loops as `target` needs.
+    """Return `graph` as a function of `operands`, mapped over `axes` with the loops `target` needs.
 
-    The innermost axes are taken whole for as long as they fit in a block.
+    Its last inputs are `fixed`. The innermost axes are taken whole while they fit in a block.
     """
+    fn: Function = lambda *xs: evaluate(graph, *xs, *fixed)  # noqa: E731
     sizes = [x.shape[position] for x, position in batch_axes(axes, operands)]
     if not target or any(map(is_symbolic_dim, sizes)) or 0 in sizes or compat.scan_is_unsound():
         for axis in reversed(axes):
@@ -148,8 +154,7 @@ def _mapped(
     walkers = math.prod(sizes) / math.prod(shards)
     if target.differentiated and not target.eager and walkers > most:
         # Without a checkpoint, `grad` would store every block's Jacobians.
-        products = (node.outputs[0] for node in varying if node.name == "dot_general")
-        kept = walkers * sum(map(_bytes, products)) <= _KEPT
+        kept = walkers * product_bytes(varying) <= _KEPT
         policy = jax.checkpoint_policies.dots_saveable if kept else None
         fn = jax.checkpoint(fn, prevent_cse=False, policy=policy)
 

@@ -231,9 +231,9 @@ def _batch(
     ]
     graph = flatten(body[0])
     reached = {x for x, has_axis in zip(graph.inputs, mapped, strict=True) if has_axis}
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.inputs):
-            with _as_traced(schedule, graph, operands):
+    with _as_traced(schedule, graph, operands):
+        for node in graph.nodes:
+            if not reached.isdisjoint(node.inputs):
                 reached.update(_batched_outputs(node, reached))
     pairs = zip(schedule.on_cpu, schedule.elsewhere, strict=True)
     axis = Axis(mapped, tuple(any(graph.outputs[k] in reached for k in pair) for pair in pairs))

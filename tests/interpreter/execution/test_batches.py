@@ -189,7 +189,11 @@ def test_a_collective_sees_the_whole_batch(blocks):
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_random_numbers_do_not_depend_on_the_blocks(blocks, impl):
     keys = jax.random.split(jax.random.key(0, impl=impl), len(XS))
-    assert_same(jax.vmap, keys, XS, f=lambda key, x: model(jax.random.normal(key, W.shape), x))
+
+    def f(key, x):
+        return model(jax.random.normal(jax.random.split(key)[0], W.shape), x)
+
+    assert_same(jax.vmap, keys, XS, f=f)
 
 
 @pytest.mark.parametrize("around", [over_walkers, lambda fn: jax.grad(total(fn))], ids=["", "grad"])
