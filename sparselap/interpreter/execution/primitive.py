@@ -298,8 +298,9 @@ def _transpose(
     return replaced([None] * len(operands), linear, transposed([cotangents[k] for k in used]))
 
 
-def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Drop the results that nothing reads, so that no loop stacks them."""
+    eqn = rest[-1]  # The newest JAX passes another argument ahead of it.
     kept = [k for k, is_used in enumerate(used) if is_used]
     params = eqn.params | {"schedule": eqn.params["schedule"].keeping(kept)}
     smaller = eqn.replace(outvars=[eqn.outvars[k] for k in kept], params=params)

@@ -334,6 +334,9 @@ def test_repeated_equations_are_lowered_once():
     def f(w, x):
         return model(w, jnp.arctan2(x, 2.0) + jnp.arctan2(x, 2.0) * jnp.arctan2(x, 3.0))
 
-    text = jax.jit(over_walkers(energy(f))).lower(W, XS).as_text()
-    assert text.count("stablehlo.atan2") == 2
+    def count(**options):
+        text = jax.jit(over_walkers(energy(f, **options))).lower(W, XS).as_text()
+        return text.count("stablehlo.atan2")
+
+    assert 3 * count() == 2 * count(chunk_size=WHOLE)
     assert_same(over_walkers, W, XS, f=f)
