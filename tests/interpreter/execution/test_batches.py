@@ -332,11 +332,14 @@ def test_explain_names_the_blocks_that_a_batch_gets():
 
 def test_repeated_equations_are_lowered_once():
     def f(w, x):
-        return model(w, jnp.arctan2(x, 2.0) + jnp.arctan2(x, 2.0) * jnp.arctan2(x, 3.0))
+        def angle(y):
+            return jnp.arctan2(lax.stop_gradient(x), y)
+
+        return model(w, x * angle(2.0) + angle(2.0) * angle(3.0))
 
     def count(**options):
         text = jax.jit(over_walkers(energy(f, **options))).lower(W, XS).as_text()
         return text.count("stablehlo.atan2")
 
-    assert 3 * count() == 2 * count(chunk_size=WHOLE)
+    assert (count(), count(chunk_size=WHOLE)) == (2, 3)
     assert_same(over_walkers, W, XS, f=f)
