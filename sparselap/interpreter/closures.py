@@ -131,6 +131,7 @@ def _watched(
     precision = jax.config.values["jax_default_matmul_precision"]
     at_the_call: dict[Node | LaplacianCall, _Rule] = {}
     changed: list[Node | LaplacianCall] = []
+    captures = False
 
     def rule(call: Node | LaplacianCall) -> _Rule:
         """Trace the rule under our caller's settings, since others may hold around the call."""
@@ -150,10 +151,13 @@ def _watched(
         return bool(first and (last := rule(call).jaxpr) and _content(first) != _content(last))
 
     def run(*args: Array) -> object:
+        nonlocal captures
         with constants():
             with _listening(remember), compat.watching_jaxprs(remember_all):
                 result = fn(*args)
             changed.extend(filter(has_changed, at_the_call))
+        captures = any(first.tracers for first in at_the_call.values())
+        at_the_call.clear()  # It holds tracers, which must not outlive their trace.
         return result
 
     with users_fault():
@@ -164,7 +168,7 @@ def _watched(
         eqns = (eqn for node in graph.nodes for eqn in compat.equations(node.eqn))
         if isinstance(call, Node) or any(eqn.params.get("mark") is call for eqn in eqns):
             raise _changed(call)
-    return graph, any(first.tracers for first in at_the_call.values())
+    return graph, captures
 
 
 def _calls(graph: Graph) -> Iterator[Node]:

@@ -160,6 +160,7 @@ def assert_finite_answers_are_right(bench, rng, args, eagerly=False):
         unknown = ~np.isfinite(limits).any(0) & ~np.isfinite(there[0][i][k])
         # Rounding may give a value where there is none, as for the inverse of a singular matrix.
         unknown |= ~np.isclose(got[0], there[0][i][0], 1e-3, 1e-3) | ~np.isfinite(got[0])
+        unknown |= ~np.isfinite(np.broadcast_to(got[1], there[0][i][1].shape)).all(0)  # Singular.
         assert (right | unknown | ~np.isfinite(ours)).all(), (
             f"{PARTS[k]} of output {i} at {args}:\n{got[k]}\nautodiff:\n{there[0][i][k]}\n"
             f"nearby, from:\n{ranges[-1][0]}\nto:\n{ranges[-1][1]}"

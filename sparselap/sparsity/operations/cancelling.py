@@ -13,6 +13,7 @@ from itertools import combinations
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from sparselap.sparsity.arrays.axes import Shape
 from sparselap.sparsity.operations.forms import sum_in_slots
@@ -28,11 +29,9 @@ def terms_to_add(jacobians: Sequence[Jacobian]) -> list[Term]:
     """
     sides = [jacobian._terms for jacobian in jacobians]
     dense = [found for side in sides if (found := [term for term in side if not term.pattern])]
-    shapes = [np.broadcast_shapes(*(term.compact_shape for term in side)) for side in dense]
-    if (
-        any(are_outer_shapes(*pair) for pair in combinations(shapes, 2))
-        and max(map(len, dense)) > 1
-    ):
+    several = len(dense) > 1 and max(map(len, dense)) > 1
+    shapes = (lax.broadcast_shapes(*(term.compact_shape for term in side)) for side in dense)
+    if several and any(are_outer_shapes(*pair) for pair in combinations(shapes, 2)):
         return [
             DenseTerm(sum_in_slots(map(rounded, j._terms), None, j.directions)) for j in jacobians
         ]
