@@ -279,6 +279,11 @@ def devices(ctx: Any) -> Sequence[Any]:
     return getattr(context, "device_assignment", None) or ()
 
 
+def under_trace(trace: Any) -> AbstractContextManager[Any]:
+    """Return a context in which `trace` gets every primitive that is bound."""
+    return _TRACES.set_current_trace(trace)
+
+
 def device_count(ctx: Any) -> int:
     """Return how many devices the compiler may split a lowering rule's arrays over."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)

@@ -15,8 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 from jax.extend import source_info_util
+from jax.extend.core import Primitive
 
 from sparselap import compat
 from sparselap.interpreter.execution.blocks import in_blocks, python_map, shard_count
@@ -142,7 +144,7 @@ def _mapped(
     """
     fn: Function = lambda *xs: evaluate(graph, *xs, *fixed)  # noqa: E731
     sizes = [x.shape[position] for x, position in batch_axes(axes, operands)]
-    if not target or any(map(is_symbolic_dim, sizes)) or 0 in sizes or compat.scan_is_unsound():
+    if not (target and _may_loop(target, sizes, varying)):
         for axis in reversed(axes):
             fn = partial(_along, axis, jax.vmap, fn)
         return fn
@@ -155,7 +157,7 @@ def _mapped(
     if target.differentiated and not target.eager and walkers > most:
         # Without a checkpoint, `grad` would store every block's Jacobians.
         kept = walkers * product_bytes(varying) <= _KEPT
-        policy = jax.checkpoint_policies.dots_saveable if kept else None
+        policy = _is_real_product if kept else None
         fn = jax.checkpoint(fn, prevent_cse=False, policy=policy)
 
     def blockwise(most: int, count: int, fn: Function, out_axes: list[int | None]) -> Function:
@@ -166,6 +168,24 @@ def _mapped(
         fn = partial(_along, axis, jax.vmap if own <= most else partial(blockwise, most, count), fn)
         most = max(most // own, 1)
     return fn
+
+
+def _may_loop(target: Target, sizes: Sequence[int], varying: Collection[Node]) -> bool:
+    """Return whether a batch of these `sizes` can run in blocks, and give the same.
+
+    A `custom_vjp` may clip a cotangent that is summed over the batch, and would see only a block's.
+    """
+    eqns = (eqn for node in varying for eqn in compat.equations(node.eqn))
+    return not (
+        any(is_symbolic_dim(size) or size == 0 for size in sizes)
+        or compat.scan_is_unsound()
+        or (target.differentiated and any(compat.name(eqn) == "custom_vjp_call" for eqn in eqns))
+    )
+
+
+def _is_real_product(primitive: Primitive, *avals: ShapedArray, **_: object) -> bool:
+    """Tell `jax.checkpoint` to keep the results of real dots. It fails on complex ones."""
+    return primitive is lax.dot_general_p and not any(x.dtype.kind == "c" for x in avals)
 
 
 def _vmap(fn: Function, out_axes: Sequence[int | None]) -> Function:
@@ -226,7 +246,7 @@ def without_repeats(graph: Graph) -> Graph:
         eqn = node.eqn
         with suppress(TypeError):  # A parameter cannot be hashed.
             earlier = first.setdefault(
-                (eqn.primitive, *eqn.params.items(), *map(key, node.inputs)), node
+                (eqn.primitive, repr(eqn.ctx), *eqn.params.items(), *map(key, node.inputs)), node
             )
             same.update(zip(node.outputs, earlier.outputs, strict=True))
     for node in graph.nodes:

@@ -1,8 +1,8 @@
 """A loop over blocks of a batch, which gives what `jax.vmap` gives in less memory.
 
 With 10 examples and blocks of at most 4, the loop takes 0-3, 4-7, and then 8, 9, 9, 9. The copies
-reach neither results nor gradients. If two devices hold 5 examples each, a block takes some from
-each device's own, so that none has to travel: 0-2 with 5-7, and then 3, 4, 4 with 8, 9, 9.
+get zero cotangents and reach no result. If two devices hold 5 examples each, a block takes some
+from each device's own, so that none has to travel: 0-2 with 5-7, and then 3, 4, 4 with 8, 9, 9.
 """
 
 import math

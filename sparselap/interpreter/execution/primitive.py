@@ -43,7 +43,6 @@ from sparselap.interpreter.graph import (
     named_axes,
     new_inputs,
 )
-from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.pushforwards import jvp_of, replaced
 from sparselap.interpreter.walk import default_settings
 
@@ -247,7 +246,7 @@ def _batched_outputs(node: Node, batched: set[Value]) -> list[Value]:
 
     A loop's counter has none, and the user may return it with `out_axes=None`.
     """
-    if not node.has(Trait.CONTROL_FLOW) or len(node.outputs) == 1:
+    if len(node.inputs) == 1 or len(node.outputs) == 1:
         return node.outputs
     found: list[Value] = []
 
@@ -298,6 +297,12 @@ def _transpose(
     return replaced([None] * len(operands), linear, transposed([cotangents[k] for k in used]))
 
 
+def _split_by_inlining(trace: Any, *operands: Array, **params: Any) -> list[Array]:
+    """Hand partial evaluation the body's equations, since only some results may be linear."""
+    with compat.under_trace(trace):
+        return _run(params["body"], params["schedule"], None, *operands)
+
+
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Drop the results that nothing reads, so that no loop stacks them."""
     eqn = rest[-1]  # The newest JAX passes another argument ahead of it.
@@ -324,4 +329,5 @@ mlir.register_lowering(_primitive, partial(_lower, True), platform="cpu")
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
+partial_eval.custom_partial_eval_rules[_primitive] = _split_by_inlining
 partial_eval.dce_rules[_primitive] = _drop_unused

@@ -343,3 +343,55 @@ def test_repeated_equations_are_lowered_once():
 
     assert (count(), count(chunk_size=WHOLE)) == (2, 3)
     assert_same(over_walkers, W, XS, f=f)
+
+
+def test_training_with_complex_products(blocks):
+    def around(fn):
+        return jax.grad(lambda w, xs: abs(over_walkers(fn)(w, xs)[2]).sum())
+
+    assert_same(around, W, XS, f=lambda w, x: jnp.exp(1j * jnp.tanh(x @ w) @ w.T).sum())
+
+
+def test_a_backward_rule_sees_the_cotangent_of_the_whole_batch(blocks):
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (g.clip(-0.1, 0.1),))
+
+    def around(fn):
+        return jax.grad(lambda ws, xs: jax.vmap(total(fn), (0, None))(ws, xs).sum())
+
+    assert_same(around, np.stack([W, -W]), XS, f=lambda w, x: model(clipped(w), x))
+
+
+def test_equations_under_different_settings_are_not_merged():
+    def f(key, x):
+        def draw(partitionable):
+            with jax.threefry_partitionable(partitionable):
+                return jax.random.normal(key, W.shape)
+
+        return model(draw(True) - draw(False), x)
+
+    assert_same(over_walkers, jax.random.key(0), XS, f=f)
+
+
+def test_a_shared_result_of_a_custom_rule_has_no_axis(blocks):
+    pair = jax.custom_jvp(lambda w, x: (2 * w, jnp.sin(x)))
+    pair.defjvp(lambda xs, ts: (pair(*xs), (2 * ts[0], jnp.cos(xs[1]) * ts[1])))
+
+    def f(w, x):
+        w, x = pair(w, x)
+        return model(w, x), w
+
+    each = jax.vmap(energy(f, has_aux=True), (None, 0), (0, None))
+    assert_close(jax.jit(each)(W, XS)[1], 2 * W)
+
+
+@pytest.mark.core
+def test_transposition_beside_a_result_that_is_not_linear(blocks):
+    def transposed(**options):
+        def linear(c):
+            fn = sparselap.laplacian(lambda x: (c * model(W, x), model(W, 2 * x)), **options)
+            return jnp.multiply(*jax.vmap(fn)(XS))
+
+        return jax.jit(jax.linear_transpose(linear, 1.0))(XS[:, 0, 0])
+
+    assert_close(transposed(), transposed(chunk_size=WHOLE))
