@@ -82,7 +82,7 @@ def _by_hand(job: Job, method: str) -> list[Setting]:
         return [Setting(method, "map"), *(Setting(method, "loop", chunk=n) for n in chunks)]
     return [
         *(Setting(method, "map", window=window) for window in (None, WHOLE)),
-        *(Setting(method, "loop", chunk=n, window=WHOLE) for n in chunks),
+        *(Setting(method, "loop", chunk=n, window=w) for n in chunks for w in (12, WHOLE)),
     ]
 
 

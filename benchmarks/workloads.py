@@ -13,7 +13,7 @@ class Case(NamedTuple):
     small: Callable[[], Workload]
     goal: float = 1.0  # The least speed-up over folx at its best.
     walkers: int = 32  # The batch that `python -m benchmarks` times on a CPU. `full` has fewer.
-    chunks: tuple[int, ...] = (2,)  # The block sizes that hand-made loops try, besides one walker.
+    chunks: tuple[int, ...] = (4,)  # The block sizes that hand-made loops try, besides one walker.
 
 
 def _wave_function(model: Callable[..., Workload], n: int, batch: int, goal: float = 1.0) -> Case:
@@ -62,7 +62,7 @@ CASES: dict[str, Case] = {
 _BATCHES = {
     "psiformer-14": (128, (2, 4, 8)),
     "lapnet-14": (128, (2, 4, 8)),
-    "ferminet-42": (64, (2,)),
+    "ferminet-42": (64, (4,)),
     "tied-attention-84": (16, ()),
     "slater-jastrow-128": (128, (2, 4)),
     "sparse-attention-64": (512, (2, 4)),

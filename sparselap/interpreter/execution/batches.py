@@ -27,6 +27,8 @@ from sparselap.interpreter.pushforwards import Function, replaced
 
 # These are the bytes that a block may take, as `peak_bytes` counts them.
 _CACHE = 12 * 2**20  # On a CPU.
+# A few large walkers run faster together than one by one, so a CPU takes this many if they fit.
+_FEW, _FEW_BYTES = 4, 80 * 2**20
 _EAGER = 2**30  # On a CPU outside `jit`, where each step of a loop pays for Python again.
 _DEVICE = 24 * 2**30  # On an accelerator whose memory is not known.
 _DEVICE_SHARE = 1 / 2  # Of the memory of one that reports it.
@@ -58,7 +60,8 @@ class Target(NamedTuple):
     def block_size(self, graph: Graph, varying: Collection[Node]) -> int:
         """Return how many walkers a device takes at once. They differ in the nodes `varying`."""
         stored = product_bytes(varying) if self.differentiated else 0
-        return max(int(self._budget() // max(peak_bytes(graph, varying) + stored, 1)), 1)
+        each = max(peak_bytes(graph, varying) + stored, 1)
+        return max(int(self._budget() // each), min(_FEW, _FEW_BYTES // each), 1)
 
     def _budget(self) -> float:
         """Return the bytes that a block may take."""
