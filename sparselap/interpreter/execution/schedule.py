@@ -33,6 +33,7 @@ from sparselap.sparsity import Directions
 _WINDOW = 3 * 2**20
 # With fewer directions in a window, or fewer windows, the loop costs more than it saves.
 _FEWEST_DIRECTIONS, _FEWEST_WINDOWS = 12, 3
+_MOST_DIRECTIONS = 24  # Several walkers share the cache, and a wider window gains nothing.
 # A walker whose Jacobians have no more numbers than this each is too small to gain from blocks.
 _TINY = 64
 
@@ -143,7 +144,7 @@ def _window_size(directions: Directions, program: Program, sizes: Sequence[int])
         or any(node.eqn.effects or node.has(Trait.CONTROL_FLOW) for node in program.graph.nodes)
     ):
         return None
-    size = max(_FEWEST_DIRECTIONS, count * _WINDOW // max(sizes))
+    size = min(max(_FEWEST_DIRECTIONS, count * _WINDOW // max(sizes)), _MOST_DIRECTIONS)
     # A window may be a quarter smaller, if the last one then has fewer empty directions.
     return min(range(size, size - size // 4 - 1, -1), key=lambda n: -count % n)
 
