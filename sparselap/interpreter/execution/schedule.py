@@ -116,11 +116,24 @@ def _scheduled(interpreter: Interpreter, program: Program) -> list[Result]:
     if program.traced.rules_capture or not primitive.can_wait(jaxpr):
         return windowed(size) if size else whole()
     if not size:
-        return jax.tree.unflatten(jax.tree.structure(shapes), primitive.bind(jaxpr))
+        return _checkable(jax.tree.unflatten(jax.tree.structure(shapes), primitive.bind(jaxpr)))
     both, (types, _) = jax.make_jaxpr(
         lambda: (windowed(size), [_densified(directions, y) for y in whole()]), return_shape=True
     )()
-    return jax.tree.unflatten(jax.tree.structure(types), primitive.bind(both, size))
+    return _checkable(jax.tree.unflatten(jax.tree.structure(types), primitive.bind(both, size)))
+
+
+def _checkable(results: Sequence[Result]) -> list[Result]:
+    """Subtract zero from values and Laplacians, so that `checkify` reports a NaN in them.
+
+    It checks only JAX's own arithmetic, and cannot see into our primitive. XLA drops the step.
+    """
+    return [
+        replace(y, value=y.value - 0, laplacian=None if y.laplacian is None else y.laplacian - 0)
+        if is_jet(y)
+        else y
+        for y in results
+    ]
 
 
 def _window_size(directions: Directions, program: Program, sizes: Sequence[int]) -> int | None:

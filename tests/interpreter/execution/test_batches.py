@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export, lax
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -395,3 +396,12 @@ def test_transposition_beside_a_result_that_is_not_linear(blocks):
         return jax.jit(jax.linear_transpose(linear, 1.0))(XS[:, 0, 0])
 
     assert_close(transposed(), transposed(chunk_size=WHOLE))
+
+
+def test_checkify_reports_a_nan_in_the_results():
+    fn = over_walkers(
+        energy(lambda w, x: jnp.sqrt(1e3 * w[0, 0] ** 2 * model(w, x) ** 2 - x[0, 0]))
+    )
+    checked = jax.jit(checkify.checkify(fn, checkify.nan_checks))
+    assert checked(W, -np.abs(XS))[0].get() is None
+    assert "nan" in checked(0 * W, np.abs(XS))[0].get()
