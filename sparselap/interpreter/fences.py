@@ -12,7 +12,8 @@ from sparselap import compat, sparsity
 def _through_a_branch(array: Array) -> Array:
     """Return the array through a conditional that XLA cannot decide, and so never fuses across."""
     hidden = lax.optimization_barrier(True)
-    return lax.cond(hidden, sparsity.cpu_copy, lambda x: lax.neg(lax.neg(x)), array)
+    negate = lax.bitwise_not if array.dtype == bool else lax.neg
+    return lax.cond(hidden, sparsity.cpu_copy, lambda x: negate(negate(x)), array)
 
 
 _BARRIER = mlir.lower_fun(lax.optimization_barrier, False)

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from sparselap import laplacian
+from sparselap.interpreter.fences import fenced
 from tests.oracle import assert_agrees, assert_close, equations, normal, reference, traced
 
 BACKWARDS, FIRST = np.arange(10)[::-1], np.arange(40).reshape(10, 2, 2)
@@ -66,3 +67,8 @@ def test_nor_does_one_at_a_run_time_index_in_a_loop():
     x = normal(16, 2)
     expected = reference(lambda x: fn(x, lambda a, _: jnp.concatenate([a[:6], a[:10]])), x)
     assert_agrees(in_place, x, expected=expected, thresholds=["auto"])
+
+
+def test_a_fence_takes_booleans_such_as_an_activity_mask():
+    mask = np.array([True, False])
+    np.testing.assert_array_equal(jax.jit(fenced)(mask), mask)
