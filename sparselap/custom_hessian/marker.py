@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jax.core import AbstractValue
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
 from sparselap import compat
 from sparselap.interpreter import closures
@@ -28,7 +29,6 @@ from sparselap.interpreter.graph import is_inexact
 from sparselap.interpreter.pushforwards import jvp_of, replaced
 
 T = TypeVar("T")
-PyTree = Any
 # One array for a user's rule: (value,) for a constant, and else (value, Jacobian, Laplacian). The
 # Jacobian has the directions on its first axis.
 Parts = tuple[Array, ...]

@@ -9,10 +9,10 @@ its result fits, and that last trace is reused, so nested loops do not multiply 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
+from jaxtyping import PyTree
 
 from sparselap import compat
 from sparselap.interpreter.jet import Jet, Result, value_of
@@ -21,7 +21,6 @@ from sparselap.sparsity import FixedSlots
 # A carry that still widens after this many steps (a stencil) would take as many as the loop has.
 _MOST_WIDENINGS = 3
 
-PyTree = Any
 # A value alone, or a value with its Jacobian's arrays, its Laplacian and its activity mask.
 Packed = tuple[PyTree, ...]
 

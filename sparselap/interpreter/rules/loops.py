@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
+from jaxtyping import PyTree
 
 from sparselap import compat, sparsity
 from sparselap.interpreter.jet import Jet, Result, is_jet
 from sparselap.interpreter.rules.jet_formats import (
     JetFormat,
     Packed,
-    PyTree,
     carry_formats,
     pack,
     unpack,
