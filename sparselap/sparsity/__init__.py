@@ -12,7 +12,7 @@ Code outside imports from here alone, so the names below are the package's whole
 
 # ruff: noqa: F401
 
-from sparselap.sparsity.arrays.axes import other_axes, resized, shrink
+from sparselap.sparsity.arrays.axes import other_axes, resized, shrink, unravel
 from sparselap.sparsity.arrays.barriers import (
     cpu_barrier,
     cpu_copy,

@@ -50,7 +50,7 @@ def _patches(image: Jacobian, slides: Mapping[int, Slide]) -> Jacobian:
     shape = [slides[a].outputs if a in slides else n for a, n in enumerate(image.shape)]
     grid = np.indices((math.prod(sizes), *shape), sparse=True)
     coordinates, inside = {}, np.ones((1,) * (rank + 1), bool)
-    for (axis, slide), tap in zip(slides.items(), np.unravel_index(grid[0], sizes), strict=True):
+    for (axis, slide), tap in zip(slides.items(), sparsity.unravel(grid[0], sizes), strict=True):
         dilated = grid[axis + 1] * slide.stride + tap * slide.tap_dilation - slide.before
         at, between = np.divmod(dilated, slide.image_dilation)
         inside = inside & (between == 0) & (at >= 0) & (at < image.shape[axis])

@@ -82,6 +82,17 @@ def inverse(rows: np.ndarray, size: int) -> np.ndarray:
     return positions
 
 
+def unravel(flat: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
+    """Do what `np.unravel_index` does.
+
+    NumPy 2.4 gives wrong coordinates for over 8192 positions whose last axis has size 1.
+
+    >>> [at.tolist() for at in unravel(np.array([[1], [5]]), (2, 3))]
+    [[[0], [1]], [[1], [2]]]
+    """
+    return [at.reshape(flat.shape) for at in np.unravel_index(flat.ravel(), shape)]
+
+
 def any_along_each_axis(where: np.ndarray) -> list[np.ndarray]:
     """Say, for each axis and each position along it, whether `where` holds for some element.
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.arrays.axes import expand
+from sparselap.sparsity.arrays.axes import expand, unravel
 from sparselap.sparsity.arrays.barriers import cpu_barrier
 from sparselap.sparsity.arrays.einsum import SLOT, Contraction, Factor, Labels, multiply_out
 from sparselap.sparsity.arrays.gathers import gather, keep
@@ -54,7 +54,7 @@ def multiply_in_window(
     wanted = np.arange(window.size * window.count)
     matches = Matches(index.ravel(), wanted.clip(max=directions.count), directions.count)
     holders = matches.slots(np.arange(max(matches.counts.max(), 1))[:, None]).T
-    slots, *positions = np.unravel_index(holders.clip(0), index.shape)
+    slots, *positions = unravel(holders.clip(0), index.shape)
     at: dict[Hashable, np.ndarray] = {
         label: p for label, p, n in zip(spec.left, positions, index.shape[1:], strict=True) if n > 1
     }

@@ -22,6 +22,7 @@ from sparselap.sparsity.arrays.axes import (
     other_axes,
     reshape_groups,
     resized,
+    unravel,
 )
 from sparselap.sparsity.arrays.einsum import Contraction
 from sparselap.sparsity.arrays.gathers import keep, pick, total
@@ -99,7 +100,7 @@ class Hubs(UnevenRows):
         old, new = next(pair for pair in reshape_groups(before, shape) if axis in pair[0])
         sizes, after = shape[new.start : new.stop], before[old.stop :]
         flat = np.arange(math.prod(sizes)).reshape(*(1,) * old.start, *sizes, *(1,) * len(after))
-        at = dict(zip(old, np.unravel_index(flat, before[old.start : old.stop]), strict=True))
+        at = dict(zip(old, unravel(flat, before[old.start : old.stop]), strict=True))
         kept = {
             a: a + (a > axis) * (len(new) - len(old)) for a in range(len(before)) if a not in old
         }

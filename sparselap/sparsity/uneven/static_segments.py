@@ -12,7 +12,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jax import Array
 
-from sparselap.sparsity.arrays.axes import Shape, any_along_each_axis, laid_along, resized, shrink
+from sparselap.sparsity.arrays.axes import (
+    Shape,
+    any_along_each_axis,
+    laid_along,
+    resized,
+    shrink,
+    unravel,
+)
 from sparselap.sparsity.arrays.gathers import Coordinates, gather, scatter_add
 from sparselap.sparsity.arrays.slots import FEW
 from sparselap.sparsity.operations.addition import add, made_dense, sum_terms
@@ -63,7 +70,7 @@ class Edges:
     def unravelled(self, sources: np.ndarray) -> dict[int, np.ndarray]:
         """Turn flat positions in the operand into coordinates along its axes that are not kept."""
         axes = [axis for axis in range(len(self.operand)) if axis not in self.kept.values()]
-        at = np.unravel_index(sources, [self.operand[axis] for axis in axes]) if axes else ()
+        at = unravel(sources, [self.operand[axis] for axis in axes]) if axes else ()
         return dict(zip(axes, at, strict=True))
 
 
@@ -78,7 +85,7 @@ def static_segment_sum(jacobian: Jacobian, edges: Edges) -> Jacobian:
     axis = min(range(len(grid)), key=lambda axis: along[axis].mean(), default=None)
     if axis is None or along[axis].all() or not along[axis].any():
         return _sum_evenly(jacobian, edges)
-    rows, at = np.flatnonzero(along[axis]), list(np.unravel_index(edges.targets, grid))
+    rows, at = np.flatnonzero(along[axis]), unravel(edges.targets, grid)
     to_hub = along[axis][at[axis]]
     at[axis] = np.searchsorted(rows, at[axis])
     own = np.ravel_multi_index([a[to_hub] for a in at], resized(grid, axis, len(rows)))
@@ -158,9 +165,7 @@ def _send(data: Array, edges: Edges, old: np.ndarray, new: np.ndarray, width: in
         return {axis: laid_along(x, 0, len(kept) + 1) for axis, x in every.items()}
 
     starts = {a: x % data.shape[a + 1] for a, x in edges.unravelled(edges.sources).items()}
-    ends = {
-        a: x for a, x in enumerate(np.unravel_index(edges.targets, edges.grid)) if a not in kept
-    }
+    ends = {a: x for a, x in enumerate(unravel(edges.targets, edges.grid)) if a not in kept}
     shape = [data.shape[kept[a] + 1] if a in kept else n for a, n in enumerate(edges.shape)]
     read = gather(data, coordinates(old, starts), {kept[a] + 1: i for i, a in enumerate(axes, 1)})
     uncut = {axis + 1: i for i, axis in enumerate(axes, 1)}

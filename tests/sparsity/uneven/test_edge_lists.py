@@ -248,3 +248,13 @@ def test_attention_on_traced_edges_is_sparse_if_it_divides_last():
         return jnp.tanh(above / (1 + below)).sum()
 
     assert largest_with_traced_edges(attention, 500) <= 1500 * 500  # A table of their positions.
+
+
+def test_a_sum_over_many_thousands_of_edges():
+    """NumPy 2.4 unravels an array of this size wrongly if its last axis has size 1."""
+    sources, targets = np.random.default_rng(0).integers(0, 30, (2, 9000))
+    assert_agrees(
+        lambda x: jax.ops.segment_sum(jnp.sin(x[sources]), targets, 30) ** 2,
+        normal(30, 2),
+        thresholds=(0, "auto"),
+    )
