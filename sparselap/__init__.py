@@ -11,6 +11,7 @@ from sparselap.diagnostics.kernel_trials import kernel_trials
 from sparselap.diagnostics.tune import tune
 from sparselap.frontend import folx
 from sparselap.frontend.marked import make_laplacian_input
+from sparselap.matrices import hessian, jacobian
 from sparselap.operators import ForwardLaplacianOperator, LoopLaplacianOperator
 from sparselap.pde import divergence, hessian_diagonal, second_order, stochastic_laplacian
 from sparselap.transforms import (
@@ -32,7 +33,9 @@ __all__ = [
     "divergence",
     "explain",
     "forward_laplacian",
+    "hessian",
     "hessian_diagonal",
+    "jacobian",
     "jacobian_sparsity",
     "kernel_trials",
     "kinetic_energy",

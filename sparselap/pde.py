@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, PRNGKeyArray, PyTree
 
 from sparselap import compat, sparsity
-from sparselap.frontend import arguments, coefficients
+from sparselap.frontend import arguments, coefficients, reverse
 from sparselap.frontend.call import Call, transform
 from sparselap.frontend.coefficients import Coefficient
 from sparselap.frontend.options import JacobianPrecision, Options
@@ -202,33 +201,23 @@ def hessian_diagonal(
         arguments.refuse_triples(call.inputs, "hessian_diagonal")
         leaves, structure = jax.tree.flatten(call.inputs)
 
-        def operator(a: Array) -> tuple[list[list[Array]], PyTree]:
+        def operator(a: Array) -> tuple[PyTree, PyTree]:
             outputs, aux = call.propagate(options, Seed(metric=Metric(a)))
-            ys, out_structure = jax.tree.flatten(outputs, is_jet)
-            return [_real_parts(laplacian_of(y), a.dtype) for y in ys], (out_structure, aux)
+            return jax.tree.map(laplacian_of, outputs, is_leaf=is_jet), aux
 
         ones = jnp.ones_like(jnp.concatenate([x.ravel() for x in leaves]))
         if jax.sharding.get_abstract_mesh().manual_axes:  # Or the gradient would sum over devices.
             for aval in jax.make_jaxpr(lambda x: call.fn(x)[0])(call.inputs).out_avals:
                 ones = compat.vary_like(ones, aval)
-        try:
-            rows, (out_structure, aux) = jax.jacrev(operator, has_aux=True)(ones)
-        except ValueError as error:
-            if "while_loop" not in str(error):
-                raise
-            raise arguments.error(
-                NotImplementedError,
-                "hessian_diagonal needs reverse mode, which JAX lacks for a `while_loop` or a "
-                "`fori_loop` with traced bounds. Use `lax.scan`, or take `jax.jacfwd` of "
-                "`second_order` with respect to a diagonal `a`.",
-            ) from error
+        instead = "`jax.jacfwd` of `second_order` with respect to a diagonal `a`"
+        rows, aux = reverse.jacrev(operator, ones, "hessian_diagonal", instead)
         if any(_may_mask_a_nan(traced.graph) for traced, *_ in call.traces.values()):
             rows = _recompute_non_finite(
                 rows, partial(_diagonal_by_forward_passes, call, options, ones)
             )
-        joined = (lax.complex(*parts) if len(parts) == 2 else parts[0] for parts in rows)
-        diagonals = [jax.tree.unflatten(structure, like_inputs(y, leaves)) for y in joined]
-        return out_structure.unflatten(diagonals), aux
+        return jax.tree.map(
+            lambda y: jax.tree.unflatten(structure, like_inputs(y, leaves)), rows
+        ), aux
 
     return transform("hessian_diagonal", compute, f, argnums, has_aux)
 
@@ -305,7 +294,9 @@ def _recompute_non_finite(rows: PyTree, again: Callable[[], PyTree]) -> PyTree:
     """
 
     def mend() -> PyTree:
-        return jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), rows, again())
+        return jax.tree.map(
+            lambda a, b: jnp.where(jnp.isfinite(a), a, b.astype(a.dtype)), rows, again()
+        )
 
     finite = [jnp.isfinite(row).all() for row in jax.tree.leaves(rows)]
     return lax.cond(_all_over_batch(jnp.array(finite).all()), lambda: rows, mend)
@@ -323,25 +314,18 @@ def _all_over_batch(holds: Array) -> Array:
 _all_over_batch.def_vmap(lambda _, __, holds: (_all_over_batch(holds.all()), False))
 
 
-def _diagonal_by_forward_passes(call: Call, options: Options, ones: Array) -> list[list[Array]]:
+def _diagonal_by_forward_passes(call: Call, options: Options, ones: Array) -> PyTree:
     """Compute the Hessian's diagonal by one forward pass along each input coordinate.
 
-    Each output gets a list of its `_real_parts`, with the coordinates on the last axis.
+    Each output gets the coordinates on its last axis.
     """
     alone = replace(options, chunk_size=None, axis_name=None)
 
     @jax.checkpoint
-    def along(i: Array) -> list[list[Array]]:
+    def along(i: Array) -> PyTree:
         column = jnp.where(jnp.arange(len(ones)) == i, ones, 0)[:, None]
-        ys = jax.tree.leaves(call.propagate(alone, Seed(columns=column))[0], is_jet)
-        return [_real_parts(laplacian_of(y), ones.dtype) for y in ys]
+        outputs, _ = call.propagate(alone, Seed(columns=column))
+        return jax.tree.map(laplacian_of, outputs, is_leaf=is_jet)
 
     rows = lax.map(along, jnp.arange(len(ones)))
-    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -1).astype(ones.dtype), rows)
-
-
-def _real_parts(y: Array, dtype: DTypeLike) -> list[Array]:
-    """Return `[real, imaginary]` for a complex `y`, and otherwise `[y]` as floats."""
-    if jnp.iscomplexobj(y):
-        return [y.real, y.imag]
-    return [y if jnp.issubdtype(y.dtype, jnp.floating) else y.astype(dtype)]
+    return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -1), rows)

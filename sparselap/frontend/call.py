@@ -32,6 +32,7 @@ RULES = RuleSet(
 )
 SCOPE = "sparselap.transform"  # The named scope of every equation that a transform makes.
 _WEIGHTED = ("forward_laplacian", "laplacian")  # These take a marked input's weights.
+_AS_IN_JAX = ("jacobian", "hessian")  # By default, these differentiate the first argument.
 _MOST_BYTES = 1e12  # No device holds one array of this size.
 
 
@@ -67,6 +68,7 @@ class Call:
         """
         if any(map(is_marked, jax.tree.leaves(args, is_marked))):
             return cls._of_marked(name, partial(f, **kwargs), args, argnums, has_aux)
+        argnums = 0 if argnums is None and name in _AS_IN_JAX else argnums
         seeded = any(map(is_triple, jax.tree.leaves(args, is_triple)))
         chosen = arguments.positions(
             argnums, len(args), name, seeded or name == "forward_laplacian"

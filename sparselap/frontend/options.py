@@ -21,6 +21,7 @@ class Options:
     jacobian_precision: JacobianPrecision = None
     axis_name: Hashable | None = None
     kernels: bool = False
+    sparse: bool = False  # Only `jacobian` and `hessian` take this one.
 
     def __post_init__(self) -> None:
         """Raise an error that names the option if any has a bad value."""
@@ -40,8 +41,9 @@ class Options:
         if self.jacobian_precision not in (None, *PRECISIONS):
             wanted = f"{' or '.join(map(repr, PRECISIONS))}, or None for the values' own precision"
             raise arguments.invalid("jacobian_precision", self.jacobian_precision, wanted)
-        if not isinstance(self.kernels, bool):
-            raise arguments.invalid("kernels", self.kernels, "True or False", TypeError)
+        for name, flag in ("kernels", self.kernels), ("sparse", self.sparse):
+            if not isinstance(flag, bool):
+                raise arguments.invalid(name, flag, "True or False", TypeError)
         if self.kernels and not find_spec("triton"):
             raise arguments.error(
                 ImportError,

@@ -23,12 +23,13 @@ from sparselap.sparsity.arrays.barriers import (
 from sparselap.sparsity.arrays.einsum import Contraction, unrolled_sum
 from sparselap.sparsity.arrays.gathers import batched_like, keep, total
 from sparselap.sparsity.operations.addition import add
-from sparselap.sparsity.operations.concatenation import concatenate, concatenation_key
+from sparselap.sparsity.operations.concatenation import concatenation_key
 from sparselap.sparsity.operations.contraction import contract, for_product, sum_over, sums_narrowly
 from sparselap.sparsity.operations.fixed_slots import FixedSlots, can_flatten, flatten, unstack
 from sparselap.sparsity.operations.forms import densify, partition, with_directions
 from sparselap.sparsity.operations.indexing import scatter, take
 from sparselap.sparsity.operations.inner import inner
+from sparselap.sparsity.operations.matrix import as_matrix, entry_count
 from sparselap.sparsity.operations.measures import (
     changes_along_rows,
     coo_axis,
@@ -48,7 +49,6 @@ from sparselap.sparsity.operations.pointwise import (
     imaginary_part,
     real_part,
     scale,
-    select,
 )
 from sparselap.sparsity.operations.rearrange import broadcast, cut, flip, reshape, transpose
 from sparselap.sparsity.operations.tangents import as_tangents
@@ -60,5 +60,7 @@ from sparselap.sparsity.storage.directions import (
     is_threshold,
 )
 from sparselap.sparsity.storage.jacobian import Jacobian, from_dense, seed
+from sparselap.sparsity.storage.patterns import MOST_ENTRIES
 from sparselap.sparsity.uneven.static_segments import Edges, static_segment_sum
 from sparselap.sparsity.uneven.traced_segments import traced_segment_sum
+from sparselap.sparsity.uneven.wide_rows import concatenate, select

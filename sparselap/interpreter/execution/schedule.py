@@ -94,7 +94,7 @@ def _is_small(directions: Directions, program: Program) -> bool:
 def _scheduled(interpreter: Interpreter, program: Program) -> list[Result]:
     """Trace the walk, in windows too if a CPU needs them, and leave the rest to the primitive."""
     sizes, directions = [0], interpreter.directions
-    observe = interpreter.observe if interpreter.hook else _for_training
+    observe = interpreter.observe if interpreter.hook or directions.for_matrix else _for_training
 
     def measured(apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
         results = observe(apply, site, operands)
@@ -151,6 +151,7 @@ def _window_size(directions: Directions, program: Program, sizes: Sequence[int])
         or max(sizes) < max(outputs, default=0)
         or count < _FEWEST_WINDOWS * _FEWEST_DIRECTIONS
         or (metric and metric.is_full)
+        or directions.for_matrix
         or jax.default_backend() != "cpu"
         or compat.scan_is_unsound()
         or any(jax.typeof(x).sharding.mesh.explicit_axes for x in program.values)

@@ -1,7 +1,8 @@
 """These rules keep a `scan` or a `while` a loop, so the program's size ignores the trip count.
 
 Only a short scan whose carry is sparse by run-time indices is unrolled, since it would turn dense.
-Three steps of `x = x[jnp.argsort(x)]` become three gathers, while a hundred stay a loop.
+Three steps of `x = x[jnp.argsort(x)]` become three gathers, while a hundred stay a loop. For a
+sparse matrix, any short scan is, so that a few time steps of a stencil keep their exact pattern.
 """
 
 from collections.abc import Callable, Sequence
@@ -87,7 +88,10 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
     any_row = jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs)
     copies = site.interpreter.copies * site.params["length"]
     repeated = replace(site, interpreter=replace(site.interpreter, copies=copies))
-    may_unroll = carried and 0 < copies <= _MOST_UNROLLED and _may_index_at_run_time(site, items)
+    short = carried and 0 < copies <= _MOST_UNROLLED
+    if short and site.interpreter.directions.for_matrix:
+        return repeated.interpret(partial(_unrolled, site), *operands)
+    may_unroll = short and _may_index_at_run_time(site, items)
     if may_unroll and (site.params["length"] == 1 or _is_indexed_at_run_time(initial)):
         return repeated.interpret(partial(_unrolled, site), *operands)
     # The first trace of the body shows whether to unroll. A trace for that alone would double the

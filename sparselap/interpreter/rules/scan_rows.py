@@ -84,9 +84,8 @@ def _fits(site: Site, body: Graph, width: int) -> bool:
     memory of one dense row. Where there are more, the loop is there to bound the memory."""
     directions, length = site.interpreter.directions, site.params["length"]
     small = length * width * body.largest() <= _SMALL
-    return (
-        small or length * width <= _MOST_GROWTH * directions.count or directions.threshold is None
-    )
+    needed = directions.threshold is None or directions.for_matrix
+    return small or needed or length * width <= _MOST_GROWTH * directions.count
 
 
 def _hoistable(

@@ -65,15 +65,21 @@ def _at_run_time(site: Site, indices: Array, updates: Jacobian) -> tuple[Jacobia
     """Return the Jacobian of updates that are summed by traced `indices`, and why it may be wider
     than the true one."""
     addressing, (coordinates, lands) = _addressing(site), _located(site, indices)
-    if len(coordinates) == 1 and addressing.independent == addressing.uncut:
-        ((axis, at),) = coordinates.items()
+    listable = len(coordinates) == 1 or (coordinates and updates.directions.for_matrix)
+    if listable and addressing.independent == addressing.uncut:
+        axis = max(coordinates, key=site.shape.__getitem__)
         # `segment_sum` drops a negative index, so it does not matter where a gather read for it.
         drops = site.params["mode"] != lax.GatherScatterMode.CLIP
         name = coordinate_names(site.node.inputs[1], addressing, wrap=drops)[axis]
-        targets = jnp.where(lands, at, site.shape[axis])
-        if summed := sparsity.traced_segment_sum(
-            updates, site.shape, axis, targets, addressing.uncut, name
-        ):
+        targets = jnp.where(lands, coordinates[axis], site.shape[axis])
+        spread, kept = updates, dict(addressing.uncut)
+        # A list has rows along one axis. Along any other, an update is zero but at its place.
+        for other in (a for a in coordinates if a != axis):
+            rank, size = len(spread.shape), site.shape[other]
+            here = coordinates[other].reshape(*targets.shape, 1) == np.arange(size)
+            spread = sparsity.broadcast(spread, (*spread.shape, size), range(rank))
+            spread, kept[other], targets = sparsity.select(spread, here), rank, targets[..., None]
+        if summed := sparsity.traced_segment_sum(spread, site.shape, axis, targets, kept, name):
             return summed, None
     landing = sparsity.select(updates, lands)
     landed = sparsity.scatter(

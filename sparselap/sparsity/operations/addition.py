@@ -65,6 +65,9 @@ def sum_terms(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -
     """Return the sum of `terms`, which may overlap, with the shape and directions of `like`."""
     directions = like.directions
     pending = _share_data(like._with(terms)._terms)
+    if len(pending) > 1 and (apart := [t for t in pending if _stays_apart(t, like)]):
+        rest = sum_terms(like, (term for term in pending if term not in apart), cancelling)
+        return replace(rest, _terms=(*rest._terms, *_merge_pairs(apart, directions, cancelling)))
     narrowest = min((term.pattern.width for term in pending if term.pattern), default=0)
     for i, term in enumerate(pending):
         broadcast = term.pattern if term.data.shape[1:] != like.shape else None
@@ -85,6 +88,16 @@ def sum_terms(like: Jacobian, terms: Iterable[Term], cancelling: bool = False) -
     for i, j in combinations(range(len(kept)), 2):
         kept[i], kept[j] = _separate(kept[i], kept[j])
     return like._with(kept)
+
+
+def _stays_apart(term: Term, like: Jacobian) -> bool:
+    """Say whether `term` is a wide one that all elements of a large Jacobian for a matrix share.
+
+    The mean in `x - x.mean()` is. Matching it with the other terms would expand it.
+    """
+    if not (like.directions.for_matrix and term.pattern and term.pattern.index[0].size == 1):
+        return False
+    return policy.too_wide_to_expand(term.pattern.width, math.prod(like.shape))
 
 
 def _share_data(terms: Iterable[Term]) -> list[Term]:

@@ -60,8 +60,11 @@ def of_one_class(
     """Return how `jacobians` store rows apart (`Hubs`, `CooList` or None), and those to use.
 
     Where hubs meet a COO list, neither form can hold the result, so all are merged into terms.
+    For a matrix, the hubs become lists instead.
     """
     classes = {type(jacobian._uneven) for jacobian in jacobians if jacobian._uneven}
+    if len(classes) > 1 and jacobians[0].directions.for_matrix:
+        return of_one_class([j._uneven.as_list(j._even) if j._uneven else j for j in jacobians])
     if len(classes) > 1:
         return None, list(map(as_terms, jacobians))
     return next(iter(classes), None), jacobians

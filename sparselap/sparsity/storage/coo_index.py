@@ -19,7 +19,8 @@ from sparselap.sparsity.arrays.gathers import gather, keep, scatter_add
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class CooIndex:
-    """In a COO index, no two entries in use have the same row and direction.
+    """In a COO index, no two entries in use have the same row and direction, except in a walk
+    for a matrix.
 
     A slice or a permutation of the rows changes only the static `row_map`. Lists that come from one
     segment sum therefore keep its `token`, and add up entry by entry without being sorted again.

@@ -97,6 +97,9 @@ class Directions:
 
     `policy.py` reads the `threshold`. None asks for the static sparsity pattern: no term turns
     dense however wide it is, and a gather by traced indices takes the union of all it might read.
+
+    `for_matrix` says that the result is a sparse matrix, which a dense term would spoil. Such a
+    walk takes no inner products, so a direction may be stored twice where merging would be costly.
     """
 
     count: int
@@ -104,6 +107,7 @@ class Directions:
     window: Window | None = None
     largest: int = 1  # The size of the largest array that has derivatives.
     metric: Metric | None = None  # None is the identity.
+    for_matrix: bool = False
     # This is called with each width that is compared with the threshold, for diagnostics.
     listen: Callable[[int], None] = field(default=lambda _: None, compare=False)
 

@@ -1,7 +1,7 @@
 """A Jacobian is a short sum of terms. After a sum over a graph's edges, it may store rows apart."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -137,6 +137,14 @@ class UnevenRows(ABC):
         """Return the whole Jacobian as a plain array."""
 
     @abstractmethod
+    def entries(self, rows: np.ndarray) -> Iterator["Entries"]:
+        """List these rows' entries for a matrix, in which each element has its one of `rows`."""
+
+    @abstractmethod
+    def as_list(self, terms: Jacobian) -> Jacobian:
+        """Return the whole Jacobian with these rows as a COO list, in a walk for a matrix."""
+
+    @abstractmethod
     def width(self, terms: Jacobian) -> int:
         """Return the width that diagnostics report for the whole Jacobian."""
 
@@ -187,3 +195,12 @@ class Gather(NamedTuple):
     kept: Mapping[int, int]
     where: AnyArray | None = None
     names: Mapping[int, Hashable] | None = None
+
+
+class Entries(NamedTuple):
+    """These are entries of a matrix, as vectors. One whose column is past the last is unused."""
+
+    rows: AnyArray
+    columns: AnyArray
+    numbers: Array
+    positions: np.ndarray  # Where each entry's number lies in `numbers`.

@@ -9,6 +9,7 @@ With 9 directions, the index `[[5, 6], [9, 2]]` says that element 0 depends on d
 element 1 on the directions 6 and 2.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,14 @@ from sparselap.sparsity.storage.aliases import Aliases, keys_of, looked_up, renu
 _WORTH_COMPACTING = 0.75
 # Up to this many slots, comparing with each beats sorting them.
 _MOST_COMPARED = 16
+# A larger index would take tens of gigabytes to sort, and is more than a compiled program can hold.
+MOST_ENTRIES = 2**28
+
+
+def check_size(*shapes: Sequence[int]) -> None:
+    """Raise a `MemoryError` if an index that `shapes` broadcast to would be too large to make."""
+    if (size := math.prod(np.broadcast_shapes(*shapes))) > MOST_ENTRIES:
+        raise MemoryError(f"a sparsity pattern would have {size:,} entries")
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +93,7 @@ class Pattern:
 
     def without(self, dropped: np.ndarray) -> "Pattern":
         """Mark the slots as unused where the booleans `dropped` hold."""
+        check_size(dropped.shape, self.index.shape)
         return self.with_index(shrink(np.where(dropped, np.int32(self.count), self.index)))
 
     def same(self, other: "Pattern") -> bool:
@@ -148,6 +158,7 @@ def union(indices: Sequence[np.ndarray], count: int) -> np.ndarray:
     [[0, 1], [3, 9]]
     """
     shape = np.broadcast_shapes(*(index.shape[1:] for index in indices))
+    check_size((sum(map(len, indices)), *shape))
     joined = np.concatenate([np.broadcast_to(i, (len(i), *shape)) for i in indices])
     joined.sort(axis=0)
     joined[1:][joined[1:] == joined[:-1]] = count
@@ -184,6 +195,7 @@ class Matches:
     """
 
     def __init__(self, source: np.ndarray, wanted: np.ndarray, count: int) -> None:
+        check_size(wanted.shape, source[:1].shape)
         self._source, self._wanted = source, wanted
         self._order: np.ndarray | None = None
         if 0 < len(source) <= _MOST_COMPARED:

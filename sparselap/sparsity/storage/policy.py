@@ -20,6 +20,8 @@ _MATCHING, _MATCHING_AT_RUN_TIME = 2, 32
 _ENTRY = 2
 # A hub is dense past this share of the directions.
 _HUB_SHARE = 1 / 8
+# In a matrix, a row is wide past this many entries, and a hub past this many times the mean too.
+_WIDE, _STANDING_OUT = 32, 4
 
 
 def too_wide(directions: Directions, width: int, lookups: int = 0) -> bool:
@@ -34,6 +36,8 @@ def too_wide(directions: Directions, width: int, lookups: int = 0) -> bool:
     threshold, count, largest = directions.threshold, directions.count, directions.largest
     if threshold is None:
         return False
+    if directions.for_matrix:
+        return width > count  # Only aliases can make it so.
     if width >= count:
         return True
     if not isinstance(threshold, str):
@@ -107,3 +111,13 @@ def dense_beats_a_hub(directions: Directions, width: int) -> bool:
     broadcast, while a sparse one is copied for each edge.
     """
     return directions.threshold == "auto" and width > _HUB_SHARE * directions.count
+
+
+def stands_out(width: int, mean: float) -> bool:
+    """Say whether rows of a matrix with this `width` should be hubs, among rows of this `mean`."""
+    return width > max(_WIDE, _STANDING_OUT * mean)
+
+
+def too_wide_to_expand(width: int, size: int) -> bool:
+    """Say whether a matrix's term of this `width` should stay shared among `size` elements."""
+    return min(width, size) > _WIDE**2

@@ -22,6 +22,7 @@ from sparselap.sparsity.arrays.axes import (
     inverse,
     laid_along,
     other_axes,
+    reshape_groups,
     resized,
 )
 from sparselap.sparsity.arrays.einsum import Contraction
@@ -39,7 +40,7 @@ from sparselap.sparsity.operations.rearrange import broadcast, reshape
 from sparselap.sparsity.storage import policy
 from sparselap.sparsity.storage.coo_index import CooIndex
 from sparselap.sparsity.storage.directions import Directions
-from sparselap.sparsity.storage.jacobian import Gather, Jacobian, UnevenRows, from_dense
+from sparselap.sparsity.storage.jacobian import Entries, Gather, Jacobian, UnevenRows, from_dense
 from sparselap.sparsity.storage.patterns import Pattern, cover
 from sparselap.sparsity.storage.terms import Term
 
@@ -59,16 +60,22 @@ class CooList(UnevenRows):
 
     @classmethod
     def of(
-        cls, rows: Array, directions: Array, array: Array, axis: int, size: int, count: int
+        cls, rows: Array, directions: Array, array: Array, axis: int, size: int, of: Directions
     ) -> "CooList":
         """List the entries that lie along `axis` of `array`, and add up those that repeat.
 
-        An entry is unused if its row is `size` or its direction is `count`.
+        An entry is unused if its row is `size` or its direction is `of.count`. A matrix may have
+        repeats, which saves a sort.
         """
-        used, rank = (rows < size) & (directions < count), array.ndim
-        rows, directions = jnp.where(used, rows, size), jnp.where(used, directions, 0)
-        index, to = CooIndex.of(rows.astype(np.int32), directions.astype(np.int32), size)
-        array, at = keep(array, laid_along(used, axis, rank)), {axis: laid_along(to, axis, rank)}
+        used, rank = (rows < size) & (directions < of.count), array.ndim
+        rows = jnp.where(used, rows, size).astype(np.int32)
+        directions = jnp.where(used, directions, 0).astype(np.int32)
+        array = keep(array, laid_along(used, axis, rank))
+        if of.for_matrix:
+            index = CooIndex(rows, directions, tuple(range(size)), object())
+            return cls(axis, _as_data(array), index)
+        index, to = CooIndex.of(rows, directions, size)
+        at = {axis: laid_along(to, axis, rank)}
         return cls(
             axis, _as_data(scatter_add(array, array.shape, at, other_axes(axis, rank))), index
         )
@@ -102,7 +109,7 @@ class CooList(UnevenRows):
     def plus(self, terms: Jacobian) -> Jacobian:
         """Add this list to `terms`, which take over the entries that they overlap."""
         axis, directions = self.axis, terms.directions
-        if not (pattern := _row_pattern(terms, axis)):
+        if directions.for_matrix or not (pattern := _row_pattern(terms, axis)):
             return self.beside(terms)
         size, array, slots = terms.shape[axis], self.array, pattern.width
         too_wide = policy.too_wide(directions, slots)
@@ -131,14 +138,47 @@ class CooList(UnevenRows):
         """Return the sum of the entries and `terms` as a plain array."""
         return densify(self.merged(terms))
 
+    def entries(self, rows: np.ndarray) -> Iterator[Entries]:
+        """List each number of each entry. An unused one gets a column past every direction."""
+        array, index = self.array, self.index
+        columns = jnp.where(index.in_use(), index.directions, np.iinfo(np.int32).max)
+        at = self.read(rows.astype(np.int32), self.axis), laid_along(columns, self.axis, array.ndim)
+        flat = [jnp.broadcast_to(x, array.shape).ravel() for x in at]
+        yield Entries(flat[0], flat[1], array.ravel(), np.arange(array.size))
+
+    def as_list(self, terms: Jacobian) -> Jacobian:
+        """Attach this list, as it is, to `terms`."""
+        return self.beside(terms)
+
     def width(self, terms: Jacobian) -> int:
         """Return the width of `terms`, plus the mean number of entries in a row."""
         mean = -(-len(self.index) // len(self.index.row_map))
         return min(width(terms) + mean, terms.directions.count)
 
     def reshape(self, terms: Jacobian, shape: Shape) -> Jacobian:
-        """Make the list dense and then reshape it, since its rows do not last."""
-        return reshape(self.merged(terms), shape)
+        """Make the list dense and then reshape it, since its rows do not last.
+
+        For a matrix, each entry is split instead, into one for each position along the axes that
+        merge with the rows. The longest of the axes that those become has the new rows.
+        """
+        axis, before = self.axis, terms.shape
+        if not terms.directions.for_matrix or before[axis] == 1:
+            return reshape(self.merged(terms), shape)
+        old, new = next(pair for pair in reshape_groups(before, shape) if axis in pair[0])
+        sizes, parts = before[old.start : old.stop], shape[new.start : new.stop]
+        flat = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
+        flat = self.read(flat, axis - old.start)
+        held = jnp.where(self.index.in_use(), self.index.directions, terms.directions.count)
+        held = jnp.broadcast_to(laid_along(held, axis - old.start, len(old)), flat.shape).ravel()
+        to = max(new, key=shape.__getitem__)
+        spread = (*shape[: new.start], *resized((1,) * len(new), to - new.start, flat.size))
+        array = self.array.reshape(*spread, *before[old.stop :])
+        at = dict(zip(new, jnp.unravel_index(jnp.ravel(flat), parts), strict=True))
+        for other in (a for a in new if a != to):
+            positions = laid_along(np.arange(shape[other]), other, array.ndim)
+            array = keep(array, laid_along(at[other], to, array.ndim) == positions)
+        own = CooList.of(at[to], held, array, to, shape[to], terms.directions)
+        return own.beside(reshape(terms, shape))
 
     def take(self, terms: Jacobian, gather: Gather) -> Jacobian:
         """Gather rows. The list survives if they are static and distinct, and else turns dense."""
@@ -317,7 +357,8 @@ def _joined(
     if full or not one_axis or policy.too_many_entries(terms.directions, count, terms.shape[axis]):
         return None
     summed = _sum_of_lists(lists, terms)
-    if all(_holds_rows_of(source, terms, axis) for source in sources if source._uneven):
+    disjoint = (_holds_rows_of(source, terms, axis) for source in sources if source._uneven)
+    if terms.directions.for_matrix or all(disjoint):
         return summed.beside(terms)
     return summed.plus(terms)
 
@@ -342,4 +383,4 @@ def _sum_of_lists(lists: Sequence[CooList], like: Jacobian) -> CooList:
     rows = jnp.concatenate([jnp.where(x.index.in_use(), x.index.rows, size) for x in groups])
     array = jnp.concatenate([x.array for x in groups], axis)
     directions = jnp.concatenate([x.index.directions for x in groups])
-    return CooList.of(rows, directions, array, axis, size, like.directions.count)
+    return CooList.of(rows, directions, array, axis, size, like.directions)

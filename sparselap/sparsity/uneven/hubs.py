@@ -6,10 +6,11 @@ beside it stay narrow. Whatever reads a hub, such as an edge that leaves it, is 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -33,10 +34,12 @@ from sparselap.sparsity.operations.contraction import constant_for, contract
 from sparselap.sparsity.operations.forms import as_terms, densify
 from sparselap.sparsity.operations.indexing import take
 from sparselap.sparsity.operations.inner import sum_of_products
+from sparselap.sparsity.operations.matrix import entries
 from sparselap.sparsity.operations.measures import dependencies, width
 from sparselap.sparsity.operations.pointwise import select
 from sparselap.sparsity.operations.rearrange import reshape
-from sparselap.sparsity.storage.jacobian import Gather, Jacobian, UnevenRows
+from sparselap.sparsity.storage.jacobian import Entries, Gather, Jacobian, UnevenRows
+from sparselap.sparsity.uneven.coo import CooList
 
 
 @jax.tree_util.register_pytree_node_class
@@ -65,7 +68,7 @@ class Hubs(UnevenRows):
         """Keep the hubs that are among the rows `chosen`, and number them by their place there."""
         at = inverse(self.rows, size)[chosen]
         return Hubs(
-            self.axis, _take_rows(self.data, self.axis, at[at >= 0]), np.flatnonzero(at >= 0)
+            self.axis, take_rows(self.data, self.axis, at[at >= 0]), np.flatnonzero(at >= 0)
         )
 
     def beside(self, terms: Jacobian) -> Jacobian:
@@ -77,12 +80,28 @@ class Hubs(UnevenRows):
     def merged(self, terms: Jacobian) -> Jacobian:
         """Add these wide rows to the Jacobian `terms`, which pads every row to the widest."""
         at = inverse(self.rows, terms.shape[self.axis])
-        return add(terms, _take_rows(as_terms(self.data), self.axis, at))
+        return add(terms, take_rows(as_terms(self.data), self.axis, at))
 
     def densify(self, terms: Jacobian) -> Array:
         """Make the terms and the hubs dense on their own, and add the two arrays."""
         size = terms.shape[self.axis]
         return densify(terms) + _put_rows(densify(self.data), self.axis + 1, self.rows, size)
+
+    def entries(self, rows: np.ndarray) -> Iterator[Entries]:
+        """List the entries of the hubs' own Jacobian."""
+        return entries(self.data, self.read(rows, self.axis))
+
+    def as_list(self, terms: Jacobian) -> Jacobian:
+        """List the hubs' entries along the flattened array, and give that its shape again."""
+        size, directions = math.prod(terms.shape), terms.directions
+        parts = list(self.entries(np.arange(size).reshape(terms.shape)))
+        rows = jnp.concatenate([part.rows for part in parts])
+        columns = jnp.concatenate([part.columns for part in parts])
+        numbers = jnp.concatenate([part.numbers[part.positions] for part in parts])
+        flat = CooList.of(rows, columns, numbers, 0, size, directions).beside(
+            terms._with([], (size,))
+        )
+        return add(terms, reshape(flat, terms.shape))
 
     def width(self, terms: Jacobian) -> int:
         """Return the width of the widest row."""
@@ -206,10 +225,10 @@ def _split_one(jacobian: Jacobian, axis: int | None, rows: np.ndarray) -> tuple[
         return jacobian._with([]), as_terms(jacobian)
     jacobian = jacobian if hubs else as_terms(jacobian)
     outside = laid_along(inverse(rows, jacobian.shape[axis]) < 0, axis, len(jacobian.shape))
-    return select(jacobian._even, outside), _take_rows(jacobian, axis, rows)
+    return select(jacobian._even, outside), take_rows(jacobian, axis, rows)
 
 
-def _take_rows(jacobian: Jacobian, axis: int, rows: np.ndarray) -> Jacobian:
+def take_rows(jacobian: Jacobian, axis: int, rows: np.ndarray) -> Jacobian:
     """Return the Jacobian at the positions `rows` along `axis`, with zeros for -1."""
     shape, rank = resized(jacobian.shape, axis, len(rows)), len(jacobian.shape)
     at = laid_along(rows, axis, rank)

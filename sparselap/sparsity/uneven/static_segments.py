@@ -81,7 +81,11 @@ def static_segment_sum(jacobian: Jacobian, edges: Edges) -> Jacobian:
     """
     jacobian = jacobian if coo_axis(jacobian) is None else as_terms(jacobian)
     grid, degrees, directions = edges.grid, edges.degrees, jacobian.directions
-    along = any_along_each_axis(degrees > max(FEW, _HUB * degrees.mean()))
+    crowded = degrees > max(FEW, _HUB * degrees.mean())
+    slots = width(jacobian._even)
+    if directions.for_matrix and policy.stands_out(slots, slots * (degrees > 0).mean()):
+        crowded = degrees > 0  # As in `x.at[0].set(x.sum())`.
+    along = any_along_each_axis(crowded)
     axis = min(range(len(grid)), key=lambda axis: along[axis].mean(), default=None)
     if axis is None or along[axis].all() or not along[axis].any():
         return _sum_evenly(jacobian, edges)

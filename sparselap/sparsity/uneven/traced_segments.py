@@ -69,7 +69,7 @@ def traced_segment_sum(
     array = jnp.moveaxis(_take_sorted(data.reshape(-1, *data.shape[2:]), entries), 0, axis)
     targets = _take_sorted(jnp.tile(targets, pattern.width), entries)
     held = jnp.asarray(pattern.resolved(index.ravel()[entries]))
-    return CooList.of(targets, held, array, axis, size, directions.count).plus(terms)
+    return CooList.of(targets, held, array, axis, size, directions).plus(terms)
 
 
 def _take_sorted(array: Array, chosen: np.ndarray) -> Array:

@@ -1,0 +1,97 @@
+"""This file walks a function for `sparse=True`, and explains a matrix that is too large."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.sparse import BCOO
+from jaxtyping import PyTree
+
+from sparselap import sparsity
+from sparselap.frontend.call import Call
+from sparselap.frontend.options import Options
+from sparselap.interpreter.graph import allowing_64_bits
+from sparselap.interpreter.jet import Jet, Result, is_jet, value_of
+from sparselap.interpreter.location import user_line
+from sparselap.interpreter.walk import Apply, Interpreter, Site, default_settings
+from sparselap.sparsity import MOST_ENTRIES, Directions, Jacobian
+
+
+def sparse_jacobian(call: Call, options: Options) -> tuple[BCOO, PyTree]:
+    """Return the Jacobian of all flattened outputs by all flattened inputs, and the aux."""
+    inputs, watch = jax.tree.leaves(call.inputs), _Watch()
+    directions = Directions(sum(x.size for x in inputs), 1.0, for_matrix=True)
+
+    def adapt(interpreter: Interpreter) -> Interpreter:
+        return replace(
+            interpreter,
+            directions=directions,
+            second_order=False,
+            observe=watch.observe,
+            most_bytes=math.inf,
+        )
+
+    outputs, aux = call.propagate(replace(options, chunk_size=None, axis_name=None), adapt=adapt)
+    ys = jax.tree.leaves(outputs, is_jet)
+    floats = [y for y in map(value_of, ys) if jnp.issubdtype(y.dtype, jnp.inexact)]
+    with allowing_64_bits(floats), default_settings():
+        dtype = jnp.result_type(*(y.dtype for y in floats or inputs))
+        jacobians = [y.jacobian if is_jet(y) else Jacobian(directions, y.shape, dtype) for y in ys]
+        try:
+            data, indices, static = sparsity.as_matrix(jacobians, directions.count, dtype)
+        except MemoryError as error:
+            raise _too_large(
+                watch.culprit or f"{user_line()}: the outputs are many", error
+            ) from None
+    shape = sum(math.prod(j.shape) for j in jacobians), directions.count
+    return BCOO((data, indices), shape=shape, indices_sorted=static, unique_indices=static), aux
+
+
+@dataclass
+class _Watch:
+    """A watch remembers the line at which a Jacobian last outgrew any matrix.
+
+    That alone is no error. In `x - x.mean()`, each element depends on all inputs, but those
+    derivatives are stored once, and a sum may yet leave a single row of them.
+    """
+
+    culprit: str | None = None  # The line, and what happened there.
+
+    def observe(self, apply: Apply, site: Site, operands: Sequence[Jet]) -> list[Result]:
+        """Apply a rule, unless its index is too large, or its result is huge and nearly dense."""
+
+        def blame() -> str:
+            """Blame this site, unless an operand was huge already."""
+            if not (self.culprit and any(_is_huge(jet.jacobian) for jet in operands)):
+                self.culprit = (
+                    f"{site.node.location}: `{site.node.label}` gives an array of shape "
+                    f"{site.shape} whose elements each depend on many inputs"
+                )
+            return self.culprit
+
+        try:
+            results = apply(site, operands)
+        except MemoryError as error:
+            raise _too_large(blame(), error) from None
+        for jacobian in (y.jacobian for y in results if is_jet(y) and _is_huge(y.jacobian)):
+            culprit, stored = blame(), sparsity.stored_bytes(jacobian) // jacobian.dtype.itemsize
+            if stored > MOST_ENTRIES and 2 * sparsity.width(jacobian) > jacobian.directions.count:
+                raise _too_large(culprit, f"a Jacobian would have {stored:,} entries")
+        return results
+
+
+def _is_huge(jacobian: Jacobian) -> bool:
+    """Say whether the Jacobian has more entries than a matrix may."""
+    return sparsity.entry_count(jacobian) > MOST_ENTRIES
+
+
+def _too_large(culprit: str, size: object) -> ValueError:
+    """Return the error for a matrix that the line `culprit` has made too large."""
+    return ValueError(
+        f"{culprit}, so the sparse matrix is too large: {size}. If a sum over all inputs reaches "
+        "every element, make it an unknown of its own, with one equation that defines it. If a "
+        "traced list of pairs is summed and then read again, close over the list, or give each "
+        "particle a fixed number of neighbours. Otherwise take matrix-vector products by `jax.jvp`."
+    )
