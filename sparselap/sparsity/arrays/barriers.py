@@ -18,12 +18,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from sparselap import compat
+
+_LARGE = 2**11  # On fewer numbers, a scatter saves too little to pay for compiling it.
 
 
 def identity(
@@ -68,6 +71,31 @@ def _lower_row_major(context: mlir.LoweringRuleContext, array: Any) -> Any:
     return rule(context, array)
 
 
+def unshared_size(context: mlir.LoweringRuleContext) -> int:
+    """Return the size of a lowering rule's operand, or 0 if the compiler may still shard it."""
+    aval: Any = context.avals_in[0]
+    mesh = aval.sharding.mesh
+    shared = compat.device_count(context) > 1 or mesh.auto_axes or mesh.explicit_axes
+    return 0 if shared or compat.is_for_export(context) else aval.size
+
+
+def _lower_cpu_barrier(context: mlir.LoweringRuleContext, array: Any) -> Any:
+    """Where XLA would drop a barrier, give a large array a scatter, which XLA never fuses."""
+    dropped = not compat.HONOURS_BARRIERS and unshared_size(context) >= _LARGE
+    return _lowering(_scatter_nothing if dropped else lax.optimization_barrier)(context, array)
+
+
+def _scatter_nothing(array: Array) -> Array:
+    """Write two numbers beyond the array's end, which happens in place and has no effect.
+
+    XLA would turn a scatter of one number into an update that it fuses.
+    """
+    beyond = np.full((2, array.ndim), array.shape, np.int32)
+    axes = tuple(range(array.ndim))
+    numbers = lax.ScatterDimensionNumbers((), axes, axes)
+    return lax.scatter(array, beyond, jnp.zeros_like(array, shape=2), numbers, mode="drop")
+
+
 def _rounded_to_itself(array: Array) -> Array:
     """Round `array` to the precision that it has. XLA keeps that, while it drops a plain copy."""
     if jnp.iscomplexobj(array):
@@ -79,7 +107,7 @@ def _rounded_to_itself(array: Array) -> Array:
 
 
 # These two keep XLA from fusing what makes an array into what reads it.
-cpu_barrier = _identity_on("cpu", "cpu_barrier", _lowering(lax.optimization_barrier))
+cpu_barrier = _identity_on("cpu", "cpu_barrier", _lower_cpu_barrier)
 cuda_barrier = _identity_on("cuda", "cuda_barrier", _lowering(lax.optimization_barrier))
 # This gives an array a buffer of its own.
 cpu_copy = _identity_on("cpu", "cpu_copy", _lowering(_rounded_to_itself))

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from sparselap.sparsity.arrays.barriers import cpu_barrier, cuda_row_major
 from sparselap.sparsity.arrays.slots import FEW
+from sparselap.sparsity.arrays.sums import fused_sum
 
 Labels = tuple[Hashable, ...]
 Sizes = dict[Hashable, int]  # Of each label.
@@ -97,8 +98,8 @@ class Factor(NamedTuple):
         sizes = dict(zip(self.labels, self.array.shape, strict=True))
         return array.reshape([sizes.get(label, 1) for label in labels])
 
-    def summed(self, keep: set[Hashable]) -> "Factor":
-        """Sum over all labels but those in `keep`."""
+    def summed(self, keep: set[Hashable], fused: bool = False) -> "Factor":
+        """Sum over all labels but those in `keep`. A `fused` sum does not store its summands."""
         dropped = tuple(axis for axis, label in enumerate(self.labels) if label not in keep)
         if not dropped:
             return self
@@ -107,7 +108,8 @@ class Factor(NamedTuple):
             # With more axes, as for attention's logits, the dots on either side choose better.
             rows = self.is_wide and len(self.labels) <= 3
             array = cuda_row_major(self.array) if rows else self.array
-            return Factor(array.sum(dropped), labels, self.right)
+            total = fused_sum(array, axis) if fused and not more else array.sum(dropped)
+            return Factor(total, labels, self.right)
         return Factor(unrolled_sum(self.array, axis), labels, self.right)
 
 
@@ -169,12 +171,14 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
     if not summed_over or (len(summed_over) == 1 and not (free_a and (free_b or not batch))):
         labels = (*a.labels, *(label for label in b.labels if label not in shared))
         a, b = _cast(a, options.dtype), _cast(b, options.dtype)
-        if summed_over == [SLOT] and a.is_wide:
+        if over_slots := summed_over == [SLOT] and a.is_wide:
             if free_a:  # A broadcast that other products share would be stored at its full size.
                 b = Factor(cpu_barrier(b.array), b.labels)
             elif not free_b and a.labels[-1] != b.labels[-1]:
                 return _sum_with_transpose(a, b)
-        return Factor(jnp.multiply(a.arranged(labels), b.arranged(labels)), labels).summed(keep)
+        product = jnp.multiply(a.arranged(labels), b.arranged(labels))
+        # A weighted sum of whole rows gains little from a loop, which would take in transposes.
+        return Factor(product, labels).summed(keep, fused=not (over_slots and free_a))
     # XLA lays a dot out as (batch, free, inner) · (batch, inner, free). On the side where its last
     # axis stays last, the larger operand is copied in whole rows, if at all.
     if a.labels[-1] not in shared:
@@ -222,6 +226,6 @@ def _sum_with_transpose(a: Factor, b: Factor) -> Factor:
     With the slots last in memory, a GPU reads both in whole rows, and needs no transposed copy.
     """
     rest = tuple(label for label in a.labels if label != SLOT)
-    product = Factor(cpu_barrier(a.array * b.arranged(a.labels)), a.labels)
+    product = Factor(a.array * b.arranged(a.labels), a.labels)
     laid_out = Factor(cuda_row_major(product.arranged((*rest, SLOT))), (*rest, SLOT))
-    return Factor(laid_out.arranged(a.labels).sum(a.axes([SLOT])), rest)
+    return Factor(fused_sum(laid_out.arranged(a.labels), a.labels.index(SLOT)), rest)

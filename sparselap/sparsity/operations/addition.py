@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparselap.sparsity.arrays.axes import shrink
+from sparselap.sparsity.arrays.barriers import cpu_barrier
 from sparselap.sparsity.arrays.gathers import keep
 from sparselap.sparsity.arrays.slots import take_slots
 from sparselap.sparsity.operations.cancelling import (
@@ -184,7 +185,12 @@ def _merge(directions: Directions, *terms: Term) -> Term:
         pattern = cover(patterns)
         if policy.too_wide(directions, pattern.width, pattern.filled[0].size):
             pattern = None
-    return Term.of(pattern, sum_in_slots(terms, pattern, directions))
+    data = sum_in_slots(terms, pattern, directions)
+    # Where a full dense term takes in whole rows, XLA would repeat the selects in each reader, and
+    # in those of all later sums along a residual stream.
+    rows = patterns and all(p.index.shape[-1] == 1 for p in patterns)
+    stored = rows and any(not t.pattern and t.data.shape == data.shape for t in terms)
+    return Term.of(pattern, cpu_barrier(data) if stored else data)
 
 
 def _align_statically(a: Pattern, b: Pattern) -> bool:
