@@ -12,6 +12,7 @@ the two-step softmax: no array of directions × rows × columns exists at any po
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from sparselap import sparsity
@@ -48,7 +49,18 @@ def _softmax(site: Site, logits: Jet, *, axes: Axes, order: Axes) -> Jet:
         )
     _, centred, t = _centred(site, logits, p, axes)
     laplacian = None if t is None else p * (t - (p * t).sum(axes, keepdims=True))
-    return Jet(p, sparsity.scale(centred, p), laplacian)
+    return Jet(p, sparsity.scale(centred, _unless_saturated(p, axes)), laplacian)
+
+
+def _unless_saturated(p: Array, axes: Axes) -> Array:
+    """Return the weights p, with zero for one that has all the weight.
+
+    Its J and m are equal. They are stored apart, so they would cancel only after later rules have
+    added to one of them, and a huge J would round that away.
+    """
+    large = p > 0.5
+    rest = jnp.where(large, 0, p).sum(axes, keepdims=True)
+    return jnp.where(large & (rest < float(jnp.finfo(p.dtype).eps) ** 2), 0, p)
 
 
 def _logsumexp(site: Site, logits: Jet, *, axes: Axes) -> Jet:

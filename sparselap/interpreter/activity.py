@@ -28,7 +28,16 @@ from sparselap.interpreter.activity_masks import (
     masked,
     traced,
 )
-from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, is_inexact
+from sparselap.interpreter.graph import (
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    downstream,
+    flatten,
+    is_inexact,
+    new_inputs,
+)
 from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.pushforwards import derivative_graph, forward, transposed
 from sparselap.interpreter.static import cheap_value, evaluate, has_plain_types, static_value
@@ -72,20 +81,45 @@ def _is_followed(node: Node) -> bool:
 
 def multiplies_by_a_mask(node: Node) -> bool:
     """Return whether `node` is a product with booleans, or with a constant that has zeros."""
-    return node.name == "mul" and any(not v.tracked and _is_mask(v) for v in node.inputs)
+    return node.name == "mul" and any(map(_is_mask, node.inputs))
 
 
 def _is_mask(value: Value) -> bool:
     """Return whether `value` is made of booleans, or is a constant with zeros.
 
-    A parameter that happens to be zero is no mask, since it has a gradient.
+    It may have been moved since, also into or out of control flow. A parameter that happens to be
+    zero is no mask, since it has a gradient.
     """
-    while node := value.made_by("broadcast_in_dim", "convert_element_type", "pvary", "reshape"):
-        (value,) = node.inputs
+    while value.dtype != bool and (source := _copied_from(value)):
+        value = source
     if value.dtype == bool:
         return True
+    if (node := value.node) and node.name in ("cond", "remat2", "scan") and not value.static:
+        results = _in_bodies(node, node.outputs.index(value))
+        masks = list(map(_is_mask, results))
+        return any(masks) and all(mask or y.static for mask, y in zip(masks, results, strict=True))
     known = cheap_value(value) if value.shape else None
     return known is not None and not known.all()
+
+
+def _copied_from(value: Value) -> Value | None:
+    """Return the one value whose elements `value` holds, if there is one."""
+    if not (node := value.node):
+        return value.outer or value.stack
+    moves = node.has(Trait.MOVE) and not any(is_inexact(v.aval) for v in node.inputs[1:])
+    return node.inputs[0] if moves or node.name == "convert_element_type" else None
+
+
+def _in_bodies(node: Node, position: int) -> list[Value]:
+    """Return the output at `position` of each jaxpr that a branch, checkpoint or scan runs."""
+    inputs = [value.as_input() for value in node.inputs[node.name == "cond" :]]
+    bodies = compat.jaxprs(node.params)
+    if node.name == "scan":
+        constants, carried = compat.scan_counts(node.params)
+        inputs[constants:] = new_inputs(bodies[0])[constants:]
+        for row, stack in list(zip(inputs, node.inputs, strict=True))[constants + carried :]:
+            row.stack = stack
+    return [flatten(body, inputs, node).outputs[position] for body in bodies]
 
 
 def of_outputs(node: Node, args: Sequence[Array], known: Masks) -> list[ActivityMask]:
@@ -98,7 +132,7 @@ def of_outputs(node: Node, args: Sequence[Array], known: Masks) -> list[Activity
     if node.has(Trait.ELEMENTWISE):
         active = either(masks)
         for value, factor in zip(node.inputs, args, strict=True):
-            if node.name == "mul" and value not in known and _is_mask(value):
+            if node.name == "mul" and _is_mask(value):
                 active = both(active, _where(value, factor, lambda x: x != 0))
         return [active]
     if node.name in ("reduce_max", "reduce_sum"):

@@ -46,6 +46,7 @@ class Value:
     node: "Node | None" = None  # The node that makes it.
     constant: Any = None  # A literal or a closed-over array, which may be a tracer.
     outer: "Value | None" = None  # For an input, the same value in the enclosing graph.
+    stack: "Value | None" = None  # For an input of a scan's body, the value that it is a row of.
     tracked: bool = False  # It may have derivatives.
     static: bool = False  # It can be computed at trace time.
     known: np.ndarray | None = None  # Its array, once `static.py` has computed it.

@@ -21,6 +21,12 @@ from tests.oracle import (
 
 X = normal(5, 3)
 KEEP = normal(5, 3, seed=1) > 0
+
+
+def above_one(a):
+    return (a > 1).astype(a.dtype)
+
+
 # Each makes some elements of a positive array zero, and constant.
 MASKS = {
     "static where": lambda a: jnp.where(KEEP, a, 0),
@@ -31,6 +37,10 @@ MASKS = {
     "clip": lambda a: jnp.clip(a - 1, 0, 9),
     "product with booleans": lambda a: a * (a > 1),
     "product with a constant": lambda a: a**2 * (1 - jnp.eye(5, 3)),
+    "booleans from a branch": lambda a: a * lax.cond(a[0, 0] > 0, above_one, jnp.ones_like, a),
+    "booleans from a map": lambda a: a * lax.map(above_one, a),
+    "booleans into a checkpoint": lambda a: jax.checkpoint(jnp.multiply)(a, above_one(a)),
+    "booleans into a map": lambda a: lax.map(lambda x: x[0] * x[1], (a, above_one(a.T).T)),
     "pad": lambda a: jnp.pad(a, 1),
     "update": lambda a: a.at[1].set(0),
     "filling gather": lambda a: a.at[np.array([0, 9])].get(mode="fill", fill_value=0),

@@ -20,6 +20,12 @@ def assert_right(f, x, rtol=1e-3, **options):
     np.testing.assert_allclose(got, want, rtol)
 
 
+def assert_jacobian_is_right(f, x, **options):
+    (_, want, _), x = reference(f, np.asarray(x, float))[0], np.asarray(x, np.float32)
+    _, got, _ = jax.tree.leaves(jax.jit(sparselap.forward_laplacian(f, **options))(x))
+    np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max())
+
+
 PROGRAMS = {
     "log of a product of orbitals": (
         lambda r: jnp.log(jnp.exp(-jnp.linalg.norm(r, axis=1)).prod()),
@@ -127,6 +133,10 @@ def density(x):
 SLOPES = {
     "chemical potential in SI units": lambda x: 4e-21 * jnp.log(density(x)),
     "inside a chain": lambda x: (lambda n: n * (4e-21 * jnp.log(n)))(density(x)),
+    "after a broadcast": lambda x: 4e-21 * jnp.log(density(x) * np.float32([1, 3])),
+    "tiny array": lambda x: np.float32([4e-21, 1e-21]) * jnp.log(density(x) * np.float32([1, 3])),
+    "tiny density": lambda x: 2.0**-100 * jnp.log(density(x) * 2.0**-126 * np.float32([1, 3])),
+    "tiny quotient": lambda x: jnp.outer((u := x * 2.0**-91 / jnp.linalg.norm(x)) * 2.0**91, u),
     "tiny numerator": lambda x: 2.0**-60 / (density(x) * 2.0**-44)[None].sum(),
 }
 
@@ -134,3 +144,9 @@ SLOPES = {
 @pytest.mark.parametrize("name", SLOPES)
 def test_a_product_of_slopes_that_is_out_of_range(name):
     assert_right(SLOPES[name], [0.3, -0.2, 0.1])
+    assert_jacobian_is_right(SLOPES[name], [0.3, -0.2, 0.1])
+
+
+@pytest.mark.parametrize("threshold", [0, 1.0])
+def test_a_saturated_softmax_hides_no_later_derivative(threshold):
+    assert_jacobian_is_right(lambda x: nn.softmax(2.0**47 * x) * x, X, sparsity_threshold=threshold)

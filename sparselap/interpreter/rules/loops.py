@@ -83,7 +83,11 @@ def _scan(site: Site, *operands: Jet) -> list[Result]:
 
     def step(site: Site, carry: list[Result], row: list[PyTree]) -> list[Result]:
         row = [rebuild(*arrays) for (_, rebuild), arrays in zip(scanned, row, strict=True)]
-        return site.call(site.params["jaxpr"], fixed + carry + row, site.node.inputs[:constants])
+        inputs = fixed + carry + row
+        graph = site.flatten(site.params["jaxpr"], inputs, site.node.inputs[:constants])
+        for i in range(constants + carried, len(inputs)):
+            graph.inputs[i].stack = site.node.inputs[i]
+        return site.interpreter.run(graph, inputs, nested=True)
 
     any_row = jax.tree.map(lambda a: jnp.zeros_like(a, shape=a.shape[1:]), xs)
     copies = site.interpreter.copies * site.params["length"]

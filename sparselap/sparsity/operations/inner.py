@@ -11,9 +11,8 @@ from dataclasses import replace
 from itertools import combinations_with_replacement, product
 from typing import cast
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from sparselap.sparsity.arrays.axes import ArrayT, place, shrink
 from sparselap.sparsity.arrays.einsum import SLOT, Contraction, Factor, Sizes, multiply_out
@@ -118,7 +117,7 @@ def _inner_of_terms(
     if a is b and spec.left == spec.right:
         growth = math.prod(a.compact_shape) / math.prod(a.data.shape[1:])
         grows = a.scale is not None and growth >= _WORTH_NORMALISING
-        a = _normalised(a) if grows else Term.of(a.pattern, a.product())
+        a = a.normalised() if grows else Term.of(a.pattern, a.product())
         return _sum_over_slots(a.weighted(directions), a, spec, sizes)
     # One number goes into a dense term only after the few directions of an indexed one are picked.
     picked = bool(a.pattern) != bool(b.pattern)
@@ -134,7 +133,7 @@ def _inner_of_terms(
     if a.pattern:
         return _indexed_and_dense(a, b, spec, sizes, directions)
     if a.scale is not None and b.scale is not None:
-        a, b = _normalised(a), _normalised(b)
+        a, b = a.normalised(), b.normalised()
     return _sum_over_slots(a, b, spec, sizes)
 
 
@@ -224,14 +223,6 @@ def _matched_at_run_time(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> A
         joint.right(b.data), held, wanted, a.pattern.count, not b.pattern.aliases
     )
     return _sum_over_slots(a, DenseTerm(data), joint.spec, sizes)
-
-
-def _normalised(term: Term) -> Term:
-    """Move the size of `data` into the scale, so that `data` can be squared without overflow."""
-    assert term.scale is not None
-    size = lax.stop_gradient(jnp.abs(term.data).max(0, keepdims=True))
-    size = jnp.where(size > 0, size, 1).astype(term.data.dtype)
-    return Term.of(term.pattern, term.data / size, term.scale * size)
 
 
 def _sum_over_slots(a: Term, b: Term, spec: Contraction, sizes: Sizes) -> Array:

@@ -49,14 +49,15 @@ def scale(jacobian: Jacobian, factor: ArrayLike, /) -> Jacobian:
 
 @_on_uneven_rows_too
 def apply_scales(jacobian: Jacobian) -> Jacobian:
-    """Multiply each term's scale into its data, wherever that does not enlarge the data.
+    """Make each term safe to scale by a factor of unknown size.
 
     The product of two scales may overflow or underflow where the data times each in turn does not,
-    as in 1e-21 * log(1e25 * u). So a rule calls this before it scales by a factor of unknown size.
+    as in 1e-21 * log(1e25 * u). So the scale is multiplied into the data. Where that would enlarge
+    the data, the size of the data moves into the scale instead.
     """
     terms = (
-        term.premultiplied() if term.scale is not None and fits(term.scale, term.data) else term
-        for term in jacobian._terms
+        t.premultiplied() if t.scale is None or fits(t.scale, t.data) else t.normalised()
+        for t in jacobian._terms
     )
     return replace(jacobian, _terms=tuple(terms))
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sparselap.sparsity.arrays.axes import AnyArray, Shape, laid_along
 from sparselap.sparsity.storage import policy
@@ -56,6 +57,13 @@ class Term(ABC):
         """Return the same term with its scale multiplied into `data`."""
         return self if self.scale is None else Term.of(self.pattern, self.product())
 
+    def normalised(self) -> "Term":
+        """Move the size of `data` into the scale, so that `data` is at most 1."""
+        assert self.scale is not None
+        size = lax.stop_gradient(jnp.abs(self.data).max(0, keepdims=True))
+        size = jnp.where(size > 0, size, 1).astype(self.data.dtype)
+        return Term.of(self.pattern, self.data / size, self.scale * size)
+
     def mapped(self, pattern: Pattern | None, fn: Callable[[Array], Array]) -> "Term":
         """Return a term of `pattern`, with `fn` applied to both `data` and `scale`."""
         return Term.of(pattern, fn(self.data), None if self.scale is None else fn(self.scale))
@@ -68,8 +76,6 @@ class Term(ABC):
         old_fits, new_fits = fits(self.scale, self.data), fits(factor, self.data)
         if old_fits and not new_fits:
             return Term.of(self.pattern, self.product(), factor)
-        if new_fits and not old_fits:
-            return Term.of(self.pattern, self.data * factor, self.scale)
         return Term.of(self.pattern, self.data, self.scale * factor)
 
     def weighted(self, directions: Directions) -> "Term":
