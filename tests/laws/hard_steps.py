@@ -1,6 +1,8 @@
 """More steps for random programs. Those of `programs.py` keep their operands moderate and apart.
 These take them as they come, so they meet float32's limits, exact zeros and singular matrices."""
 
+from itertools import permutations
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,15 +76,26 @@ def moduli(rng, a, b):
     )()
 
 
-def determinants(rng, a, b):
+def _by_permutations(m):
+    """A determinant as a polynomial, whose autodiff is right at singular matrices too."""
+    orders = np.array(list(permutations(range(len(m)))))
+    return m[np.arange(len(m)), orders].prod(1) @ np.linalg.det(np.eye(len(m))[orders])
+
+
+def determinants(rng, a, b, guard=False):
     """Functions of a matrix that may be singular, and may have zeros."""
     n = int(rng.integers(1, 6))
     m = jnp.take(jnp.append(a, b), rng.permutation(n * n).reshape(n, n), mode="wrap")
     m = pick(rng, m, m, m * (rng.random((n, n)) < 0.6), m + jnp.abs(m).sum() * np.eye(n))
+
+    def det(m):
+        plain = jnp.linalg.det(m)
+        return jnp.where(rng.jitter == 0, _by_permutations(m), plain) if guard else plain
+
     return pick(
         rng,
-        lambda: jnp.linalg.det(m),
-        lambda: jnp.linalg.det(m + 1j * m.T).imag,
+        lambda: det(m),
+        lambda: det(m + 1j * m.T).imag,
         lambda: jnp.linalg.slogdet(m)[1],
         lambda: jnp.linalg.inv(m),
         lambda: jnp.linalg.solve(m, full(b, (n,))),
@@ -93,7 +106,8 @@ def extremes(rng, a, b, guard=False):
     """A maximum of an affine layer, whose copies XLA may round differently."""
     gain, bias = rng.standard_normal((2, 4))
     h = jnp.append(a, b)[:, None] * gain + bias
-    h = settled(h) if guard else h  # Plain autodiff has that fault too.
+    if guard:  # Plain autodiff has that fault too, and keeps the NaN tangent of a clipped infinity.
+        h = settled(jnp.where(jnp.isinf(h), lax.stop_gradient(h), h))
     return pick(
         rng,
         lambda: lax.reduce_window(h, -jnp.inf, lax.max, (2, 1), (2, 1), "SAME"),
@@ -136,4 +150,5 @@ def loop_variable(rng, a, b, guard=False):
 
 HARD = {fn.__name__: fn for fn in (powers, ratios, moduli, determinants, extremes)}
 WITH_RULES = {fn.__name__: fn for fn in (local_constant, loop_variable)}
-WITH_A_GUARD = WITH_RULES | {"extremes": extremes}  # With `guard=True`, they suit plain autodiff.
+# With `guard=True`, these suit plain autodiff.
+WITH_A_GUARD = {*WITH_RULES, "determinants", "extremes"}
