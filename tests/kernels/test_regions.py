@@ -14,6 +14,7 @@ from sparselap import compat
 from tests.kernels import blocks
 from tests.kernels.blocks import block, dense, fused, kernels_in, matrix, mixed, point
 from tests.oracle import equations
+from tests.snippets import run_examples
 
 D, N, F = 40, 16, 64
 
@@ -72,6 +73,16 @@ def test_a_determinant_reads_its_orbitals_once():
         fused(lambda x: jnp.linalg.slogdet(blocks.matrices(x, 4, N))[1]), point(D)
     )
     assert repr(kernel) == "sparselap_determinant" and passes(kernel, D * 4 * N * N) < 1.3
+
+
+def test_a_routine_that_borrows_from_slogdet_gets_its_kernel():
+    page = run_examples("docs/how-to/custom-rules.md", "Pfaffians and determinants")
+
+    def fn(x):
+        a = blocks.matrices(x, 4, N)
+        return page["as_a_power_of_det"](jax.vmap(page["slog_pfaffian"]), a - a.mT, 1 / 2)[1]
+
+    assert "sparselap_determinant" in map(repr, kernels_in(fused(fn), point(D)))
 
 
 def test_a_complex_determinant_reads_its_real_orbitals_once():
