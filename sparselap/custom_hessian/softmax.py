@@ -58,8 +58,8 @@ def _unless_saturated(p: Array, axes: Axes) -> Array:
     Its J and m are equal. They are stored apart, so they would cancel only after later rules have
     added to one of them, and a huge J would round that away.
     """
-    large = p > 0.5
-    rest = jnp.where(large, 0, p).sum(axes, keepdims=True)
+    large = abs(p - 1) < 0.25  # Weights may be complex.
+    rest = jnp.where(large, 0, abs(p)).sum(axes, keepdims=True)
     return jnp.where(large & (rest < float(jnp.finfo(p.dtype).eps) ** 2), 0, p)
 
 
