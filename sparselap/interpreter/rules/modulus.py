@@ -97,9 +97,9 @@ def _power(
         square = re + im
         if exponent % 2 == 0:
             return square ** int(exponent // 2)
-        # The last product lets an infinite Jacobian show as NaN, where a select would drop it.
-        rest = jnp.where(square == 0, 1, square) ** (exponent / 2 - 1)
-        return square * jnp.where(square == 0, 0, rest)
+        # The last term lets an infinite Jacobian show as NaN, where the select would drop it.
+        raised = jnp.where(square == 0, 1, square) ** (exponent / 2)
+        return jnp.where(square == 0, 0, raised) + 0 * square
 
     jaxpr = jax.make_jaxpr(of)(*(value.aval for value in same))
     (y,) = site.call(jaxpr, list(map(plain, operands)), same)
