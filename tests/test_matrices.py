@@ -5,6 +5,7 @@ import math
 import os
 import re
 import zlib
+from collections import Counter
 from functools import partial
 
 import jax
@@ -194,6 +195,35 @@ def test_a_static_pattern_is_exact_and_grows_linearly(name):
     assert matrix.indices_sorted and matrix.unique_indices
     np.testing.assert_array_equal(matrix.indices, np.argwhere(want))
     assert largest(jacobian(f, sparse=True), np.zeros(40_000)) < 30 * 40_000
+
+
+def walled_energy(u):
+    padded = jnp.pad(u, ((1, 1), (1, 1), (0, 0)), mode="edge")
+    slopes = padded[2:, 1:-1] - padded[:-2, 1:-1], padded[1:-1, 2:] - padded[1:-1, :-2]
+    return jnp.sqrt(1 + sum(slope**2 for slope in slopes).sum(-1)).sum()
+
+
+@pytest.mark.parametrize(
+    ("f", "shape", "most_selects"),
+    [(energies.phase_field(2).fn, (90, 80), 10), (walled_energy, (90, 80, 2), 30)],
+)
+def test_a_stencil_moves_whole_slots_and_stores_what_it_shares(f, shape, most_selects):
+    u, v = normal(*shape), normal(*shape, seed=1)
+    traced = jax.jit(hessian(f, sparse=True)).trace(u)
+    names = Counter(eqn.primitive.name for eqn in equations(traced.jaxpr))
+    assert names["cpu_barrier"] and names["select_n"] <= most_selects
+    product = jax.jit(lambda u, v: jax.jvp(jax.grad(f), (u,), (v,))[1])(u, v)
+    assert_close(traced.lower().compile()(u) @ v.ravel(), product.ravel())
+
+
+def test_a_self_edge_cancels_in_float32():
+    def f(r, i, j):
+        return jnp.sqrt(((r[i] - r[j]) ** 2).sum(-1) + 1e-12).sum()
+
+    r, i, j = normal(30, 3).astype(np.float32), np.array([0, 0, 1]), np.array([0, 1, 2])
+    matrix = jax.jit(hessian(f, sparse=True))(r, i, j)
+    want = jax.jit(jax.hessian(f))(r.astype(float), i[1:], j[1:])
+    assert_close(dense(matrix), want.reshape(90, 90), 1e-4)
 
 
 def test_the_pattern_ignores_the_point_and_the_parameters():

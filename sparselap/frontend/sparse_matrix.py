@@ -15,8 +15,12 @@ from sparselap.frontend.options import Options
 from sparselap.interpreter.graph import allowing_64_bits
 from sparselap.interpreter.jet import Jet, Result, is_jet, value_of
 from sparselap.interpreter.location import user_line
+from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.walk import Apply, Interpreter, Site, default_settings
 from sparselap.sparsity import MOST_ENTRIES, Directions, Jacobian
+
+# In XLA's loops, these primitives compute an element of their operand several times.
+_REREADING = ("broadcast_in_dim", "pad", "slice", "split")
 
 
 def sparse_jacobian(call: Call, options: Options) -> tuple[BCOO, PyTree]:
@@ -72,7 +76,7 @@ class _Watch:
             return self.culprit
 
         try:
-            results = apply(site, operands)
+            results = _stored_if_shared(site, apply(site, operands))
         except MemoryError as error:
             raise _too_large(blame(), error) from None
         for jacobian in (y.jacobian for y in results if is_jet(y) and _is_huge(y.jacobian)):
@@ -80,6 +84,21 @@ class _Watch:
             if stored > MOST_ENTRIES and 2 * sparsity.width(jacobian) > jacobian.directions.count:
                 raise _too_large(culprit, f"a Jacobian would have {stored:,} entries")
         return results
+
+
+def _stored_if_shared(site: Site, results: list[Result]) -> list[Result]:
+    """Store the jet of a sum or a product of two arrays, if its numbers are read repeatedly.
+
+    Such rules are all cheap steps, which XLA on a CPU would repeat in each reader, and in each
+    reader of those. A stencil or a 3 x 3 determinant then takes several times as long.
+    """
+    node = site.node
+    if not (node.has(Trait.ARITHMETIC) and sum(value.tracked for value in node.inputs) > 1):
+        return results
+    readers = node.outputs[0].users
+    if len(readers) == 1 and not (readers[0] and readers[0].name in _REREADING):
+        return results
+    return jax.tree.map(sparsity.cpu_barrier, results)
 
 
 def _is_huge(jacobian: Jacobian) -> bool:

@@ -16,6 +16,7 @@ Coordinates = Mapping[int, AnyArray]  # For each axis that is indexed, the posit
 
 # A boolean array with more entries than this is computed at run time, where that is possible.
 _LARGEST_CONSTANT = 2**15
+_SHORT = 16  # Along such an axis, two bounds take about as much room as the booleans.
 
 
 def keep(array: AnyArray, where: AnyArray) -> Array:
@@ -42,6 +43,8 @@ def _as_comparison(where: np.ndarray) -> AnyArray:
 def _intervals(where: np.ndarray) -> tuple[int, np.ndarray, np.ndarray] | None:
     """Return `(axis, first, stop)` if `where` is `first <= position < stop` along an axis."""
     for axis in np.argsort(where.shape)[::-1][:2].tolist():
+        if where.shape[axis] <= _SHORT:
+            break
         first = where.argmax(axis, keepdims=True).astype(np.int32)
         stop = first + where.sum(axis, np.int32, keepdims=True)
         positions: np.ndarray = np.indices(where.shape, np.int32, sparse=True)[axis]

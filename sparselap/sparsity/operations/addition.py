@@ -19,7 +19,7 @@ import numpy as np
 from sparselap.sparsity.arrays.axes import shrink
 from sparselap.sparsity.arrays.barriers import cpu_barrier
 from sparselap.sparsity.arrays.gathers import keep
-from sparselap.sparsity.arrays.slots import take_slots
+from sparselap.sparsity.arrays.slots import FEW, take_slots
 from sparselap.sparsity.operations.cancelling import (
     are_outer_dense_terms,
     are_outer_shapes,
@@ -182,9 +182,11 @@ def _merge(directions: Directions, *terms: Term) -> Term:
             pairs = zip(terms, patterns, strict=True)
             first, *rest = (realign(t.product(), p.filled, pattern, p.count) for t, p in pairs)
             return Term.of(pattern, sum(rest, first)).deduplicated(directions)
-        pattern = cover(patterns)
+        pattern = cover(patterns, in_order=directions.for_matrix)
         if policy.too_wide(directions, pattern.width, pattern.filled[0].size):
             pattern = None
+        elif pattern.aliases and max(p.width for p in patterns) < pattern.width <= FEW:
+            directions = replace(directions, for_matrix=False)  # A self-edge must cancel here.
     data = sum_in_slots(terms, pattern, directions)
     # Where a full dense term takes in whole rows, XLA would repeat the selects in each reader, and
     # in those of all later sums along a residual stream.

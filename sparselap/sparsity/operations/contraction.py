@@ -120,7 +120,7 @@ def _contract_term(
     pattern, count = term.pattern.collapse(axes), directions.count
     index = pattern.index
     moved = [axis for axis in axes if index.shape[axis + 1] > 1]
-    covering = cover([pattern], moved) if moved else pattern
+    covering = cover([pattern], moved, directions.for_matrix) if moved else pattern
     # Where the positions share directions, each slot of the result is looked up among theirs.
     shared = covering.width < pattern.width * math.prod(index.shape[a + 1] for a in moved)
     dense = policy.too_wide(directions, covering.width, covering.filled[0].size if shared else 0)

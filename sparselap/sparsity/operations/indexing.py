@@ -17,6 +17,7 @@ from sparselap.sparsity.arrays.axes import (
     place,
     shrink,
 )
+from sparselap.sparsity.arrays.barriers import cpu_barrier
 from sparselap.sparsity.arrays.gathers import Coordinates, gather, keep, scatter_add
 from sparselap.sparsity.arrays.slots import FEW
 from sparselap.sparsity.operations.addition import add, sum_terms
@@ -74,6 +75,7 @@ def take(
         read = {axis + 1: zero for axis in coordinates} | read
         uncut = {0: 0} | {axis + 1: to + 1 for axis, to in kept.items()}
         if not isinstance(part, np.ndarray):
+            part = cpu_barrier(part) if jacobian.directions.for_matrix else part
             return cast(ArrayT, gather(part, read, uncut))
         for axis, to in uncut.items():
             read[axis] = np.moveaxis(np.arange(part.shape[axis]) + zero, -1, to)

@@ -51,7 +51,7 @@ def as_matrix(
     numbers, indices = _in_order(static, count, dtype)
     for rows, columns, own, positions in traced:
         if not np.array_equal(positions, np.arange(len(own))):
-            own = gather(cpu_barrier(own), {0: positions}, {})
+            own = gather(own, {0: positions}, {})
         numbers = jnp.concatenate([numbers, keep(own, columns < count)])
         pairs = jnp.stack([rows.astype(np.int32), jnp.minimum(columns, count - 1)], 1)
         indices = jnp.concatenate([indices, pairs.astype(np.int32)])
@@ -63,7 +63,8 @@ def entries(jacobian: Jacobian, rows: np.ndarray) -> Iterator[Entries]:
     count = jacobian.directions.count
     for term in jacobian._terms:
         every = laid_along(np.arange(len(term.data), dtype=np.int32), 0, term.data.ndim)
-        pattern, numbers = term.pattern or Pattern(every, count), term.product()
+        # XLA would otherwise compute each number inside the gather, without vectorising.
+        pattern, numbers = term.pattern or Pattern(every, count), cpu_barrier(term.product())
         positions = np.arange(numbers.size, dtype=np.int32).reshape(numbers.shape)
         # With the slots last, the entries are sorted by row.
         grids = np.broadcast_arrays(rows[None], pattern.index, positions)
@@ -84,10 +85,9 @@ def _in_order(parts: Sequence[Entries], count: int, dtype: np.dtype) -> tuple[Ar
     order = np.argsort(keys, kind="stable")
     keys, positions = keys[order], positions[order]
     new = np.diff(keys, prepend=-1) > 0
-    # XLA would otherwise compute each number inside the gather, without vectorising.
-    stored = cpu_barrier(jnp.concatenate([part.numbers for part in parts]))
-    numbers = gather(stored, {0: positions[new]}, {})
+    joined = jnp.concatenate([part.numbers for part in parts])
+    numbers = gather(joined, {0: positions[new]}, {})
     if not new.all():
-        repeats = gather(stored, {0: positions[~new]}, {})
+        repeats = gather(joined, {0: positions[~new]}, {})
         numbers += scatter_add(repeats, numbers.shape, {0: np.cumsum(new)[~new] - 1}, {})
     return numbers, jnp.asarray(np.stack(np.divmod(keys[new], count), 1, dtype=np.int32))

@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sparselap.sparsity.arrays.axes import AnyArray, laid_along
+from sparselap.sparsity.arrays.axes import AnyArray, laid_along, shrink
 from sparselap.sparsity.arrays.barriers import cpu_barrier
+from sparselap.sparsity.arrays.gathers import gather, scatter_add
 from sparselap.sparsity.arrays.slots import (
     FEW,
+    common_slots,
     gather_slots,
     scatter_slots,
     select_slots,
     take_slots,
 )
 from sparselap.sparsity.storage.directions import Directions
-from sparselap.sparsity.storage.patterns import Matches, Pattern
+from sparselap.sparsity.storage.patterns import MOST_IN_ORDER, Matches, Pattern
 
 # A gather pads each direction to the most repeated one. Past this blow-up, scatter-add wins.
 MOST_PADDING = 4
@@ -28,12 +30,17 @@ MOST_PADDING = 4
 _LARGEST_TABLE = 2**18
 # Up to this width, comparing all pairs of slots beats sorting them.
 _MOST_COMPARED = 64
+# Up to this share of the numbers, a scatter beats selects on all of them.
+_MOST_EXCEPTIONS = 1 / 16
 
 
-def realign(data: Array, source: np.ndarray, pattern: Pattern | None, count: int) -> Array:
+def realign(
+    data: Array, source: np.ndarray, pattern: Pattern | None, count: int, in_order: bool = False
+) -> Array:
     """Move `data` from the index `source` to the slots of `pattern`, or to dense slots for None.
 
-    Slots that hold the same direction add up. There are `count` directions.
+    Slots that hold the same direction add up. There are `count` directions. `in_order` says that
+    `pattern` keeps its slots in order, so that most elements are likely to move alike.
 
     >>> realign(jnp.array([5, 7, 1]), np.array([4, 2, 4]), Pattern(np.array([2, 4]), 9), 9).tolist()
     [7, 6]
@@ -48,12 +55,34 @@ def realign(data: Array, source: np.ndarray, pattern: Pattern | None, count: int
     matches = Matches(source, target, count)
     most = int(matches.counts.max())
     if most <= 1:
-        return take_slots(data, matches.slots())
+        alike = in_order and len(target) <= MOST_IN_ORDER
+        return (_take_slots_mostly_alike if alike else take_slots)(data, matches.slots())
     if most * len(target) > MOST_PADDING * len(source):
         return scatter_slots(data, Matches(target, source, count).slots(), len(target))
     slots = matches.slots(laid_along(np.arange(most), 0, data.ndim + 1))
     taken = take_slots(data, slots.reshape(-1, *slots.shape[2:]))
     return taken.reshape(most, len(target), *taken.shape[1:]).sum(0)
+
+
+def _take_slots_mostly_alike(data: Array, slots: np.ndarray) -> Array:
+    """Do what `take_slots` does: move whole slots, and then the few exceptions one by one.
+
+    Those are the elements at a stencil's boundary. Selects would make all others pay for them.
+    """
+    slots = shrink(slots)
+    usual = np.array([np.bincount(slot.ravel() + 1).argmax() - 1 for slot in slots])
+    odd = (slots >= 0) & (slots != laid_along(usual, 0, slots.ndim))
+    if odd.mean() > _MOST_EXCEPTIONS or common_slots(slots) is not None:
+        return take_slots(data, slots)
+    whole = [axis for axis in range(1, data.ndim) if slots.shape[axis] == 1]
+    kept = {axis: to for to, axis in enumerate(whole, 1)}
+    found = {
+        a: laid_along(at, 0, len(kept) + 1) for a, at in enumerate(np.nonzero(odd)) if a not in kept
+    }
+    read = {axis: at % data.shape[axis] for axis, at in found.items()}
+    exceptions = gather(data, read | {0: slots[odd].reshape(found[0].shape)}, kept)
+    shape = (len(slots), *np.broadcast_shapes(slots.shape[1:], data.shape[1:]))
+    return take_slots(data, np.where(odd, -1, slots)) + scatter_add(exceptions, shape, found, kept)
 
 
 def to_dense(data: Array, index: AnyArray, directions: Directions) -> Array:

@@ -12,7 +12,7 @@ element 1 on the directions 6 and 2.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
 
 import numpy as np
@@ -24,6 +24,8 @@ from sparselap.sparsity.storage.aliases import Aliases, keys_of, looked_up, renu
 _WORTH_COMPACTING = 0.75
 # Up to this many slots, comparing with each beats sorting them.
 _MOST_COMPARED = 16
+# Keeping slots in order compares each with each, so it is done for at most this many.
+MOST_IN_ORDER = 64
 # A larger index would take tens of gigabytes to sort, and is more than a compiled program can hold.
 MOST_ENTRIES = 2**28
 
@@ -166,17 +168,49 @@ def union(indices: Sequence[np.ndarray], count: int) -> np.ndarray:
     return shrink(joined[: (joined < count).sum(0).max()])
 
 
-def cover(patterns: Sequence[Pattern], axes: Sequence[int] = ()) -> Pattern:
+def _union_in_order(indices: Sequence[np.ndarray], count: int) -> np.ndarray | None:
+    """Return the union of `indices` with the slots in the order in which they come, widest first.
+
+    A stencil then keeps a slot for each offset, and a mesh one for each corner of a cell, although
+    the order of their directions differs from element to element. So data moves by whole slots.
+    Return None if that would take far more slots than `union` does.
+
+    >>> _union_in_order([np.array([[0, 1, 2]]), np.array([[1, 2, 0], [9, 1, 2]])], 9).tolist()
+    [[1, 2, 0], [0, 1, 2]]
+    """
+    shape = np.broadcast_shapes(*(index.shape[1:] for index in indices))
+    check_size((sum(map(len, indices)), *shape))
+    slots: list[np.ndarray] = []
+    for slot in (slot for index in sorted(indices, key=len, reverse=True) for slot in index):
+        same = [(slot == other) & (slot < count) for other in slots]
+        new = reduce(np.greater, same, slot < count)
+        if not new.any():
+            continue
+        if free := [k for k, other in enumerate(slots) if not (new & (other < count)).any()]:
+            k = max(free, key=lambda k: np.count_nonzero(same[k]))
+            slots[k] = np.where(new, slot, slots[k])
+        else:
+            slots.append(np.where(new, slot, np.int32(count)))
+    index = np.stack(np.broadcast_arrays(*slots)) if slots else indices[0][:0]
+    return shrink(index) if (index < count).sum(0).max() > _WORTH_COMPACTING * len(index) else None
+
+
+def cover(patterns: Sequence[Pattern], axes: Sequence[int] = (), in_order: bool = False) -> Pattern:
     """Return a pattern that holds the directions of all `patterns` and all positions along `axes`.
 
     It takes a few more slots than the exact union if that keeps each direction in the same slot
-    for all elements, since data then moves into it without a gather.
+    for all elements, since data then moves into it without a gather. With `in_order`, a few slots
+    keep their order if they can, and are not sorted.
 
     >>> cover([Pattern(np.array([[3, 1, 3]]), count=9)], axes=[0]).index.tolist()
     [[1], [3]]
     """
     patterns, count = sharing_aliases(patterns), patterns[0].count
-    exact = patterns[0].with_index(union([into_slots(p.index, axes) for p in patterns], count))
+    indices = [into_slots(pattern.index, axes) for pattern in patterns]
+    few = in_order and sum(map(len, indices)) <= MOST_IN_ORDER
+    if few and (ordered := _union_in_order(indices, count)) is not None:
+        return patterns[0].with_index(ordered)
+    exact = patterns[0].with_index(union(indices, count))
     if all(pattern.filled is pattern.index for pattern in patterns):
         return exact
     regular = union([into_slots(pattern.filled, axes) for pattern in patterns], count)

@@ -15,7 +15,7 @@ from sparselap.sparsity.storage import policy
 from sparselap.sparsity.storage.aliases import Aliases
 from sparselap.sparsity.storage.alignment import into_first_slots, realign, to_dense
 from sparselap.sparsity.storage.directions import Directions
-from sparselap.sparsity.storage.patterns import Pattern, cover
+from sparselap.sparsity.storage.patterns import Pattern, cover, sharing_aliases
 from sparselap.sparsity.storage.windowed import in_window
 
 
@@ -140,6 +140,9 @@ class IndexedTerm(Term):
         """Move the data to the slots of `pattern`, or to dense ones. Aliases are looked up."""
         if self.pattern is pattern:
             return self
+        if pattern and pattern.aliases and directions.for_matrix:  # Equal aliases are enough.
+            own = sharing_aliases([pattern, self.pattern])[1].filled
+            return Term.of(pattern, realign(self.data, own, pattern, pattern.count), self.scale)
         source = self.pattern.resolved(self.pattern.filled)
         if pattern and pattern.aliases:
             data = into_first_slots(self.data, source, pattern.resolved(pattern.index))
@@ -148,7 +151,7 @@ class IndexedTerm(Term):
         elif pattern is None and directions.window:
             data = in_window(source, self.data, directions)
         else:
-            data = realign(self.data, source, pattern, self.pattern.count)
+            data = realign(self.data, source, pattern, self.pattern.count, directions.for_matrix)
         return Term.of(pattern, data, self.scale)
 
     def simplified(self, directions: Directions) -> Term | None:
@@ -171,12 +174,13 @@ class AliasedTerm(IndexedTerm):
 
     Two aliases may turn out to mean the same direction. So wherever such terms are added or summed
     they become one term, and each direction's numbers move into its first slot. `inner(J, J)` is
-    then a plain sum of squares, and a self-edge cancels before it is squared.
+    then a plain sum of squares, and a self-edge cancels before it is squared. A matrix has no
+    squares, so there that is done only where two aliases first meet.
     """
 
     def deduplicated(self, directions: Directions) -> Term:
         """Move the numbers of aliases that mean one direction into the first such slot."""
-        return self.aligned(cover([self.pattern]), directions)
+        return self if directions.for_matrix else self.aligned(cover([self.pattern]), directions)
 
     def tree_flatten(self) -> tuple[_AliasedArrays, _AliasedStatics]:
         """Make the alias tables leaves of the pytree, and the NumPy index static."""

@@ -20,6 +20,7 @@ from sparselap.sparsity.arrays.axes import (
     shrink,
     unravel,
 )
+from sparselap.sparsity.arrays.barriers import cpu_barrier
 from sparselap.sparsity.arrays.gathers import Coordinates, gather, scatter_add
 from sparselap.sparsity.arrays.slots import FEW
 from sparselap.sparsity.operations.addition import add, made_dense, sum_terms
@@ -128,10 +129,11 @@ def _sum_by_scatter(term: Term, edges: Edges, directions: Directions) -> Term | 
     """Send each used slot of each edge straight to its slot in the result.
 
     Return None unless padding would cost far more, as it does where the nodes differ in both degree
-    and width.
+    and width. For a matrix it always does, unless each target has a single source.
     """
     pattern, size, count = term.pattern, math.prod(edges.grid), directions.count
-    if not (pattern and pattern.axes and pattern.width > FEW) or pattern.aliases:
+    always = directions.for_matrix and edges.degrees.max() > 1
+    if not (pattern and pattern.axes and (always or pattern.width > FEW)) or pattern.aliases:
         return None
     if any(pattern.index.shape[axis + 1] > 1 for axis in edges.kept.values()):
         return None
@@ -147,9 +149,11 @@ def _sum_by_scatter(term: Term, edges: Edges, directions: Directions) -> Term | 
     if dense := policy.too_wide(directions, width := int(rank.max()) + 1):
         rank, width = held, count
     padded = max(edges.degrees.max() * pattern.width, arrivals.max() * width) * size
-    if padded <= MOST_PADDING * max(len(keys), width * size) or (dense and directions.window):
+    cheap = padded <= MOST_PADDING * max(len(keys), width * size)
+    if (cheap and not always) or (dense and directions.window):
         return None
-    data = _send(term.product(), edges.only(used), slots, rank[pair_of], width)
+    data = cpu_barrier(term.product()) if directions.for_matrix else term.product()
+    data = _send(data, edges.only(used), slots, rank[pair_of], width)
     if dense:
         return DenseTerm(data)
     index = np.full((width, size), count, np.int32)
