@@ -27,6 +27,7 @@ nav:
       - how-to/devices.md
       - how-to/kernels.md
       - how-to/pde.md
+      - how-to/sparse-matrices.md
       - how-to/graphs.md
       - how-to/custom-rules.md
       - how-to/jax-releases.md

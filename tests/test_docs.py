@@ -47,6 +47,7 @@ def test_the_tutorial_prints_what_it_shows(capsys):
         "kernels",
         "memory",
         "pde",
+        "sparse-matrices",
     ],
 )
 def test_examples_pass_their_own_assertions(page):

@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental.sparse import BCOO
 from jax.flatten_util import ravel_pytree
 
-from benchmarks import energies
+from benchmarks import energies, hessians
 from sparselap import hessian, jacobian, make_laplacian_input
 from tests import effort
 from tests.cases import CASES
@@ -295,6 +295,13 @@ def test_under_vmap_and_grad(traced):
     )
     jax.tree.map(assert_close, got, want)
     assert_close(jax.jit(jax.vmap(ours, (0, axis, axis)))(xs, *pairs).todense(), want[0])
+
+
+@pytest.mark.slow
+def test_the_benchmark(capsys):
+    arguments = "--energies phase-field-200 --sides 5 --runs 1 --methods sparselap jax.hessian"
+    hessians.main(arguments.split())
+    assert capsys.readouterr().out.count(" ms, ") == 2
 
 
 def mean_field(x):

@@ -75,8 +75,8 @@ def take(
         read = {axis + 1: zero for axis in coordinates} | read
         uncut = {0: 0} | {axis + 1: to + 1 for axis, to in kept.items()}
         if not isinstance(part, np.ndarray):
-            part = cpu_barrier(part) if jacobian.directions.for_matrix else part
-            return cast(ArrayT, gather(part, read, uncut))
+            array = cpu_barrier(part) if jacobian.directions.for_matrix else part
+            return cast(ArrayT, gather(array, read, uncut))
         for axis, to in uncut.items():
             read[axis] = np.moveaxis(np.arange(part.shape[axis]) + zero, -1, to)
         return cast(ArrayT, part[tuple(read[axis] for axis in range(part.ndim))])
