@@ -113,7 +113,14 @@ def near_one(node: Node, fn: Callable[..., Array], args: Sequence[Array]) -> Arr
         case "log1p":
             anchor = _anchor(x, 0)
             return fn(anchor) + fn((x - anchor) * (1 / (1 + anchor)))
-        case "rsqrt" | "pow" | "integer_pow" if node.params.get("y", -1) < 0:
+        case "pow":
+            # Divided by a tiny x, a tangent may overflow. So JAX's form stays wherever it works.
+            curvature = abs(lax.stop_gradient(fn(_anchor(x, 1), rest[0] - 2)))
+            plain = jnp.isfinite(curvature) & (curvature >= float(jnp.finfo(x.dtype).tiny))
+            anchor = jnp.where(plain, 1, _anchor(x, 1))
+            ratio = jnp.where(plain, x, 1 + (x - anchor) * (1 / anchor))
+            return fn(anchor, *rest) * fn(ratio, *rest)
+        case "rsqrt" | "integer_pow" if node.params.get("y", -1) < 0:
             anchor = _anchor(x, 1)
             return fn(anchor, *rest) * fn(1 + (x - anchor) * (1 / anchor), *rest)
     return fn(*args)
