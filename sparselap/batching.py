@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from numbers import Integral
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import PyTree
 
 from sparselap.frontend import arguments
 from sparselap.interpreter.execution.blocks import axis_of_each_leaf, in_blocks, shard_count
+from sparselap.interpreter.execution.primitive import WHOLE_AXIS
 from sparselap.interpreter.pushforwards import replaced
+
+_vmap = partial(jax.vmap, axis_name=WHOLE_AXIS)
 
 
 def batched_vmap(
@@ -27,11 +31,11 @@ def batched_vmap(
     [3. 3. 3. 3. 3.]
 
     A plain `vmap` around one of sparselap's transforms already bounds that transform's memory. This
-    bounds all of `f`'s, and sets a limit of your own, under which a transform may still go lower.
+    bounds all of `f`'s, and a transform inside takes each chunk at once.
 
-    `f` is traced once. The last chunk is filled up with copies of the last example, which reach
-    neither results nor gradients, but do repeat its prints and callbacks. Unlike `jax.vmap`,
-    keyword arguments reach `f` unmapped.
+    Chunks are up to half as small if they then divide the batch. Otherwise the last chunk is
+    compiled on its own, but `f` is still traced once. Unlike `jax.vmap`, keyword arguments reach
+    `f` unmapped.
 
     Args:
         f: The function to map.
@@ -53,14 +57,29 @@ def batched_vmap(
             return f(*jax.tree.unflatten(structure, replaced(leaves, axes, mapped)), **kwargs)
 
         if count <= most:
-            return jax.vmap(one, tuple(axes.values()), out_axes)(*(leaves[i] for i in axes))
+            return _vmap(one, tuple(axes.values()), out_axes)(*(leaves[i] for i in axes))
         # Without a mesh, the number of devices is a guess, made only if it is no more than `most`.
         devices = math.gcd(count, jax.device_count())
         xs = [jnp.moveaxis(jnp.asarray(leaves[i]), axis, 0) for i, axis in axes.items()]
         shards = math.lcm(*(shard_count(x, 0, devices if devices <= most else 1) for x in xs))
-        return in_blocks(one, xs, out_axes, max(most // shards, 1), shards)
+        return in_blocks(
+            _traced_once(one), xs, out_axes, max(most // shards, 1), shards, vmap=_vmap
+        )
 
     return batched
+
+
+def _traced_once(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Return `fn`, of which only the first call runs Python. Later ones have the same types."""
+    traces: list[tuple[ClosedJaxpr, PyTree]] = []
+
+    def replayed(*args: Array) -> PyTree:
+        if not traces:
+            traces.append(jax.make_jaxpr(fn, return_shape=True)(*args))
+        ((jaxpr, shapes),) = traces
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(*args))
+
+    return replayed
 
 
 def _mapped_axes(in_axes: PyTree, args: tuple[PyTree, ...]) -> tuple[dict[int, int], int]:

@@ -29,13 +29,20 @@ def test_out_axes_of_a_list():
     jax.tree.map(assert_close, got, [normal(5, 3).T, normal(5, 3)])
 
 
-def test_padding_reaches_no_gradient():
+def test_gradients_over_uneven_chunks():
     def gradients(mapper):
         return jax.grad(
             lambda w, x: mapper(lambda x: jnp.sqrt(w * x) + w * jnp.log(x))(x).sum(), (0, 1)
         )(2.0, jnp.arange(1.0, 8))
 
     jax.tree.map(assert_close, gradients(lambda f: batched_vmap(f, 3)), gradients(jax.vmap))
+
+
+def test_each_example_calls_back_once():
+    calls = []
+    batched_vmap(lambda x: jax.debug.callback(calls.append, x), 3)(jnp.arange(7))
+    jax.effects_barrier()
+    assert sorted(map(int, calls)) == list(range(7))
 
 
 def test_no_chunk_is_larger_than_asked():

@@ -16,7 +16,7 @@ that read it, and every `jit` is inlined, so a rule can look at what produced it
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -79,6 +79,7 @@ class Node:
     inputs: list[Value]
     position: int  # It grows in program order.
     callers: tuple[core.JaxprEqn, ...]  # The equations around this one, innermost first.
+    inlined: int = 0  # How many of the first `callers` are calls that its graph has dissolved.
     outputs: list[Value] = field(default_factory=list)
 
     @cached_property
@@ -135,7 +136,9 @@ class Node:
         Profiles and errors show those. The equations may also use the node's 64-bit types.
         """
         info = self.eqn.source_info
-        stack = source_info_util.current_name_stack() + info.name_stack
+        stack = source_info_util.current_name_stack()
+        for eqn in (*reversed(self.callers[: self.inlined]), self.eqn):
+            stack += eqn.source_info.name_stack
         with (
             source_info_util.user_context(info.traceback if with_line else None, name_stack=stack),
             allowing_64_bits((*self.inputs, *self.outputs)),
@@ -220,6 +223,30 @@ class Graph:
         self.outputs = [new.get(x, x) for x in self.outputs]
         self.nodes = ancestors(self.outputs, (node for node in placed if node.must_run))
         self._list_users()
+
+    def merge_equal(self, only: Callable[[Node], bool] = bool) -> None:
+        """Edit the graph so that nodes with the same primitive, parameters and operands are one.
+
+        That applies to the nodes that pass `only`, which must have no effects.
+        """
+        first: dict[Hashable, Node] = {}
+        same: dict[Value, Value] = {}
+
+        def key(x: Value) -> Hashable:
+            if x.constant is None:
+                return same.get(x, x)
+            is_number = x.static and not x.shape
+            return x.aval, np.asarray(x.constant, x.dtype).tobytes() if is_number else id(
+                x.constant
+            )
+
+        for node in filter(only, self.nodes):
+            eqn = node.eqn
+            with suppress(TypeError):  # A parameter cannot be hashed, or a constant is a PRNG key.
+                kind = eqn.primitive, repr(eqn.ctx), *eqn.params.items()
+                earlier = first.setdefault((*kind, *map(key, node.inputs)), node)
+                same.update(zip(node.outputs, earlier.outputs, strict=True))
+        self.substitute(same)
 
     def _list_users(self) -> None:
         """Fill in the `users` of all the graph's values anew."""
@@ -331,7 +358,11 @@ def split(graph: Graph, late: Callable[[Node], bool]) -> tuple[Graph, Graph]:
 
 
 def _inline(
-    closed: AnyJaxpr, inputs: Sequence[Value], nodes: list[Node], callers: tuple[core.JaxprEqn, ...]
+    closed: AnyJaxpr,
+    inputs: Sequence[Value],
+    nodes: list[Node],
+    callers: tuple[core.JaxprEqn, ...],
+    inlined: int = 0,
 ) -> list[Value]:
     """Append a node to `nodes` for each equation, inside calls too, and return the outputs."""
     jaxpr, constants = compat.opened(closed)
@@ -344,9 +375,9 @@ def _inline(
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
         if (body := compat.inlined_body(eqn)) is not None:
-            outputs = _inline(body, operands, nodes, (eqn, *callers))
+            outputs = _inline(body, operands, nodes, (eqn, *callers), inlined + 1)
         else:
-            nodes.append(node := Node(eqn, operands, len(nodes), callers))
+            nodes.append(node := Node(eqn, operands, len(nodes), callers, inlined))
             tracked = any(value.tracked for value in operands) and not _has_zero_derivative(node)
             static = all(value.static for value in operands) and not _needs_run_time(node)
             avals: list[Any] = [var.aval for var in eqn.outvars]

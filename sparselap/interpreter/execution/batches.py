@@ -6,18 +6,15 @@ A batch that fits gets no loop. Work that is the same for all walkers is done on
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
-from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from sparselap import compat
@@ -41,6 +38,11 @@ class Axis(NamedTuple):
 
     operands: tuple[bool, ...]
     outputs: tuple[bool, ...]
+    whole: bool = False  # The user has chosen its size, so it is not cut into blocks.
+
+    def keeping(self, positions: Sequence[int]) -> "Axis":
+        """Return the same axis for only the outputs at `positions`."""
+        return self._replace(outputs=tuple(self.outputs[k] for k in positions))
 
 
 class Target(NamedTuple):
@@ -119,15 +121,15 @@ def over_batch(
         if y.node in varying or any(axis.outputs[k] for axis in axes)
     ]
     shared = [k for k in range(len(graph.outputs)) if k not in batched]
-    results = dict(zip(shared, evaluate(only(graph, shared), *operands), strict=True))
+    results = dict(zip(shared, only(graph, shared).evaluate(*operands), strict=True))
     if batched:
         graph = only(graph, batched)
         # Broadcasts and masks would be stored at their full size if they were made ahead.
         ahead, rest = split(
             graph, lambda n: n in varying or n not in traced or n.name == "broadcast_in_dim"
         )
-        fixed = evaluate(ahead, *operands)
-        axes = [Axis(x.operands, tuple(x.outputs[k] for k in batched)) for x in axes]
+        fixed = ahead.evaluate(*operands)
+        axes = [axis.keeping(batched) for axis in axes]
         fn = _mapped(rest, fixed, varying.intersection(rest.nodes), axes, operands, target)
         results |= zip(batched, fn(*operands), strict=True)
     return [results[k] for k in sorted(results)]
@@ -145,9 +147,9 @@ def _mapped(
 
     Its last inputs are `fixed`. The innermost axes are taken whole while they fit in a block.
     """
-    fn: Function = lambda *xs: evaluate(graph, *xs, *fixed)  # noqa: E731
+    fn: Function = lambda *xs: graph.evaluate(*xs, *fixed)  # noqa: E731
     sizes = [x.shape[position] for x, position in batch_axes(axes, operands)]
-    if not (target and _may_loop(target, sizes, varying)):
+    if not (target and _may_loop(target, sizes, varying)) or all(axis.whole for axis in axes):
         for axis in reversed(axes):
             fn = partial(_along, axis, jax.vmap, fn)
         return fn
@@ -156,21 +158,53 @@ def _mapped(
         math.lcm(*(shard_count(x, position, target.devices) for x, position in found))
         for found in (_mapped_by(axes, n, operands) for n in range(len(axes)))
     ]
-    walkers = math.prod(sizes) / math.prod(shards)
-    if target.differentiated and not target.eager and walkers > most:
-        # Without a checkpoint, `grad` would store every block's Jacobians.
-        kept = walkers * product_bytes(varying) <= _KEPT
-        policy = _is_real_product if kept else None
-        fn = jax.checkpoint(fn, prevent_cse=False, policy=policy)
+    keeps = math.prod(sizes) / math.prod(shards) * product_bytes(varying) <= _KEPT
+    on_mesh = any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands)
+    # Without a checkpoint, `grad` would store every block's Jacobians.
+    recomputed = target.differentiated and not target.eager
 
-    def blockwise(most: int, count: int, fn: Function, out_axes: list[int | None]) -> Function:
-        return lambda *xs: in_blocks(fn, xs, out_axes, most, count, loop, _vmap)
+    def block(recomputed: bool, fn: Function, out_axes: Sequence[int | None]) -> Function:
+        fn = _vmap(fn, out_axes)
+        if recomputed and target.cpu and math.prod(shards) == 1 and not on_mesh:
+            fn = partial(_with_flat_products, fn)
+        policy = _is_real_product if keeps else None
+        return jax.checkpoint(fn, prevent_cse=False, policy=policy) if recomputed else fn
+
+    def blockwise(
+        most: int, count: int, recomputed: bool, fn: Function, out_axes: list[int | None]
+    ) -> Function:
+        pad, vmap = not target.differentiated, partial(block, recomputed)
+        return lambda *xs: in_blocks(fn, xs, out_axes, most, count, pad, loop, vmap)
 
     for axis, size, count in reversed(list(zip(axes, sizes, shards, strict=True))):
         own = size // count
-        fn = partial(_along, axis, jax.vmap if own <= most else partial(blockwise, most, count), fn)
+        if axis.whole or own <= most:
+            fn = partial(_along, axis, jax.vmap, fn)
+        else:
+            fn = partial(_along, axis, partial(blockwise, most, count, recomputed), fn)
+            recomputed = False  # The innermost loop's checkpoint is enough.
         most = max(most // own, 1)
     return fn
+
+
+def _with_flat_products(fn: Function, *args: Array) -> list[Array]:
+    """Call `fn`, with each product of an array and a matrix turned into one of two matrices.
+
+    The matrix's gradient then sums over a single axis. For several, XLA on a CPU would first make
+    a transposed copy of the cotangent.
+    """
+
+    def bind(node: Node, *operands: Array) -> list[Array]:
+        if node.name != "dot_general":
+            return node.bind(*operands)
+        (a, b), ((summed, other), (batch, _)) = operands, node.params["dimension_numbers"]
+        if batch or a.ndim <= 2 or b.ndim != 2 or tuple(summed) != (a.ndim - 1,):
+            return node.bind(a, b)
+        params = node.params | {"dimension_numbers": (((1,), other), ((), ()))}
+        flat = lax.dot_general_p.bind(lax.collapse(a, 0, a.ndim - 1), b, **params)
+        return [flat.reshape(node.outputs[0].shape)]
+
+    return flatten(jax.make_jaxpr(fn)(*args)).evaluate(*args, bind=bind)
 
 
 def _may_loop(target: Target, sizes: Sequence[int], varying: Collection[Node]) -> bool:
@@ -229,44 +263,3 @@ def only(graph: Graph, positions: Sequence[int]) -> Graph:
     """Return the part of `graph` that computes its outputs at `positions`."""
     outputs = [graph.outputs[k] for k in positions]
     return Graph(graph.inputs, ancestors(outputs), outputs)
-
-
-def without_repeats(graph: Graph) -> Graph:
-    """Edit `graph` so that nodes with the same primitive, parameters and operands are one node.
-
-    XLA would merge them too, but only after each had been batched and lowered.
-    """
-    first: dict[Hashable, Node] = {}
-    same: dict[Value, Value] = {}
-
-    def key(x: Value) -> Hashable:
-        if x.constant is None:
-            return same.get(x, x)
-        is_literal = not (x.shape or isinstance(x.constant, Array))
-        return x.aval, np.asarray(x.constant).tobytes() if is_literal else id(x.constant)
-
-    for node in graph.nodes:
-        eqn = node.eqn
-        with suppress(TypeError):  # A parameter cannot be hashed.
-            earlier = first.setdefault(
-                (eqn.primitive, repr(eqn.ctx), *eqn.params.items(), *map(key, node.inputs)), node
-            )
-            same.update(zip(node.outputs, earlier.outputs, strict=True))
-    for node in graph.nodes:
-        node.inputs = [same.get(x, x) for x in node.inputs]
-    outputs = [same.get(y, y) for y in graph.outputs]
-    return Graph(graph.inputs, ancestors(outputs), outputs)
-
-
-def evaluate(graph: Graph, *args: Array) -> list[Array]:
-    """Evaluate `graph`. Its nodes keep the name scopes of the `jit`s that they came from."""
-
-    def bind(node: Node, *operands: Array) -> list[Array]:
-        if not node.callers:
-            return node.bind(*operands)
-        outermost = node.callers[-1].source_info
-        stack = source_info_util.current_name_stack() + outermost.name_stack
-        with source_info_util.user_context(outermost.traceback, name_stack=stack):
-            return node.bind(*operands)
-
-    return graph.evaluate(*args, bind=bind)

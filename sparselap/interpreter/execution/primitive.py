@@ -4,11 +4,13 @@ In `jit(vmap(jit(energy)))`, the transform is traced before anything is known of
 platform. So its equations go into the *body* of this primitive, and `vmap` only records its axis.
 Lowering knows both, and hands the body to `batches.py`.
 
-Three things cannot wait for that. An eager call and a derivative take the batch that they see, and
-JAX's default platform. An outer transform of ours inlines the body.
+Three things cannot wait for that. An eager call, and a derivative of a batch, take the batch that
+they see and JAX's default platform. An outer transform of ours inlines the body.
+
+The derivative of a single walker is held in another such equation, since a `vmap` may still follow.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +22,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.custom_batching import custom_vmap
 from jax.export import is_symbolic_dim
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -31,7 +33,6 @@ from sparselap.interpreter.execution.batches import (
     batch_axes,
     only,
     over_batch,
-    without_repeats,
 )
 from sparselap.interpreter.graph import (
     Graph,
@@ -47,9 +48,12 @@ from sparselap.interpreter.pushforwards import jvp_of, replaced
 from sparselap.interpreter.walk import default_settings
 
 NAME = "sparselap_schedule"
+# A `vmap` with this `axis_name` runs at once, whatever its size.
+WHOLE_AXIS = "sparselap_batched_vmap"
 # What these do under `vmap` depends on the whole batch, or on the `vmap`'s own arguments.
 _SEE_THE_BATCH = frozenset(
     (
+        "custom_lin",
         "custom_vmap_call",
         "pure_callback",
         "rng_bit_generator",
@@ -72,11 +76,14 @@ class Schedule:
     elsewhere: tuple[int, ...]
     window: int | None  # The directions in each of a CPU's windows, if it has any.
     x64: bool  # JAX's setting when the body was traced.
+    split: bool = True  # Partial evaluation may split the body. A derivative has done so already.
     axes: tuple[Axis, ...] = ()  # The outermost is first.
 
     def graph(self, body: ClosedJaxpr, cpu: bool, inputs: Sequence[Value] | None = None) -> Graph:
         """Return the part of `body` that a CPU runs, or that another platform does."""
-        return only(flatten(body, inputs), self.on_cpu if cpu else self.elsewhere)
+        graph = only(flatten(body, inputs), self.on_cpu if cpu else self.elsewhere)
+        graph.merge_equal()  # XLA would too, but only after each had been batched and lowered.
+        return graph
 
     def keeping(self, positions: Sequence[int]) -> "Schedule":
         """Return the schedule of only the results at `positions`."""
@@ -84,7 +91,7 @@ class Schedule:
         def kept(items: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(items[k] for k in positions)
 
-        axes = tuple(Axis(axis.operands, kept(axis.outputs)) for axis in self.axes)
+        axes = tuple(axis.keeping(positions) for axis in self.axes)
         return replace(self, on_cpu=kept(self.on_cpu), elsewhere=kept(self.elsewhere), axes=axes)
 
 
@@ -110,7 +117,7 @@ def can_wait(jaxpr: ClosedJaxpr) -> bool:
     )
 
 
-def bind(jaxpr: ClosedJaxpr, window: int | None = None) -> list[Array]:
+def bind(jaxpr: ClosedJaxpr, window: int | None = None, split: bool = True) -> list[Array]:
     """Return the results of `jaxpr`, which has no inputs, from an equation that holds it.
 
     The tracers that it closes over become the equation's operands. With a `window`, it returns
@@ -122,7 +129,7 @@ def bind(jaxpr: ClosedJaxpr, window: int | None = None) -> list[Array]:
         if window
         else (outputs, outputs)
     )
-    schedule = Schedule(halves[0], halves[1], window, jax.config.read("jax_enable_x64"))
+    schedule = Schedule(halves[0], halves[1], window, jax.config.read("jax_enable_x64"), split)
     opened, constants = compat.opened(jaxpr)
     pairs = list(zip(opened.constvars, constants, strict=True))
     traced = {var: x for var, x in pairs if isinstance(x, jax.core.Tracer)}
@@ -158,7 +165,7 @@ def blocks_of(jaxpr: ClosedJaxpr, mapped: int) -> Blocks | None:
     schedule, walker = eqn.params["schedule"], set(jaxpr.jaxpr.invars[:mapped])
 
     def size(cpu: bool) -> int:
-        graph = without_repeats(schedule.graph(*eqn.params["body"], cpu))
+        graph = schedule.graph(*eqn.params["body"], cpu)
         inputs = (x for x, var in zip(graph.inputs, eqn.invars, strict=True) if var in walker)
         return Target(cpu).block_size(graph, downstream(graph.nodes, inputs))
 
@@ -183,7 +190,6 @@ def _run(
 ) -> list[Array]:
     """Compute the results in the way that suits `target`. Without one, add no loop."""
     graph = schedule.graph(body[0], bool(target and target.cpu))
-    graph = without_repeats(graph) if target else graph
     with _as_traced(schedule, graph, operands):
         results = over_batch(graph, schedule.axes, operands, target)
         return [
@@ -219,11 +225,14 @@ def _types(*operands: Any, body: tuple[ClosedJaxpr], schedule: Schedule) -> list
 
 
 def _batch(
-    operands: Sequence[Array], positions: Sequence[int | None], **params: Any
+    vmap: Any, operands: Sequence[Array], positions: Sequence[int | None], **params: Any
 ) -> tuple[list[Array], list[int | None]]:
     """Apply `vmap`, by recording which operands and which results have the new axis."""
     body, schedule = params["body"], params["schedule"]
     mapped = tuple(isinstance(position, int) for position in positions)
+    if not any(mapped):
+        results = _primitive.bind(*operands, **params)
+        return results, [None] * len(results)
     operands = [
         batching.bdim_at_front(x, position, 1) if isinstance(position, int) else x
         for x, position in zip(operands, positions, strict=True)
@@ -235,7 +244,8 @@ def _batch(
             if not reached.isdisjoint(node.inputs):
                 reached.update(_batched_outputs(node, reached))
     pairs = zip(schedule.on_cpu, schedule.elsewhere, strict=True)
-    axis = Axis(mapped, tuple(any(graph.outputs[k] in reached for k in pair) for pair in pairs))
+    outputs = tuple(any(graph.outputs[k] in reached for k in pair) for pair in pairs)
+    axis = Axis(mapped, outputs, vmap.name == WHOLE_AXIS)
     schedule = replace(schedule, axes=(axis, *schedule.axes))
     results = _primitive.bind(*operands, body=body, schedule=schedule)
     return results, [0 if has_axis else None for has_axis in axis.outputs]
@@ -268,20 +278,34 @@ def _batched_outputs(node: Node, batched: set[Value]) -> list[Value]:
     return found
 
 
+def _held(fn: Callable[[], list[Array]]) -> list[Array]:
+    """Return `fn()`, from an equation of its own if it can wait for its batch."""
+    jaxpr = jax.make_jaxpr(fn)()
+    return bind(jaxpr, split=False) if can_wait(jaxpr) else jaxpr_as_fun(jaxpr)()
+
+
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], body: tuple[ClosedJaxpr], schedule: Schedule
 ) -> tuple[list[Array], list[Array | ad.Zero]]:
-    """Differentiate the loop over blocks. A result that no tangent reaches gets a symbolic zero."""
-    run = partial(_run, body, schedule, Target.default(primals, differentiated=True))
+    """Differentiate the loop over blocks. A result that no tangent reaches gets a symbolic zero.
+
+    The tangents of a single walker come from an equation that computes the results again, so that
+    only the operands pass from the forward to the backward pass. Without a loop, XLA merges both.
+    """
+    target = Target.default(primals, differentiated=True)
+    run = partial(_run, body, schedule, target)
     inputs = new_inputs(body[0])
     for value, tangent in zip(inputs, tangents, strict=True):
         value.tracked = not isinstance(tangent, ad.Zero)
-    outputs = schedule.graph(body[0], False, inputs).outputs
-    ys, ts = jvp_of(run, primals, tangents)
-    return ys, [
-        t if like.tracked else ad.Zero(jax.typeof(y).to_tangent_aval())
-        for y, t, like in zip(ys, ts, outputs, strict=True)
-    ]
+    moving = [k for k, y in enumerate(schedule.graph(body[0], False, inputs).outputs) if y.tracked]
+    if schedule.axes or target.eager or not moving:
+        ys, every = jvp_of(run, primals, tangents)
+        ts = [every[k] for k in moving]
+    else:
+        ys = _primitive.bind(*primals, body=body, schedule=replace(schedule, split=False))
+        run = partial(_run, body, schedule.keeping(moving), target)
+        ts = _held(lambda: jvp_of(run, primals, tangents)[1])
+    return ys, replaced((ad.Zero(jax.typeof(y).to_tangent_aval()) for y in ys), moving, ts)
 
 
 def _transpose(
@@ -290,15 +314,21 @@ def _transpose(
     """Transpose the results that have a cotangent, which are linear in the undefined operands."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     used = [k for k, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
-    transposed = jax.linear_transpose(
-        lambda *xs: _run(body, schedule.keeping(used), None, *replaced(operands, linear, xs)),
-        *(operands[i].aval for i in linear),
-    )
-    return replaced([None] * len(operands), linear, transposed([cotangents[k] for k in used]))
+
+    def transposed() -> list[Array]:
+        return jax.linear_transpose(
+            lambda *xs: _run(body, schedule.keeping(used), None, *replaced(operands, linear, xs)),
+            *(operands[i].aval for i in linear),
+        )([cotangents[k] for k in used])
+
+    results = transposed() if schedule.axes else _held(transposed)
+    return replaced([None] * len(operands), linear, results)
 
 
 def _split_by_inlining(trace: Any, *operands: Array, **params: Any) -> list[Array]:
     """Hand partial evaluation the body's equations, since only some results may be linear."""
+    if not params["schedule"].split:
+        return compat.evaluate_whole(trace, _primitive, operands, params)
     with compat.under_trace(trace):
         return _run(params["body"], params["schedule"], None, *operands)
 
@@ -328,6 +358,6 @@ mlir.register_lowering(_primitive, partial(_lower, False))
 mlir.register_lowering(_primitive, partial(_lower, True), platform="cpu")
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = _batch
 partial_eval.custom_partial_eval_rules[_primitive] = _split_by_inlining
 partial_eval.dce_rules[_primitive] = _drop_unused

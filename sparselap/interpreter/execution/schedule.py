@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.extend.core import jaxpr_as_fun
 
@@ -23,7 +24,7 @@ from sparselap.interpreter.execution import primitive
 from sparselap.interpreter.execution.devices import Devices
 from sparselap.interpreter.execution.windows import in_windows
 from sparselap.interpreter.graph import Graph, Value
-from sparselap.interpreter.jet import Jet, Result, is_jet
+from sparselap.interpreter.jet import Jet, Result, is_jet, value_of
 from sparselap.interpreter.location import user_line
 from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.walk import Apply, Interpreter, Site, unsound_scan
@@ -115,19 +116,25 @@ def _scheduled(interpreter: Interpreter, program: Program) -> list[Result]:
     # A derivative rule that closes over a tracer has to run while that is alive.
     if program.traced.rules_capture or not primitive.can_wait(jaxpr):
         return windowed(size) if size else whole()
-    if not size:
-        return _checkable(jax.tree.unflatten(jax.tree.structure(shapes), primitive.bind(jaxpr)))
-    both, (types, _) = jax.make_jaxpr(
-        lambda: (windowed(size), [_densified(directions, y) for y in whole()]), return_shape=True
-    )()
-    return _checkable(jax.tree.unflatten(jax.tree.structure(types), primitive.bind(both, size)))
+    if size:
+        jaxpr, (shapes, _) = jax.make_jaxpr(
+            lambda: (windowed(size), [_densified(directions, y) for y in whole()]),
+            return_shape=True,
+        )()
+    results = jax.tree.unflatten(jax.tree.structure(shapes), primitive.bind(jaxpr, size))
+    return _shown_to_checkify(program, results)
 
 
-def _checkable(results: Sequence[Result]) -> list[Result]:
-    """Subtract zero from values and Laplacians, so that `checkify` reports a NaN in them.
+def _shown_to_checkify(program: Program, results: Sequence[Result]) -> list[Result]:
+    """Add equations for `checkify`, which knows only JAX's primitives and cannot enter ours.
 
-    It checks only JAX's own arithmetic, and cannot see into our primitive. XLA drops the step.
+    One copy of the function shows it the inner steps and the indices, and subtracting zero shows
+    it a NaN in the `results`. Without `checkify`, JAX drops the first and XLA the second.
     """
+    if not isinstance(lax.iota(np.int32, 1), jax.core.Tracer):  # No jaxpr is being traced.
+        return list(results)
+    arrays = [*program.values, *map(value_of, program.traced.captured)]
+    program.graph.evaluate(*lax.stop_gradient(arrays))
     return [
         replace(y, value=y.value - 0, laplacian=None if y.laplacian is None else y.laplacian - 0)
         if is_jet(y)

@@ -33,7 +33,7 @@ from sparselap.kernels.codegen.rows import RowRegion
 from sparselap.kernels.codegen.source import Source
 from sparselap.kernels.codegen.writer import SourceBuilder, is_concrete
 from sparselap.kernels.fusion import rows, siblings
-from sparselap.kernels.fusion.editing import merge_common_subexpressions, traced_at
+from sparselap.kernels.fusion.editing import traced_at
 from sparselap.kernels.regions import primitive
 from sparselap.kernels.regions.kernel import After, Kernel, Template
 from sparselap.kernels.templates.common import Report
@@ -70,7 +70,8 @@ def _fused_param(slots: int, report: Report, param: AnyJaxpr) -> AnyJaxpr:
 
 def _insert_regions(graph: Graph, slots: int, report: Report) -> None:
     """Edit `graph`, so that each row region and each template is one node with a kernel."""
-    merge_common_subexpressions(graph)
+    # Rules multiply a term's data by its scale again for each use, and a region would store each.
+    graph.merge_equal(formulas.can_inline)
     found = rows.find(graph.nodes, slots, _read_costs(graph.nodes, ()), report)
     outputs = {x for region in found for x in region.outputs}
     inside = {node for region in found for node in region.nodes}

@@ -20,7 +20,7 @@ from sparselap import compat
 from sparselap.frontend.call import RULES
 from sparselap.interpreter.execution import batches, primitive
 from tests.interpreter.execution.meshes import collectives, mesh, set_mesh
-from tests.oracle import WHOLE, assert_close, normal
+from tests.oracle import WHOLE, assert_close, equations, normal
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu" or compat.scan_is_unsound(), reason="these are a CPU's loops"
@@ -111,8 +111,49 @@ def test_other_transforms_keep_the_blocks(blocks, name):
     assert_same(AROUND[name], W, XS)
 
 
-def test_a_gradient_for_each_walker(blocks):
-    assert_same(lambda fn: over_walkers(jax.grad(lambda w, x: fn(w, x)[2])), W, XS)
+def slope(fn):
+    return jax.value_and_grad(lambda w, x: fn(w, x)[2] ** 2, (0, 1))
+
+
+INSIDE = {
+    "grad": slope,
+    "jvp": lambda fn: lambda w, x: jax.jvp(fn, (w, x), (w**2, jnp.cos(x))),
+    "jit and checkpoint": lambda fn: jax.jit(slope(jax.checkpoint(jax.jit(fn)))),
+    "hessian": lambda fn: lambda w, x: jax.hessian(lambda c: fn(c * w, x)[2])(1.0),
+    "jacrev": lambda fn: jax.jacrev(lambda w, x: fn(w, x)[1]),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.core] * (x == "grad")) for x in INSIDE]
+)
+def test_a_derivative_for_each_walker_gets_blocks(blocks, name):
+    # A Hessian differentiates a `vmap` of its own, which has to choose its blocks at once.
+    assert loops(over_walkers(INSIDE[name](energy())), W, XS) or name == "hessian"
+    assert_same(lambda fn: over_walkers(INSIDE[name](fn)), W, XS)
+
+
+def test_gradients_for_each_walker_take_little_memory():
+    batch = jax.ShapeDtypeStruct((20_011, 12, 3), float)
+    assert temporary_bytes(over_walkers(slope(energy())), normal(3, 64), batch) < 100e6
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "mapper", [over_walkers, lambda f: sparselap.batched_vmap(f, 4, (None, 0))]
+)
+def test_the_last_walkers_infinite_gradient_stays_infinite(blocks, mapper):
+    def each(c, walker):
+        return energy(lambda c, x: model(W, x) + jnp.sqrt(c + walker[1]))(c, walker[0])[0]
+
+    gaps = np.arange(len(XS) - 1, -1, -1.0)
+    assert jax.jit(jax.grad(lambda c: mapper(each)(c, (XS, gaps)).sum()))(0.0) == np.inf
+
+
+@pytest.mark.core
+def test_batched_vmap_overrides_the_blocks(blocks):
+    assert loops(sparselap.batched_vmap(jax.jit(energy()), 23, (None, 0)), W, XS) == 0
+    assert loops(sparselap.batched_vmap(energy(), 10, (None, 0)), W, XS[:20]) == 1
 
 
 @pytest.mark.core
@@ -346,6 +387,16 @@ def test_repeated_equations_are_lowered_once():
     assert_same(over_walkers, W, XS, f=f)
 
 
+def test_training_multiplies_only_matrices_by_the_weights(blocks):
+    def f(w, x):
+        return jnp.tanh(jnp.tanh(x.ravel() @ normal(15, 3)) @ w).sum()
+
+    jaxpr = jax.make_jaxpr(jax.grad(total(energy(f))))(W, XS)
+    dots = [e for e in equations(jaxpr) if e.primitive.name == "dot_general"]
+    assert max(len(e.params["dimension_numbers"][0][0]) for e in dots) == 1
+    assert_same(lambda fn: jax.grad(total(fn)), W, XS, f=f)
+
+
 def test_training_with_complex_products(blocks):
     def around(fn):
         return jax.grad(lambda w, xs: abs(over_walkers(fn)(w, xs)[2]).sum())
@@ -396,6 +447,18 @@ def test_transposition_beside_a_result_that_is_not_linear(blocks):
         return jax.jit(jax.linear_transpose(linear, 1.0))(XS[:, 0, 0])
 
     assert_close(transposed(), transposed(chunk_size=WHOLE))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("message", ["out-of-bounds", "nan"])
+def test_checkify_sees_the_functions_own_steps(message):
+    def f(i, x):
+        step = jnp.asarray(W)[i, 0] if message != "nan" else jnp.isnan(jnp.log(2.0 - i))
+        return model(W, x) + step
+
+    checked = checkify.checkify(jax.jit(over_walkers(energy(f))), checkify.automatic_checks)
+    assert checked(1, XS)[0].get() is None
+    assert message in checked(7, XS)[0].get()
 
 
 def test_checkify_reports_a_nan_in_the_results():
