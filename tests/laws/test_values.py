@@ -113,6 +113,12 @@ def moved(rng, args, relative=0.0, absolute=0.0):
     return jax.tree.map(one, args)
 
 
+def near_zero(rng, args):
+    """Make some inputs tiny. Unlike a scale, that leaves their derivatives ordinary."""
+    share, factor = pick(rng, 0.3, 1), 2.0 ** -rng.integers(120)
+    return jax.tree.map(lambda x: np.where(rng.random(x.shape) < share, factor * x, x), args)
+
+
 def summed(outputs):
     """Turn the diagonals of autodiff's Hessians into Laplacians."""
     return [(value, jacobian, diagonal.sum(0)) for value, jacobian, diagonal in outputs]
@@ -227,6 +233,8 @@ def obeys_the_laws(subject, dtype, seed):
                     assert_finite_answers_are_right(bench, rng, special)
                 except AssertionError:  # Compiled, autodiff itself may lose a tie to rounding.
                     assert_finite_answers_are_right(bench, rng, special, every_way=True)
+        for _ in range(12 if dtype == np.float32 else 0):
+            assert_right_where_autodiff_is(bench, rng, Knobs(), near_zero(rng, args))
     if not compared:
         pytest.skip("Autodiff is never right on it.")
 
