@@ -53,16 +53,22 @@ class Size(NamedTuple):
     reciprocal: Array  # 1 / (k t)
 
 
-@jax.jit
-def gain(x: Array, slope: Array) -> Array:
+def is_smooth_at_zero(node: Node) -> bool:
+    """Tell whether an elementwise node has an ordinary curvature where its operand is tiny."""
+    return is_mild(node) or node.has(Trait.SMOOTH_AT_ZERO)
+
+
+@partial(jax.jit, static_argnums=2)
+def gain(x: Array, slope: Array, smooth_at_zero: bool) -> Array:
     """Return the power of two by which to scale a Jacobian before its entries are squared.
 
-    It is near √|f″|, taking slope / x for f″, and has the type of float32 at least.
+    It is near √|f″|, taking slope / x for f″, and has the type of float32 at least. For a function
+    that is `smooth_at_zero`, an x below 1 counts as 1.
 
     It leans towards 1, since x may be small by chance, and a tail's curvature exceeds the guess.
     A slope that is larger than x, as an envelope's, is left out: it would make the sum as large.
     """
-    own = _exponent(x)
+    own = jnp.maximum(_exponent(x), 0) if smooth_at_zero else _exponent(x)
     ratio = _exponent(slope).reshape(x.shape) - own if slope.size == x.size else -own
     exponent = lax.shift_right_arithmetic(7 * ratio - jnp.maximum(own, 0), np.int32(4))
     wide = np.dtype(np.float32) if x.dtype.itemsize < 4 else x.dtype

@@ -37,6 +37,7 @@ class Trait(Flag):
     # This trait alone gives a primitive the rule in `rules/elementwise.py`.
     SMOOTH = auto()
     FINITE_SLOPE = auto()  # Smooth, and its slope is finite wherever its operand is.
+    SMOOTH_AT_ZERO = auto()  # Though not mild, it has an ordinary curvature at tiny operands.
     MILD = auto()  # Its second derivative is bounded by about 1: see `magnitudes.py`.
 
     # How it runs.
@@ -76,11 +77,11 @@ _TABLE = {
     "abs rem": Trait.ELEMENTWISE | Trait.NONLINEAR,
     "cos erf erfc logistic sin tanh": _SMOOTH | Trait.FINITE_SLOPE | Trait.MILD,
     "one_minus_square square": _SMOOTH | Trait.FINITE_SLOPE | Trait.MILD,
-    "asinh atan": _SMOOTH | Trait.FINITE_SLOPE,
-    "cbrt integer_pow polynomial pow rsqrt sqrt": _SMOOTH,
-    "exp exp2 expm1 log log1p log2": _SMOOTH,
-    "acos acosh asin atan2 atanh cosh sinh tan": _SMOOTH,
-    "bessel_i0e bessel_i1e erf_inv regularized_incomplete_beta zeta": _SMOOTH,
+    "asinh atan": _SMOOTH | Trait.FINITE_SLOPE | Trait.SMOOTH_AT_ZERO,
+    "acos asin atanh cosh exp exp2 expm1 log1p sinh tan": _SMOOTH | Trait.SMOOTH_AT_ZERO,
+    "bessel_i0e bessel_i1e erf_inv": _SMOOTH | Trait.SMOOTH_AT_ZERO,
+    "cbrt integer_pow log log2 polynomial pow rsqrt sqrt": _SMOOTH,
+    "acosh atan2 regularized_incomplete_beta zeta": _SMOOTH,
     "digamma igamma igammac lgamma polygamma": _SMOOTH,
     "ceil floor round": Trait.NONLINEAR | Trait.FLAT,
     "ge gt le lt sign": Trait.NONLINEAR,

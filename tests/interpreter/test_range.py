@@ -47,6 +47,7 @@ PROGRAMS = {
     "parabola through a huge sum": (lambda x: jnp.log(jnp.exp(50 * x).sum() * 2) ** 2 / 50, [1]),
     "cube of a small modulus": (lambda x: abs(x * 2.0**60 * (1 + 2j)) ** 3, [2.0**-80]),
     "powers of a tiny operand": (lambda x: x ** np.float32([0.9, 1.5, 2, 2.5]), [1e-23]),
+    "a tiny operand with a huge slope": (lambda x: jnp.log1p(1e9 * x), [1e-37]),
     "an operand that is tiny by chance": (lambda x: jnp.exp(x) + (1 + x) ** -1, [1e-35, 0]),
 }
 

@@ -71,36 +71,45 @@ def _curved(fn: Function, steps: Sequence[Node], site: Site, *operands: Jet) -> 
         }
         parts = [times(slope, operands[i].laplacian) for i, slope in slopes.items()]
         if site.interpreter.second_order:
-            mild = all(map(magnitudes.is_mild, steps))
-            parts += _curvature_terms(site, fn, operands, jacobians, None if mild else slopes)
+            gains = _gains(steps, args, slopes)
+            parts += _curvature_terms(fn, operands, jacobians, gains, site.shape)
     scaled = (
         sparsity.scale(sparsity.broadcast(jacobians[i], site.shape), slopes[i]) for i in slopes
     )
     return Jet(site.value, sparsity.add(*scaled), total(*parts))
 
 
+def _gains(
+    steps: Sequence[Node], args: Sequence[Array], slopes: dict[int, Array]
+) -> dict[int, Array]:
+    """Return the factor that brings each operand's Jacobian into range, if `steps` need one."""
+    if all(map(magnitudes.is_mild, steps)):
+        return {}
+    smooth = all(map(magnitudes.is_smooth_at_zero, steps))
+    return {i: sparsity.cuda_barrier(magnitudes.gain(args[i], slopes[i], smooth)) for i in slopes}
+
+
 def _curvature_terms(
-    site: Site,
     fn: Function,
     operands: Sequence[Jet],
     jacobians: dict[int, Jacobian],
-    slopes: dict[int, Array] | None,
+    gains: dict[int, Array],
+    shape: tuple[int, ...],
 ) -> Iterator[Array]:
     """Yield the Laplacian's term fᵢⱼ Σ Jᵢ Jⱼ for each pair of operands.
 
-    With `slopes`, both factors are kept in range as `magnitudes.py` describes.
+    With `gains`, both factors are kept in range as `magnitudes.py` describes.
     """
     args = [jet.value for jet in operands]
-    jacobians, gains, sizes = dict(jacobians), {}, {}
-    for i, slope in (slopes or {}).items():
-        k = gains[i] = sparsity.cuda_barrier(magnitudes.gain(args[i], slope))
+    jacobians, sizes = dict(jacobians), {}
+    for i, k in gains.items():
         jacobians[i] = sparsity.scale(sparsity.convert(jacobians[i], k.dtype), k)
     sums = {(i, i): sparsity.inner(jacobian, jacobian) for i, jacobian in jacobians.items()}
     for i, k in gains.items():
         if (squares := sums[i, i]) is not None:
             sizes[i] = magnitudes.size(squares, k, args[i].dtype)
     for i, j in combinations(jacobians, 2):
-        left, right = (sparsity.broadcast(jacobians[n], site.shape) for n in (i, j))
+        left, right = (sparsity.broadcast(jacobians[n], shape) for n in (i, j))
         sums[i, j] = sparsity.inner(left, right)
     for pair, products in sums.items():
         if products is not None:
