@@ -47,6 +47,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="default: both; in the GPU plan, folx if it is installed",
     )
     parser.add_argument(
+        "--no-own-loops", action="store_true", help="time sparselap only under a plain vmap"
+    )
+    parser.add_argument(
         "--runs", type=int, default=5, help="timed runs of each setting (default: 5)"
     )
     parser.add_argument(
@@ -117,6 +120,7 @@ def _plan(options: argparse.Namespace) -> Plan:
         thresholds=sorted(set(options.folx_thresholds or plan.thresholds)),
         walkers=options.walkers or (None if options.small else plan.walkers),
         deadline=options.deadline or plan.deadline,
+        own_loops=not options.no_own_loops,
     )
 
 
@@ -188,6 +192,8 @@ def _print(results: list[Result], skipped: list[Job], options: argparse.Namespac
     versions += [f"{package} {importlib.metadata.version(package)}" for package in packages]
     versions += [" ".join(jax.devices()[0].client.platform_version.split())] * plan.gpu
     walkers = f"{plan.walkers} walkers; " if plan.walkers else ""
+    if not options.small and (headline := tables.headline(rows, plan)):
+        out.print(headline, soft_wrap=True)
     out.print(
         f"{', '.join(versions)}; {jax.devices()[0].device_kind}, {os.cpu_count()} cores; "
         f"{walkers}minimum of {options.runs} runs; best setting in brackets"

@@ -16,9 +16,10 @@ from benchmarks.models import Workload
 from benchmarks.plans import CPU, Job, Plan
 from sparselap.kernels.verdicts import Verdict
 
-# After two trial runs, a method keeps its best `vmap` and its best loop, and its fastest few unless
+# After its trials, a method keeps its best `vmap` and its best loop, and its fastest few unless
 # they are hopelessly behind the first.
 _FINALISTS, _HOPELESS = 2, 1.5
+_LONG = 2.0  # Seconds. A first run that takes longer has no warm-up to speak of, and is the trial.
 _TOLERANCE = 1e-6
 
 
@@ -29,7 +30,7 @@ class Measurement:
     temporary_bytes: int
     tracing_seconds: float
     compile_seconds: float
-    trial: float = math.inf  # The better of two runs that decide whether it is timed.
+    trial: float = math.inf  # The time that decides whether it is timed further.
     seconds: list[float] = field(default_factory=list)
     lowering_seconds: float = 0
 
@@ -171,12 +172,25 @@ def race(
     """Give `result` each method's contenders, timed in turns."""
     found: list[Measurement] = []
     for candidates in plan.candidates(result.job, methods):
+        if (
+            len(
+                mapped := [x for x in candidates if x.batching == "map" and x.threshold is not None]
+            )
+            > 1
+        ):
+            # Under `lax.map` a few walkers tell the best threshold. A bad one may take minutes.
+            few = workload._replace(walkers=workload.walkers[: max(len(workload.walkers) // 32, 2)])
+            ranked = contenders(mapped, few, memory_limit, result.notes, report, build=build)
+            if not ranked:
+                continue
+            candidates = [x for x in candidates if x.threshold == ranked[0].setting.threshold]
         found += contenders(
             candidates, workload, memory_limit, result.notes, report, plan.gpu, build
         )
+    timed = [m for m in found if not m.seconds]
     for round_ in range(runs):
         report(f"round {round_ + 1} of {runs}")
-        for measurement in found:
+        for measurement in timed:
             measurement.seconds.append(measurement.run(workload))
     result.measurements = found
 
@@ -203,7 +217,7 @@ def contenders(
     gpu: bool = False,
     build: Build = build,
 ) -> list[Measurement]:
-    """With `gpu`, each takes chunks of walkers if it must."""
+    """Return the settings that are worth timing. With `gpu`, each takes chunks if it must."""
     label, trials, queue = candidates[0].label, [], list(candidates)
     skipped: dict[str, list[Setting]] = {}
     while queue:
@@ -229,6 +243,9 @@ def contenders(
     finalists = [m for m in ranked[:_FINALISTS] if m.trial <= _HOPELESS * ranked[0].trial]
     vmapped = [m for m in ranked if m.setting.batching == "vmap"][:1]
     looped = [m for m in ranked if m.setting.batching != "vmap"][:1]
+    for m in vmapped + looped:
+        if m not in finalists and m.setting.method != "sparselap":
+            m.seconds.append(m.trial)  # It cannot win, and is kept for its memory.
     return list(dict.fromkeys(finalists + vmapped + looped))
 
 
@@ -237,7 +254,8 @@ def _trial(setting: Setting, workload: Workload, memory_limit: float, build: Bui
         trial = build(setting, workload)
         if (size := trial.temporary_bytes) > memory_limit:
             raise _TooLarge(f"needs {size / 1e9:.1f} GB", size / max(memory_limit, 1))
-        trial.trial = min(trial.run(workload) for _ in range(2))
+        first = trial.run(workload)
+        trial.trial = first if first > _LONG else min(first, trial.run(workload))
     except Exception as error:
         if out_of_memory(error):  # By how much is unknown, and each further guess compiles again.
             raise _TooLarge("runs out of device memory", excess=4) from error

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     walkers: int | None = None  # None keeps each workload's own batch.
     deadline: float = math.inf  # Minutes.
     first: Sequence[str] = ()  # These go ahead of the others, at every precision.
+    own_loops: bool = True  # On a CPU, hand-made loops around sparselap are timed too.
 
     def jobs(self, names: Sequence[str]) -> list[Job]:
         """Put the most important first, so that a deadline cuts the others."""
@@ -52,12 +53,15 @@ class Plan(NamedTuple):
                 for threshold in (self.thresholds if method == "folx" else (None,))
                 for setting in [
                     Setting(method, "vmap"),
-                    *([] if self.gpu else _by_hand(job, method)),
+                    *(_by_hand(job, method) if self._loops(method) else []),
                 ]
             ]
             for method in methods
             for variant in (job.variants if method == "sparselap" else (None,))
         ]
+
+    def _loops(self, method: str) -> bool:
+        return not self.gpu and (self.own_loops or method != "sparselap")
 
     def workload(self, name: str, small: bool) -> Workload:
         fn, params, walkers = ALL_CASES[name].small() if small else ALL_CASES[name].full()

@@ -51,10 +51,22 @@ def costs(results: Sequence[Result], peers: Sequence[str]) -> Table:
     return table
 
 
+def headline(results: Sequence[Result], plan: Plan) -> str | None:
+    """The one figure of a run on a CPU: our plain `vmap` against folx at its best."""
+    ratios = [ratio for result in results if (ratio := _speed_up(result, "folx"))]
+    if plan.gpu or not ratios:
+        return None
+    return (
+        f"A plain vmap of sparselap is {geometric_mean(ratios):.2f}x as fast as folx at its best "
+        f"batching and its best threshold of {list(plan.thresholds)}, in the geometric mean of "
+        f"{len(ratios)} workload{'s' * (len(ratios) > 1)}.\n"
+    )
+
+
 def means(results: Sequence[Result]) -> list[str]:
     """How many times less than folx, in the geometric mean over the workloads that both run."""
     lines = []
-    for name, (cost, goal) in ({"run time": (lambda m: m.best, 2)} | _COSTS).items():
+    for name, (cost, goal) in _COSTS.items():
         pairs = ((r.plain("sparselap"), r.plain("folx")) for r in results)
         ratios = [cost(theirs) / cost(ours) for ours, theirs in pairs if ours and theirs]
         if len(ratios) > 1:

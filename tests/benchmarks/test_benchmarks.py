@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import devices, methods, models, operators, precision, scaling, tables, thresholds
 from benchmarks.__main__ import main
-from benchmarks.measure import Measurement, Result, measure
+from benchmarks.measure import Measurement, Result, measure, race
 from benchmarks.methods import Setting
 from benchmarks.plans import CPU, Job
 from examples import graphs, local_energy
@@ -54,6 +54,22 @@ def test_a_plain_vmap_is_judged_against_the_best_loop_and_folx_at_its_best():
     ]
     assert "MISSED" in goals(1.2)[1] and "MISSED" in goals(1, 3e8)[1]
     assert len(CPU.workload("pinn-50", small=False).walkers) == 2048
+
+
+def test_the_headline_sets_a_plain_vmap_against_folx_at_its_best():
+    seconds = {(4, "map"): 3, (4, "loop"): 2, (4, "vmap"): 9, (None, "vmap"): 0.5}
+    built = []
+
+    def build(setting, _):
+        built.append((setting.threshold, setting.batching))
+        found = Measurement(setting, print, 0, 0, 0)
+        found.run = lambda _: seconds.get((setting.threshold, setting.batching), 5)
+        return found
+
+    result, plan = Result(Job("psiformer-42"), [], []), CPU._replace(own_loops=False)
+    race(result, small(), ["sparselap", "folx"], 2, 1e9, print, plan, build)
+    assert set(built) == {*seconds, (0, "map"), (6, "map"), (8, "map")}
+    assert "4.00x as fast as folx" in tables.headline([result], plan)
 
 
 def test_a_setting_over_the_memory_limit_is_skipped_with_a_note():
