@@ -20,6 +20,7 @@ from jax.flatten_util import ravel_pytree
 
 from benchmarks import energies, hessians
 from sparselap import hessian, jacobian, make_laplacian_input
+from sparselap.sparsity.storage import alignment, policy
 from tests import effort
 from tests.cases import CASES
 from tests.interpreter.programs import run
@@ -81,11 +82,12 @@ def one_in(n):
     return [name for name in CASES if zlib.crc32(name.encode()) % n == 0]
 
 
-@pytest.mark.parametrize("name", one_in(11 if effort.THOROUGH else 33))
+@pytest.mark.parametrize("name", one_in(7 if effort.THOROUGH else 21))
 def test_conformance(name):
     fn, args = CASES[name]
     expected = derivatives(fn, scalar(fn), args, jax.jacrev if "custom_vjp" in name else jax.jacfwd)
-    if any(e.primitive.name == "while" for e in equations(jax.make_jaxpr(fn)(*args))):
+    loops = any(e.primitive.name == "while" for e in equations(jax.make_jaxpr(fn)(*args)))
+    if loops or name == "numerics/where_hides_nan":  # `jax.hessian` raises, or gives NaN.
         matrix = jax.jit(jacobian(fn, sparse=True, argnums=range(len(args))))(*args)
         assert_close(dense(matrix), expected[0])
     else:
@@ -97,8 +99,9 @@ def test_conformance(name):
     st.lists(steps, min_size=2, max_size=6),
     st.lists(shapes, min_size=1, max_size=2),
     st.sampled_from([{}, {}, {"sparsity_threshold": 2}, {"chunk_size": 5}]),
+    st.booleans(),
 )
-def test_random_programs(program, input_shapes, options):
+def test_random_programs(program, input_shapes, options, as_if_large):
     make_room()
     args = [normal(*shape, seed=seed) for seed, shape in enumerate(input_shapes)]
     assume(sum(x.size for x in args))
@@ -109,7 +112,12 @@ def test_random_programs(program, input_shapes, options):
     except (TypeError, ValueError, IndexError, ZeroDivisionError):  # As for a `while_loop`.
         assume(False)
     assume(all(np.isfinite(a).all() for a in jax.tree.leaves((expected, slopes))))
-    assert_both_agree(partial(run, program), scalar(guarded), args, expected, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        if as_if_large:  # These programs are too small for hubs, shared terms and exceptions.
+            patch.setattr(policy, "_WIDE", 1)
+            patch.setattr(policy, "_STANDING_OUT", 1.2)
+            patch.setattr(alignment, "_MOST_EXCEPTIONS", 1)
+        assert_both_agree(partial(run, program), scalar(guarded), args, expected, **options)
 
 
 def tree_function(p, scale, t):
