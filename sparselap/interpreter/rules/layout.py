@@ -96,8 +96,10 @@ def padded(jacobian: Jacobian, widths: list[tuple[int, int, int]]) -> tuple[Jaco
         source, gap = np.divmod(np.arange(length).reshape(along) - low, interior + 1)
         present = (gap == 0) & (source >= 0) & (source < size)
         inside = inside & present
-        if not size or (min(low, high) >= 0 and not interior):
-            ends = (low, high) if size else (length, 0)
+        if not size or (present.any() and not interior):
+            ends = (max(low, 0), max(high, 0)) if size else (length, 0)
+            if size and min(low, high) < 0:
+                jacobian = sparsity.cut(jacobian, {axis: range(max(-low, 0), size + min(high, 0))})
             shapes = (sparsity.resized(shape, axis, n) for n in ends)
             before, after = (Jacobian(jacobian.directions, s, jacobian.dtype) for s in shapes)
             jacobian = sparsity.concatenate([before, jacobian, after], axis)

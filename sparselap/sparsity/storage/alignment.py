@@ -55,8 +55,9 @@ def realign(
     matches = Matches(source, target, count)
     most = int(matches.counts.max())
     if most <= 1:
-        alike = in_order and len(target) <= MOST_IN_ORDER
-        return (_take_slots_mostly_alike if alike else take_slots)(data, matches.slots())
+        if in_order and len(target) <= MOST_IN_ORDER:
+            return _take_slots_mostly_alike(data, matches.slots(), source == count)
+        return take_slots(data, matches.slots())
     if most * len(target) > MOST_PADDING * len(source):
         return scatter_slots(data, Matches(target, source, count).slots(), len(target))
     slots = matches.slots(laid_along(np.arange(most), 0, data.ndim + 1))
@@ -64,14 +65,16 @@ def realign(
     return taken.reshape(most, len(target), *taken.shape[1:]).sum(0)
 
 
-def _take_slots_mostly_alike(data: Array, slots: np.ndarray) -> Array:
+def _take_slots_mostly_alike(data: Array, slots: np.ndarray, unused: np.ndarray) -> Array:
     """Do what `take_slots` does: move whole slots, and then the few exceptions one by one.
 
     Those are the elements at a stencil's boundary. Selects would make all others pay for them.
+    `data` is zero where it is `unused`, so such a slot can move along without a mask.
     """
-    slots = shrink(slots)
     usual = np.array([np.bincount(slot.ravel() + 1).argmax() - 1 for slot in slots])
-    odd = (slots >= 0) & (slots != laid_along(usual, 0, slots.ndim))
+    column = laid_along(usual, 0, slots.ndim)
+    slots = shrink(np.where((slots < 0) & unused[usual], column, slots))
+    odd = (slots >= 0) & (slots != column)
     if odd.mean() > _MOST_EXCEPTIONS or common_slots(slots) is not None:
         return take_slots(data, slots)
     whole = [axis for axis in range(1, data.ndim) if slots.shape[axis] == 1]
