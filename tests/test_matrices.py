@@ -181,7 +181,12 @@ def with_walls(x):
 RESIDUALS = {
     "concatenate": with_a_mean,
     "where": lambda x: jnp.where(jnp.arange(len(x)) == 3, (x**2).sum(), x * jnp.roll(x, 1)),
+    "mask": lambda x: x**2 + (jnp.arange(len(x)) == 3) * x.sum(),
     "set": on_a_grid,
+    "set twice": lambda x: on_a_grid(x).at[5, 7].set(x.sum()),
+    "inverses": jax.grad(
+        lambda x: (jnp.linalg.inv(x.reshape(-1, 2, 2) + 9 * np.eye(2)) ** 3).sum()
+    ),
     "multiplier": jax.grad(lambda z: (jnp.diff(z[:-1]) ** 4).sum() + z[-1] * (z[:-1] ** 2).sum()),
     "time steps": stepped,
     "walls": with_walls,

@@ -68,6 +68,8 @@ def _independent_axes(matvec: Graph) -> list[int]:
             [transpose.params["permutation"][axis] for axis in order],
             transpose.inputs,
         )
+    if (summed := result.made_by("reduce_sum")) and not summed.params["axes"]:  # Under `grad`.
+        (result,) = summed.inputs
     dot = result.made_by("dot_general")
     if not dot or x.users != [dot]:
         return []

@@ -1,4 +1,7 @@
-"""This file walks a function for `sparse=True`, and explains a matrix that is too large."""
+"""This file walks a function for `sparse=True`.
+
+It watches each rule, to keep the result narrow and fast, and to explain a matrix that is too large.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.sparse import BCOO
 from jaxtyping import PyTree
 
@@ -16,6 +20,7 @@ from sparselap.interpreter.graph import allowing_64_bits
 from sparselap.interpreter.jet import Jet, Result, is_jet, value_of
 from sparselap.interpreter.location import user_line
 from sparselap.interpreter.primitives import Trait
+from sparselap.interpreter.static import cheap_value
 from sparselap.interpreter.walk import Apply, Interpreter, Site, default_settings
 from sparselap.sparsity import MOST_ENTRIES, Directions, Jacobian
 
@@ -76,7 +81,7 @@ class _Watch:
             return self.culprit
 
         try:
-            results = _stored_if_shared(site, apply(site, operands))
+            results = _stored_if_shared(site, _narrowed_by_a_mask(site, apply(site, operands)))
         except MemoryError as error:
             raise _too_large(blame(), error) from None
         for jacobian in (y.jacobian for y in results if is_jet(y) and _is_huge(y.jacobian)):
@@ -84,6 +89,19 @@ class _Watch:
             if stored > MOST_ENTRIES and 2 * sparsity.width(jacobian) > jacobian.directions.count:
                 raise _too_large(culprit, f"a Jacobian would have {stored:,} entries")
         return results
+
+
+def _narrowed_by_a_mask(site: Site, results: list[Result]) -> list[Result]:
+    """Narrow the pattern of a product with a static mask of zeros and ones, as `where` would.
+
+    Other zeros are left alone. They may be parameters, which must not change the pattern.
+    """
+    if site.node.name != "mul" or not is_jet(y := results[0]):
+        return results
+    for known in map(cheap_value, site.node.inputs):
+        if known is not None and set(np.unique(mask := sparsity.shrink(known, 0))) == {0, 1}:
+            return [replace(y, jacobian=sparsity.select(y.jacobian, mask != 0))]
+    return results
 
 
 def _stored_if_shared(site: Site, results: list[Result]) -> list[Result]:

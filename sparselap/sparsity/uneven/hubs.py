@@ -222,6 +222,10 @@ def _split_one(jacobian: Jacobian, axis: int | None, rows: np.ndarray) -> tuple[
     if (hubs := _hubs_along(jacobian, axis)) and len(hubs.rows) == len(rows):
         return jacobian._even, hubs.data
     if len(rows) == jacobian.shape[axis]:  # Or the same hubs would be split off again forever.
+        if jacobian.directions.for_matrix and not (hubs and _hubs_along(hubs.data, axis)):
+            at = inverse(hubs.rows, len(rows)) if hubs else rows  # Hubs along other axes can stay.
+            wide = add(jacobian._even, take_rows(hubs.data, axis, at)) if hubs else jacobian
+            return jacobian._with([]), wide
         return jacobian._with([]), as_terms(jacobian)
     jacobian = jacobian if hubs else as_terms(jacobian)
     outside = laid_along(inverse(rows, jacobian.shape[axis]) < 0, axis, len(jacobian.shape))
