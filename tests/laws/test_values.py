@@ -48,6 +48,7 @@ class Bench:
         self.options = pick(rng, *[{}] * 4, {"sparsity_threshold": 0}, {"chunk_size": 3})
         ours = pick(rng, self._ours, self._ours, self._ours_in_a_batch)
         self.ours = self._compiled(ours, dtype, optimised=True)
+        self.unoptimised = self._compiled(ours, dtype)
         self.exact = self._compiled(self._autodiff, np.float64)
         self.plain = self.exact if dtype == np.float64 else self._compiled(self._autodiff, dtype)
         self.shaken = self._compiled(self._shaken, dtype, optimised=True)
@@ -235,6 +236,9 @@ def obeys_the_laws(subject, dtype, seed):
                     assert_finite_answers_are_right(bench, rng, special, every_way=True)
         for _ in range(12 if dtype == np.float32 else 0):
             assert_right_where_autodiff_is(bench, rng, Knobs(), near_zero(rng, args))
+        if seed % 3 == 0:  # On some CPUs, XLA rounds two copies of a float apart only then.
+            bench.ours = bench.unoptimised
+            assert_right_where_autodiff_is(bench, rng, Knobs(), args)
     if not compared:
         pytest.skip("Autodiff is never right on it.")
 
