@@ -229,6 +229,15 @@ def test_a_stencil_moves_whole_slots_and_stores_what_it_shares(f, shape, most_se
     assert_close(traced.lower().compile()(u) @ v.ravel(), product.ravel())
 
 
+def test_rows_of_features_are_gathered_into_a_wide_term():
+    def selects(width):
+        f, args = energies.neural_potential(3, width)
+        jaxpr = jax.make_jaxpr(hessian(f, sparse=True))(*args)
+        return sum(eqn.primitive.name == "select_n" for eqn in equations(jaxpr))
+
+    assert selects(16) < selects(15)
+
+
 def test_a_self_edge_cancels_in_float32():
     def f(r, i, j):
         return jnp.sqrt(((r[i] - r[j]) ** 2).sum(-1) + 1e-12).sum()

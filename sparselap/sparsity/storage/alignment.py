@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from sparselap.sparsity.arrays.axes import AnyArray, laid_along, shrink
 from sparselap.sparsity.arrays.barriers import cpu_barrier
-from sparselap.sparsity.arrays.gathers import gather, scatter_add
+from sparselap.sparsity.arrays.gathers import gather, keep, scatter_add
 from sparselap.sparsity.arrays.slots import (
     FEW,
     common_slots,
@@ -32,6 +32,8 @@ _LARGEST_TABLE = 2**18
 _MOST_COMPARED = 64
 # Up to this share of the numbers, a scatter beats selects on all of them.
 _MOST_EXCEPTIONS = 1 / 16
+# From this many features on, gathering whole rows into a wide term beats a select for each slot.
+_LONG_ROW = 16
 
 
 def realign(
@@ -55,9 +57,13 @@ def realign(
     matches = Matches(source, target, count)
     most = int(matches.counts.max())
     if most <= 1:
+        slots = shrink(matches.slots())
+        rows = slots.shape[-1] == 1 and data.shape[-1] >= _LONG_ROW and len(target) > FEW
+        if in_order and rows and common_slots(slots) is None:
+            return keep(gather_slots(data, slots.clip(0)), slots >= 0)
         if in_order and len(target) <= MOST_IN_ORDER:
-            return _take_slots_mostly_alike(data, matches.slots(), source == count)
-        return take_slots(data, matches.slots())
+            return _take_slots_mostly_alike(data, slots, source == count)
+        return take_slots(data, slots)
     if most * len(target) > MOST_PADDING * len(source):
         return scatter_slots(data, Matches(target, source, count).slots(), len(target))
     slots = matches.slots(laid_along(np.arange(most), 0, data.ndim + 1))
