@@ -15,7 +15,7 @@ from sparselap import compat
 from sparselap.sparsity.arrays.barriers import cpu_barrier
 from sparselap.sparsity.arrays.sums import fused_sum
 from tests.interpreter.execution.meshes import mesh
-from tests.oracle import WHOLE, assert_close, equations, normal
+from tests.oracle import assert_close, equations, normal
 
 pytestmark = pytest.mark.core
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are a CPU's loops")
@@ -71,13 +71,26 @@ def test_a_barrier_holds_on_every_release(shape):
     assert len(re.findall(r" negate\(", compiled.as_text())) == 2 or compat.HONOURS_BARRIERS
 
 
-def test_a_dense_term_that_takes_in_sparse_rows_is_stored():
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("last", "loops"), [(lambda h: jnp.linalg.slogdet(h)[1], 1), (lambda h: jnp.sin(h).sum(), 0)]
+)
+def test_only_a_product_with_a_transpose_is_summed_in_a_loop(last, loops):
+    def f(x):
+        return last(jnp.tanh(x @ normal(24, 40 * 40) / 5).reshape(40, 40))
+
+    text = jax.jit(sparselap.laplacian(f)).lower(normal(24)).as_text()
+    assert len(re.findall(r"reducer\(.*\n.*negate.*\n.*subtract", text)) == loops
+    assert_close(jax.jit(sparselap.laplacian(f))(normal(24)), jnp.trace(jax.hessian(f)(normal(24))))
+
+
+def test_a_window_that_takes_in_sparse_rows_is_stored():
     def f(x):
         dense = jnp.tanh(x.ravel() @ normal(36, 12 * 5)).reshape(12, 5)
         return jnp.sin(dense + jnp.tanh(x @ normal(3, 5))).sum()
 
-    jaxpr = jax.make_jaxpr(sparselap.laplacian(f, chunk_size=WHOLE))(normal(12, 3))
+    jaxpr = jax.make_jaxpr(sparselap.laplacian(f, chunk_size=18))(normal(12, 3))
     stored = [
         e.outvars[0].aval.shape for e in equations(jaxpr) if e.primitive.name == "cpu_barrier"
     ]
-    assert (36, 12, 5) in stored
+    assert (18, 12, 5) in stored

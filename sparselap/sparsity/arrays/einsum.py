@@ -98,8 +98,8 @@ class Factor(NamedTuple):
         sizes = dict(zip(self.labels, self.array.shape, strict=True))
         return array.reshape([sizes.get(label, 1) for label in labels])
 
-    def summed(self, keep: set[Hashable], fused: bool = False) -> "Factor":
-        """Sum over all labels but those in `keep`. A `fused` sum does not store its summands."""
+    def summed(self, keep: set[Hashable]) -> "Factor":
+        """Sum over all labels but those in `keep`."""
         dropped = tuple(axis for axis, label in enumerate(self.labels) if label not in keep)
         if not dropped:
             return self
@@ -108,8 +108,7 @@ class Factor(NamedTuple):
             # With more axes, as for attention's logits, the dots on either side choose better.
             rows = self.is_wide and len(self.labels) <= 3
             array = cuda_row_major(self.array) if rows else self.array
-            total = fused_sum(array, axis) if fused and not more else array.sum(dropped)
-            return Factor(total, labels, self.right)
+            return Factor(array.sum(dropped), labels, self.right)
         return Factor(unrolled_sum(self.array, axis), labels, self.right)
 
 
@@ -171,14 +170,12 @@ def _multiply(a: Factor, b: Factor, keep: set[Hashable], options: Contraction) -
     if not summed_over or (len(summed_over) == 1 and not (free_a and (free_b or not batch))):
         labels = (*a.labels, *(label for label in b.labels if label not in shared))
         a, b = _cast(a, options.dtype), _cast(b, options.dtype)
-        if over_slots := summed_over == [SLOT] and a.is_wide:
+        if summed_over == [SLOT] and a.is_wide:
             if free_a:  # A broadcast that other products share would be stored at its full size.
                 b = Factor(cpu_barrier(b.array), b.labels)
             elif not free_b and a.labels[-1] != b.labels[-1]:
                 return _sum_with_transpose(a, b)
-        product = jnp.multiply(a.arranged(labels), b.arranged(labels))
-        # A weighted sum of whole rows gains little from a loop, which would take in transposes.
-        return Factor(product, labels).summed(keep, fused=not (over_slots and free_a))
+        return Factor(jnp.multiply(a.arranged(labels), b.arranged(labels)), labels).summed(keep)
     # XLA lays a dot out as (batch, free, inner) · (batch, inner, free). On the side where its last
     # axis stays last, the larger operand is copied in whole rows, if at all.
     if a.labels[-1] not in shared:
@@ -224,6 +221,7 @@ def _sum_with_transpose(a: Factor, b: Factor) -> Factor:
     """Sum a[i, j] b[j, i] over the slots.
 
     With the slots last in memory, a GPU reads both in whole rows, and needs no transposed copy.
+    A CPU reads both where they lie, in one loop.
     """
     rest = tuple(label for label in a.labels if label != SLOT)
     product = Factor(a.array * b.arranged(a.labels), a.labels)

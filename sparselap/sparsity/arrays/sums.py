@@ -1,8 +1,11 @@
 """This is a sum over one axis that a CPU computes in the same loop as its summands.
 
-XLA hands a large plain sum to a library, which stores the summands first, and any transposed or
-broadcast operand of theirs. For Σ J², that takes two to five times as long as one loop. XLA keeps a
+XLA hands a large plain sum to a library, which first stores the summands, and a copy of any
+transposed factor. For Σ a[i, j] b[j, i], that takes several times as long as one loop. XLA keeps a
 reduction for itself if it does not recognise the addition, and fuses one of up to 32 summands.
+
+Other sums are left to the library. It makes XLA store their operands, whose long chains of selects
+would otherwise be repeated in the loop, and keep it from being vectorised.
 
 The primitive has the name and the parameter of JAX's own sum, so that our rules and kernels treat
 both alike. On other platforms it is lowered to JAX's.

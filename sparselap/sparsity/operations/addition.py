@@ -189,8 +189,8 @@ def _merge(directions: Directions, *terms: Term) -> Term:
             directions = replace(directions, for_matrix=False)  # A self-edge must cancel here.
     data = sum_in_slots(terms, pattern, directions)
     # Where a full dense term takes in whole rows, XLA would repeat the selects in each reader, and
-    # in those of all later sums along a residual stream.
-    rows = patterns and all(p.index.shape[-1] == 1 for p in patterns)
+    # in those of all later sums along a residual stream. Only a window is cheap enough to store.
+    rows = directions.window and patterns and all(p.index.shape[-1] == 1 for p in patterns)
     stored = rows and any(not t.pattern and t.data.shape == data.shape for t in terms)
     return Term.of(pattern, cpu_barrier(data) if stored else data)
 
