@@ -2,7 +2,7 @@
 
 | Function | Placed on | Without it, XLA |
 |---|---|---|
-| `cpu_barrier` | A copy that dots share; small factors | Repeats the work for each reader |
+| `cpu_barrier` | Shared copies and sums; small factors | Repeats the work for each reader |
 | `cpu_cotangent_barrier` | A dot's dense Jacobian in a window | Slows a transposing copy |
 | `cpu_copy` | An array that is updated in place | May read what it has just overwritten |
 | `cuda_barrier` | A last-axis sum's value and Laplacian | Tunes a kernel for each layer norm |
