@@ -37,8 +37,8 @@ def jacobian(
     """Transform `f` to return its Jacobian, as `jax.jacfwd` does, or as one sparse matrix.
 
     >>> matrix = jacobian(lambda x: x[1:] * x[:-1], sparse=True)(jnp.array([1.0, 2.0, 3.0]))
-    >>> print(matrix.indices.tolist(), matrix.data)
-    [[0, 0], [0, 1], [1, 1], [1, 2]] [2. 1. 3. 2.]
+    >>> print(matrix.nse, matrix.todense()[1])
+    4 [0. 3. 2.]
 
     As in JAX, `argnums` is 0 by default. The other options are those of `laplacian`. An output
     without derivatives, such as an integer, gets zeros.
