@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import partial_eval
 
 import sparselap
 from sparselap import compat
@@ -149,8 +150,9 @@ def assert_near(got, want, tolerance=2e-4):
 
 
 def kernels_in(fn, *args):
-    """The kernel of each region in the program."""
-    jaxpr = jax.make_jaxpr(fn)(*args)
+    """The kernel of each region in the program, without the dead code that `jit` drops."""
+    whole, _ = compat.opened(jax.make_jaxpr(fn)(*args))
+    jaxpr, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars))
     return [e.params["kernel"] for e in equations(jaxpr) if e.primitive.name == primitive.NAME]
 
 

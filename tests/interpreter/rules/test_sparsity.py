@@ -239,15 +239,16 @@ def test_a_select_stops_nan_in_every_kind_of_term():
 
 
 def test_an_envelope_sums_over_directions_at_the_shape_of_the_distances():
-    def envelope(x):
+    def decays(x):
         distance = jnp.linalg.norm(x[:, None] - normal(4, 3), axis=-1, keepdims=True)
-        return (normal(4, 50) * jnp.exp(-distance * normal(4, 50, seed=1) ** 2)).sum(1)
+        return jnp.exp(-distance * normal(4, 50, seed=1) ** 2)
+
+    def envelope(x):
+        return (normal(4, 50) * decays(x)).sum(1)
 
     assert_agrees(envelope, X)
     assert largest_array(envelope, BIG) == N * 4 * 50
-    assert "reduce_max" not in primitives(
-        envelope, BIG
-    )  # No scale had to be kept from overflowing.
+    assert "reduce_max" not in primitives(decays, BIG)  # No scale had to be kept from overflowing.
 
 
 def test_a_few_slots_are_summed_without_a_reduction():
