@@ -29,7 +29,8 @@ def match_slogdet(node: Node, traces: Callable[..., Traces] = Traces.of) -> Matc
     real = jnp.issubdtype(node.inputs[0].dtype, jnp.floating)
     for method in (None, "qr") if real else (None,):
         if (order := matrix_axes(node, partial(jnp.linalg.slogdet, method=method))) is not None:
-            return Match(partial(_slogdet, order=order, traces=traces), node.inputs)
+            rule = partial(_slogdet, order=order, traces=traces)
+            return Match(rule, node.inputs, has_mask=False)
     return None
 
 
@@ -115,7 +116,7 @@ def match_det(node: Node, traces: Callable[..., Traces] = Traces.of) -> Match | 
     order = matrix_axes(node, jnp.linalg.det) if len(node.outputs) == 1 else None
     if order is None or node.inputs[0].shape[order[-1]] <= _LARGEST_WRITTEN_OUT:
         return None
-    return Match(partial(_det, order=order, traces=traces), node.inputs)
+    return Match(partial(_det, order=order, traces=traces), node.inputs, has_mask=False)
 
 
 def _det(site: Site, a: Jet, *, order: tuple[int, ...], traces: Callable[..., Traces]) -> Jet:

@@ -10,6 +10,7 @@ proves nothing, and a function with another name gets the general rule.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import islice
 
 import jax
@@ -45,8 +46,12 @@ def matrix_axes(node: Node, function: Function) -> Axes | None:
         for way in _batched(function, tuple(range(len(shape))), shape, node.outputs[0].shape, moved)
     )
     for candidate, order in islice(ways, _MOST_TRIED):
-        if (call := _call(candidate, operand.aval)) and _same(node, call):
-            return order
+        # `closures.py` traces in the second way if a rule reads a local constant.
+        for tracing in (nullcontext, jax.ensure_compile_time_eval):
+            with tracing():
+                call = _call(candidate, operand.aval)
+            if call and _same(node, call):
+                return order
     return None
 
 

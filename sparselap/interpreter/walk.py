@@ -72,6 +72,8 @@ class Match(NamedTuple):
 
     rule: Rule
     operands: Sequence[Value]
+    # If false, the node's own derivative may be wrong, and so gives no activity mask.
+    has_mask: bool = True
 
 
 # Looks upstream of a node for steps that one rule can take together, such as a softmax.
@@ -151,10 +153,10 @@ class Interpreter:
 
         for node, expired in steps:
             values = [value_of(read(value)) for value in node.inputs]
-            rule, operands = matches.get(node, _NO_MATCH)
+            rule, operands, has_mask = matches.get(node, _NO_MATCH)
             with_line = not (self.lines_in_rules and node.name == "custom_jvp_call")
             with node.source(with_line), node.blamed():
-                if node in following:
+                if node in following and has_mask:
                     known = {value: masks.get(value) for value in node.inputs if value.tracked}
                     found = activity.of_outputs(node, values, known)
                     masks.update(zip(node.outputs, found, strict=True))

@@ -192,3 +192,21 @@ def test_slogdet_by_qr_takes_the_closed_form():
         largest_array(lambda x: linalg.slogdet(orbitals(x), method="qr"), normal(90, 3))
         <= 3 * 90 * 90
     )
+
+
+def beside_a_rule_with_a_local_constant(y):
+    c = jnp.arange(3.0).sum()
+    return with_jvp(lambda y: jnp.sin(c * y), lambda y, t: c * jnp.cos(c * y) * t)(y)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "after", [lambda y: jnp.sqrt(1 + y + y * y), jax.jit(beside_a_rule_with_a_local_constant)]
+)
+def test_a_singular_det_keeps_its_derivatives_whatever_follows(after):
+    """The first two columns are equal, which gives JAX's rule a zero pivot that is not the last."""
+    m = np.triu(np.ones((4, 4)))
+    m[1, 1] = 0
+    got = jax.jit(laplacian(lambda t: after(jnp.linalg.det(m + t * np.diag([1.0, 1, 0, 0])))))(0.0)
+    assert_close(got, jax.jit(laplacian(lambda t: after((1 + t) * t)))(0.0))
+    assert abs(got) > 1
