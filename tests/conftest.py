@@ -24,7 +24,7 @@ gc.set_threshold(200_000)  # Tracing makes many objects, and few of them are gar
 # `--hypothesis-profile long` tries fresh programs on every run.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=12, derandomize=True, **_common)
-settings.register_profile("thorough", max_examples=40, derandomize=True, **_common)
+settings.register_profile("thorough", max_examples=60, derandomize=True, **_common)
 settings.register_profile(
     "long",
     max_examples=int(os.environ.get("PROGRAMS", 5000)),
