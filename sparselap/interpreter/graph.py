@@ -235,10 +235,9 @@ class Graph:
         def key(x: Value) -> Hashable:
             if x.constant is None:
                 return same.get(x, x)
-            is_number = x.static and not x.shape
-            return x.aval, np.asarray(x.constant, x.dtype).tobytes() if is_number else id(
-                x.constant
-            )
+            if x.static and not x.shape:
+                return x.aval, np.asarray(x.constant, x.dtype).tobytes()
+            return x.aval, id(x.constant)
 
         for node in filter(only, self.nodes):
             eqn = node.eqn
