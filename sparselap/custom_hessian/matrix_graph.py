@@ -45,9 +45,11 @@ def matrix_axes(node: Node, function: Function) -> Axes | None:
         for moved in range(len(shape) - 1)
         for way in _batched(function, tuple(range(len(shape))), shape, node.outputs[0].shape, moved)
     )
+    # `closures.py` computes constants at once if a rule reads a local one. JAX cannot do that
+    # inside a `shard_map`.
+    manual = jax.sharding.get_abstract_mesh().manual_axes
     for candidate, order in islice(ways, _MOST_TRIED):
-        # `closures.py` traces in the second way if a rule reads a local constant.
-        for tracing in (nullcontext, jax.ensure_compile_time_eval):
+        for tracing in (nullcontext,) if manual else (nullcontext, jax.ensure_compile_time_eval):
             with tracing():
                 call = _call(candidate, operand.aval)
             if call and _same(node, call):
@@ -97,4 +99,5 @@ def _same(a: Node, b: Node) -> bool:
 def _rule_text(node: Node) -> str:
     """Return the printed jaxpr of the node's derivative."""
     aval = node.inputs[0].aval
+    compat.forget_traces(node.eqn)  # An earlier trace prints the mesh that was set at that time.
     return str(jax.make_jaxpr(lambda x, t: jax.jvp(node.bind, (x,), (t,)))(aval, aval))

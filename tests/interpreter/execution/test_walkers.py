@@ -177,3 +177,18 @@ def test_det_on_an_explicit_axis():
     with set_mesh(devices):
         got = jax.jit(batched)(sharded)
     assert_close(got, jax.jit(batched)(walkers))
+
+
+@pytest.mark.parametrize("in_axes", [0, 2])
+def test_determinants_keep_their_closed_form_from_one_mesh_to_the_next(in_axes):
+    """The matrices are singular, so JAX's own rule is wrong. Every axis could be the batch."""
+    m = np.triu(np.ones((4, 4)))
+    m[1, 1] = 0
+
+    def f(_, t):
+        matrices = jnp.stack([m + t * np.diag([1.0, 1, 0, 0])] * 4, in_axes)
+        return jax.vmap(jnp.linalg.det, in_axes)(matrices).sum()
+
+    for how in "shard_map", "set explicit shard_map":
+        got = run_sharded(jax.vmap(laplacian(f, argnums=1), (None, 0)), W, np.zeros(8), how)
+        assert_close(got, np.full(8, 4 * 2.0))
