@@ -22,7 +22,7 @@ from sparselap.transforms import (
 )
 from sparselap.triple import Triple
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ForwardLaplacianOperator",
     "LoopLaplacianOperator",
