@@ -17,7 +17,8 @@ import jax
 from jax.core import ShapedArray
 
 from sparselap import compat
-from sparselap.interpreter.graph import Node, flatten, is_inexact
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Node, is_inexact
 
 Function = Callable[[jax.Array], object]
 Axes = tuple[int, ...]

@@ -5,7 +5,7 @@ the rule of the call inside that rule all have to match, since they give the val
 second derivatives. A softmax that is missed still comes out right, only more slowly.
 
 >>> import jax
->>> from sparselap.interpreter.graph import flatten
+>>> from sparselap.interpreter.flattening import flatten
 >>> def by_hand(a):
 ...     e = jnp.exp(a - a.max(1, keepdims=True))
 ...     return e / e.sum(1, keepdims=True)

@@ -12,7 +12,8 @@ from jaxtyping import PyTree
 
 from sparselap import compat
 from sparselap.diagnostics.subject import Subject
-from sparselap.interpreter.graph import Value, flatten, is_inexact
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Value, is_inexact
 from sparselap.interpreter.pushforwards import replaced
 from sparselap.triple import Triple, is_triple
 

@@ -13,7 +13,8 @@ from jax.extend import core, source_info_util
 
 from sparselap import compat
 from sparselap.custom_hessian.marker import marker_p
-from sparselap.interpreter.graph import AnyJaxpr, Node, flatten, is_inexact
+from sparselap.interpreter.flattening import AnyJaxpr, flatten
+from sparselap.interpreter.graph import Node, is_inexact
 from sparselap.interpreter.location import folders, user_line
 from sparselap.interpreter.primitives import Trait
 

@@ -28,16 +28,8 @@ from sparselap.interpreter.activity_masks import (
     masked,
     traced,
 )
-from sparselap.interpreter.graph import (
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    downstream,
-    flatten,
-    is_inexact,
-    new_inputs,
-)
+from sparselap.interpreter.flattening import flatten, new_inputs
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, is_inexact
 from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.pushforwards import derivative_graph, forward, transposed
 from sparselap.interpreter.static import cheap_value, evaluate, has_plain_types, static_value

@@ -29,15 +29,8 @@ from jax import Array
 from jax.core import AbstractValue
 
 from sparselap import compat
-from sparselap.interpreter.graph import (
-    AnyJaxpr,
-    Graph,
-    Node,
-    Value,
-    flatten,
-    is_inexact,
-    new_inputs,
-)
+from sparselap.interpreter.flattening import AnyJaxpr, flatten, new_inputs
+from sparselap.interpreter.graph import Graph, Node, Value, is_inexact
 from sparselap.interpreter.jet import Result
 from sparselap.interpreter.location import users_fault
 from sparselap.interpreter.primitives import Trait, named

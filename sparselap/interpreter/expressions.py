@@ -4,7 +4,7 @@ An expression is a tree of primitives. A part that occurs twice in the tree has 
 value both times, and a match says which value each part stands for.
 
 >>> import jax
->>> from sparselap.interpreter.graph import flatten
+>>> from sparselap.interpreter.flattening import flatten
 >>> x = Expr()
 >>> silu = Expr("mul", x, Expr("logistic", x))
 >>> graph = flatten(jax.make_jaxpr(lambda a: jax.lax.logistic(a) * a)(1.0))

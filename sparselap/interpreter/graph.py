@@ -1,8 +1,9 @@
-"""This file turns a jaxpr into one flat graph, and searches, evaluates, edits and splits that.
+"""This file defines the flat graph of a jaxpr, and searches, evaluates, edits and splits it.
 
 A jaxpr only lists equations. In a graph each value also knows the node that made it and the nodes
 that read it, and every `jit` is inlined, so a rule can look at what produced its operands.
 
+>>> from sparselap.interpreter.flattening import flatten
 >>> graph = flatten(jax.make_jaxpr(lambda x, y: jnp.sin(x) * jnp.exp(y))(0.0, 0.0))
 >>> [node.name for node in graph.nodes]
 ['sin', 'exp', 'mul']
@@ -33,7 +34,6 @@ from sparselap import compat
 from sparselap.interpreter.location import line_of, our_fault
 from sparselap.interpreter.primitives import TRAITS, Trait
 
-AnyJaxpr = core.ClosedJaxpr | core.Jaxpr
 Params = dict[str, Any]  # An equation's parameters, whose types depend on its primitive.
 _64_BIT_TYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 
@@ -222,7 +222,7 @@ class Graph:
             node.position = position
         self.outputs = [new.get(x, x) for x in self.outputs]
         self.nodes = ancestors(self.outputs, (node for node in placed if node.must_run))
-        self._list_users()
+        self.list_users()
 
     def merge_equal(self, only: Callable[[Node], bool] = bool) -> None:
         """Edit the graph so that nodes with the same primitive, parameters and operands are one.
@@ -247,7 +247,7 @@ class Graph:
                 same.update(zip(node.outputs, earlier.outputs, strict=True))
         self.substitute(same)
 
-    def _list_users(self) -> None:
+    def list_users(self) -> None:
         """Fill in the `users` of all the graph's values anew."""
         for value in (*self.inputs, *(x for n in self.nodes for x in (*n.inputs, *n.outputs))):
             value.users = []
@@ -275,42 +275,6 @@ class Graph:
 def is_inexact(aval: object) -> bool:
     """Return whether `aval` is the type of a floating or complex array."""
     return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
-
-
-def new_inputs(jaxpr: AnyJaxpr, tracked: bool = False) -> list[Value]:
-    """Return a new value for each input of `jaxpr`, linked to no other graph."""
-    avals: list[Any] = [var.aval for var in compat.opened(jaxpr)[0].invars]
-    return [Value(aval, tracked=tracked) for aval in avals]
-
-
-def flatten(
-    jaxpr: AnyJaxpr,
-    inputs: Sequence[Value] | None = None,
-    caller: Node | None = None,
-    effects: bool = True,
-) -> Graph:
-    """Return the graph of `jaxpr`, with every `jit` inlined and dead code dropped.
-
-    `inputs` default to `new_inputs(jaxpr)`. `caller` is the node that holds the jaxpr, if any.
-    Without `effects`, prints and other effects count as dead code too.
-    """
-    inputs = new_inputs(jaxpr) if inputs is None else list(inputs)
-    nodes: list[Node] = []
-    outputs = _inline(jaxpr, inputs, nodes, (caller.eqn, *caller.callers) if caller else ())
-    kept = (node for node in nodes if (node.must_run if effects else node.has_reference))
-    graph = Graph(inputs, ancestors(outputs, kept), outputs)
-    graph._list_users()
-    return graph
-
-
-def attached(jaxpr: AnyJaxpr, inputs: Sequence[Value], caller: Node) -> Graph:
-    """Return the graph of `jaxpr` with values of another graph as its `inputs`, so that a search
-    can go on upstream of them. The other graph is not changed."""
-    graph = flatten(jaxpr, caller=caller)
-    outer = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        node.inputs = [outer.get(x, x) for x in node.inputs]
-    return Graph(list(inputs), graph.nodes, [outer.get(x, x) for x in graph.outputs])
 
 
 def ancestors(
@@ -354,57 +318,6 @@ def split(graph: Graph, late: Callable[[Node], bool]) -> tuple[Graph, Graph]:
     second.inputs = graph.inputs + crossing
     first = ancestors(crossing, kept - later, nodes.__contains__)
     return Graph(graph.inputs, first, crossing), second
-
-
-def _inline(
-    closed: AnyJaxpr,
-    inputs: Sequence[Value],
-    nodes: list[Node],
-    callers: tuple[core.JaxprEqn, ...],
-    inlined: int = 0,
-) -> list[Value]:
-    """Append a node to `nodes` for each equation, inside calls too, and return the outputs."""
-    jaxpr, constants = compat.opened(closed)
-    env = {var: _constant(var.aval, c) for var, c in zip(jaxpr.constvars, constants, strict=True)}
-    env.update(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atom: core.Var | core.Literal) -> Value:
-        return _constant(atom.aval, atom.val) if isinstance(atom, core.Literal) else env[atom]
-
-    for eqn in jaxpr.eqns:
-        operands = [read(atom) for atom in eqn.invars]
-        if (body := compat.inlined_body(eqn)) is not None:
-            outputs = _inline(body, operands, nodes, (eqn, *callers), inlined + 1)
-        else:
-            nodes.append(node := Node(eqn, operands, len(nodes), callers, inlined))
-            tracked = any(value.tracked for value in operands) and not _has_zero_derivative(node)
-            static = all(value.static for value in operands) and not _needs_run_time(node)
-            avals: list[Any] = [var.aval for var in eqn.outvars]
-            node.outputs = outputs = [
-                Value(aval, node, tracked=tracked and is_inexact(aval), static=static)
-                for aval in avals
-            ]
-        env.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
-def _constant(aval: Any, constant: ArrayLike) -> Value:
-    """Return the value for a literal or a closed-over array. It is static unless it is a tracer."""
-    static = isinstance(aval, ShapedArray) and not isinstance(constant, jax.core.Tracer)
-    return Value(aval, constant=constant, static=static)
-
-
-def _has_zero_derivative(node: Node) -> bool:
-    """Return whether `node` is constant between its jumps, or stops derivatives."""
-    if node.name == "sign":
-        return not jnp.issubdtype(node.inputs[0].dtype, jnp.complexfloating)
-    return node.has(Trait.FLAT)
-
-
-def _needs_run_time(node: Node) -> bool:
-    """Return whether the node cannot run at trace time, even if its operands are known then."""
-    # By its label, since JAX does not export all of these primitives.
-    return bool(node.eqn.effects) or Trait.RUN_TIME in TRAITS.get(node.label, Trait(0))
 
 
 def named_axes(eqn: core.JaxprEqn) -> set[Hashable]:

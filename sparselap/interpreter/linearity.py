@@ -14,16 +14,8 @@ from typing import Literal
 import numpy as np
 
 from sparselap import compat
-from sparselap.interpreter.graph import (
-    AnyJaxpr,
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    downstream,
-    flatten,
-    is_inexact,
-)
+from sparselap.interpreter.flattening import AnyJaxpr, flatten
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, is_inexact
 from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.static import static_value
 

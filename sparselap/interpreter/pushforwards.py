@@ -15,7 +15,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from sparselap.interpreter.graph import Graph, Node, Value, flatten, is_inexact, new_inputs
+from sparselap.interpreter.flattening import flatten, new_inputs
+from sparselap.interpreter.graph import Graph, Node, Value, is_inexact
 
 T = TypeVar("T")
 Arrays = tuple[Array, ...]

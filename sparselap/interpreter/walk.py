@@ -23,16 +23,8 @@ from jax.extend.core import Primitive
 from sparselap import compat, sparsity
 from sparselap.interpreter import activity
 from sparselap.interpreter.activity_masks import ActivityMask
-from sparselap.interpreter.graph import (
-    AnyJaxpr,
-    Graph,
-    Node,
-    Params,
-    Value,
-    flatten,
-    is_inexact,
-    new_inputs,
-)
+from sparselap.interpreter.flattening import AnyJaxpr, flatten, new_inputs
+from sparselap.interpreter.graph import Graph, Node, Params, Value, is_inexact
 from sparselap.interpreter.jet import Jet, Result, lossy, value_of
 from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.static import freeze_rounded, static_value

@@ -9,7 +9,8 @@ from jax.numpy import linalg
 
 from sparselap import forward_laplacian, laplacian
 from sparselap.custom_hessian import determinants
-from sparselap.interpreter.graph import Value, flatten
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Value
 from tests.cases import with_jvp
 from tests.oracle import (
     assert_agrees,

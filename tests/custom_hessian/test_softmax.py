@@ -7,7 +7,8 @@ import pytest
 from jax import lax, nn
 
 from sparselap.custom_hessian import softmax
-from sparselap.interpreter.graph import Value, flatten
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Value
 from tests.cases import with_jvp
 from tests.oracle import assert_agrees, largest_array, normal
 

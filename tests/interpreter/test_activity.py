@@ -7,7 +7,8 @@ import pytest
 from jax import lax, nn
 
 from sparselap import hessian_diagonal, laplacian
-from sparselap.interpreter.graph import downstream, flatten
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import downstream
 from tests.cases import with_jvp, with_vjp
 from tests.oracle import (
     assert_agrees,

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from sparselap.interpreter.expressions import Behind, Either, Expr
-from sparselap.interpreter.graph import attached, downstream, flatten, split
+from sparselap.interpreter.flattening import attached, flatten
+from sparselap.interpreter.graph import downstream, split
 
 pytestmark = pytest.mark.core
 

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from sparselap.interpreter.graph import Value, flatten
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Value
 from tests.oracle import assert_agrees, normal, reference
 
 pytestmark = pytest.mark.sweep

@@ -19,7 +19,8 @@ from jax.extend.core import Primitive
 
 from sparselap import compat
 from sparselap.interpreter.execution.blocks import in_blocks, python_map, shard_count
-from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, flatten, split
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, downstream, split
 from sparselap.interpreter.pushforwards import Function, replaced
 
 # These are the bytes that a block may take, as `peak_bytes` counts them.

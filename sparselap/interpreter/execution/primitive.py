@@ -34,16 +34,8 @@ from sparselap.interpreter.execution.batches import (
     only,
     over_batch,
 )
-from sparselap.interpreter.graph import (
-    Graph,
-    Node,
-    Value,
-    allowing_64_bits,
-    downstream,
-    flatten,
-    named_axes,
-    new_inputs,
-)
+from sparselap.interpreter.flattening import flatten, new_inputs
+from sparselap.interpreter.graph import Graph, Node, Value, allowing_64_bits, downstream, named_axes
 from sparselap.interpreter.pushforwards import jvp_of, replaced
 from sparselap.interpreter.walk import default_settings
 

@@ -30,15 +30,8 @@ from jax.interpreters import ad
 
 from sparselap import sparsity
 from sparselap.interpreter.execution.devices import Devices, Partial
-from sparselap.interpreter.graph import (
-    Graph,
-    Node,
-    Value,
-    allowing_64_bits,
-    downstream,
-    flatten,
-    split,
-)
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Graph, Node, Value, allowing_64_bits, downstream, split
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.primitives import Trait, named
 from sparselap.interpreter.walk import Interpreter, Rule, RuleSet, Site, Walk

@@ -10,7 +10,8 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from sparselap import compat
-from sparselap.interpreter.graph import Node, downstream, flatten, is_inexact, split
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Node, downstream, is_inexact, split
 from sparselap.interpreter.jet import Jet, Result
 from sparselap.interpreter.primitives import Trait
 from sparselap.interpreter.rules.jet_formats import (

@@ -24,7 +24,8 @@ from jax import Array
 from sparselap import compat, sparsity
 from sparselap.interpreter import activity
 from sparselap.interpreter.activity_masks import ActivityMask, masked
-from sparselap.interpreter.graph import Graph, Node, downstream, flatten, named_axes
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Graph, Node, downstream, named_axes
 from sparselap.interpreter.jet import Jet, Result, times
 from sparselap.interpreter.linearity import nonlinear_step, zero_values
 from sparselap.interpreter.pushforwards import (

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import jax
 
-from sparselap.interpreter.graph import Node, Value, attached
+from sparselap.interpreter.flattening import attached
+from sparselap.interpreter.graph import Node, Value
 from sparselap.kernels.runtime.partition import ArrayFunction
 
 

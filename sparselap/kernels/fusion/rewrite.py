@@ -15,17 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sparselap.interpreter.graph import (
-    AnyJaxpr,
-    Graph,
-    Node,
-    Value,
-    ancestors,
-    attached,
-    flatten,
-    is_inexact,
-    new_inputs,
-)
+from sparselap.interpreter.flattening import AnyJaxpr, attached, flatten, new_inputs
+from sparselap.interpreter.graph import Graph, Node, Value, ancestors, is_inexact
 from sparselap.interpreter.primitives import Trait
 from sparselap.kernels.codegen import formulas
 from sparselap.kernels.codegen import rows as row_kernel

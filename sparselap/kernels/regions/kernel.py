@@ -14,7 +14,8 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from sparselap import compat
-from sparselap.interpreter.graph import Node, Value, downstream, flatten
+from sparselap.interpreter.flattening import flatten
+from sparselap.interpreter.graph import Node, Value, downstream
 from sparselap.interpreter.primitives import Trait
 from sparselap.kernels.codegen.source import Shape, Source
 from sparselap.kernels.codegen.writer import SourceBuilder
