@@ -87,9 +87,11 @@ def _is_mask(value: Value) -> bool:
     if value.dtype == bool:
         return True
     if (node := value.node) and node.name in ("cond", "remat2", "scan") and not value.static:
-        results = _in_bodies(node, node.outputs.index(value))
-        masks = list(map(_is_mask, results))
-        return any(masks) and all(mask or y.static for mask, y in zip(masks, results, strict=True))
+        if value.is_mask is None:  # Or each branch in a chain would double the search.
+            results = _in_bodies(node, node.outputs.index(value))
+            others = [y for y in results if not _is_mask(y)]
+            value.is_mask = len(others) < len(results) and all(y.static for y in others)
+        return value.is_mask
     known = cheap_value(value) if value.shape else None
     return known is not None and not known.all()
 

@@ -51,6 +51,7 @@ class Value:
     static: bool = False  # It can be computed at trace time.
     known: np.ndarray | None = None  # Its array, once `static.py` has computed it.
     rounded: bool = False  # The compiled program might round it otherwise than `known` is.
+    is_mask: bool | None = None  # For a result of control flow, once `activity.py` has found out.
     users: list["Node | None"] = field(default_factory=list)  # None stands for a graph output.
 
     @property

@@ -12,6 +12,7 @@ import sparselap
 from benchmarks import models
 from sparselap import forward_laplacian, laplacian
 from sparselap.custom_hessian import matrix_graph
+from sparselap.interpreter import activity
 from sparselap.interpreter.rules import elementwise
 from sparselap.interpreter.walk import Interpreter
 from tests.oracle import (
@@ -67,6 +68,18 @@ def test_nested_bodies_are_not_walked_exponentially_often(name, monkeypatch):
     walks = counted(monkeypatch, Interpreter, "run")
     traced(nest(8), normal(4))
     assert 8 < len(walks) <= 8**2
+
+
+def test_a_mask_is_followed_once_through_each_branch_of_a_chain(monkeypatch):
+    def f(x):
+        mask = (x > 0).astype(x.dtype)
+        for i in range(12):
+            mask = lax.cond(x[i % 4] > 0, jnp.flip, jnp.copy, mask)
+        return jnp.sqrt(mask * jnp.exp(x))
+
+    searches = counted(monkeypatch, activity, "_in_bodies")
+    assert np.isfinite(jax.jit(laplacian(f))(np.array([1.0, -1, 2, -2]))).all()
+    assert len(searches) == 12
 
 
 def test_nested_loops_do_not_multiply_the_unrolling():
