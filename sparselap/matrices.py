@@ -24,11 +24,11 @@ from sparselap.sparsity import Threshold
 
 def jacobian(
     f: Callable[..., PyTree[ArrayLike]],
-    sparsity_threshold: Threshold = "auto",
-    *,
-    sparse: bool = False,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
+    *,
+    sparse: bool = False,
+    sparsity_threshold: Threshold = "auto",
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,
@@ -40,8 +40,8 @@ def jacobian(
     >>> print(matrix.nse, matrix.todense()[1])
     4 [0. 3. 2.]
 
-    As in JAX, `argnums` is 0 by default. The other options are those of `laplacian`. An output
-    without derivatives, such as an integer, gets zeros.
+    As in JAX, `argnums` comes second, and is 0 by default. The other options are those of
+    `laplacian`. An output without derivatives, such as an integer, gets zeros.
 
     Args:
         f: Any JAX function from pytrees to pytrees. Inputs are real, and outputs may be complex.
@@ -60,11 +60,11 @@ def jacobian(
 
 def hessian(
     f: Callable[..., PyTree[ArrayLike]],
-    sparsity_threshold: Threshold = "auto",
-    *,
-    sparse: bool = False,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
+    *,
+    sparse: bool = False,
+    sparsity_threshold: Threshold = "auto",
     chunk_size: int | None = None,
     jacobian_precision: JacobianPrecision = None,
     axis_name: Hashable | None = None,

@@ -298,6 +298,16 @@ def test_a_list_of_pairs_that_is_an_argument(name):
     }
 
 
+def test_boundary_values_at_traced_indices():
+    def f(x, at):
+        return (x * jnp.roll(x, 1)).at[at].set(x[at] ** 3)
+
+    x, at = normal(200), np.r_[0:200:3, 7, 7, -1, 200]
+    matrix = jax.jit(jacobian(f, sparse=True))(x, at)
+    assert_close(dense(matrix), jax.jit(jax.jacfwd(f))(x, at))
+    assert matrix.nse <= 3 * 200
+
+
 @pytest.mark.parametrize("traced", [False, True])
 def test_under_vmap_and_grad(traced):
     xs, (i, j) = normal(2, 12, 3), np.random.default_rng(0).integers(0, 12, (2, 2, 15))
@@ -353,6 +363,11 @@ def test_a_matrix_that_is_too_large_names_the_line(transform, f):
         ValueError, match=rf"^{re.escape(__file__)}:{line}\b.* too large.*`jax.jvp`"
     ):
         jax.eval_shape(transform(f, sparse=True), np.zeros(100_000))
+
+
+def test_argnums_comes_second_as_in_jax():
+    assert jacobian(lambda a, b: a * b * b, 1)(2.0, 3.0) == 12
+    assert hessian(lambda a, b: a * b * b, 1)(2.0, 3.0) == 4
 
 
 def test_bad_input():

@@ -6,6 +6,7 @@ each target all the directions that it might get.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +93,10 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Se
     """Differentiate `x.at[i].set(u)` or `x.at[i].multiply(u)`."""
     operands, addressing = (operand, indices, updates), _addressing(site)
     sets = site.node.name == "scatter"
-    if (known := site.static(1)) is None or (sets and site.params["update_jaxpr"]):
+    known, applies = site.static(1), sets and site.params["update_jaxpr"]
+    if known is None or applies:
+        if sets and not applies and site.interpreter.directions.for_matrix and updates.value.size:
+            return site.interpret(partial(_set_by_reading, site), *operands)
         axes = addressing.independent
         return nested_jvp(
             site,
@@ -116,6 +120,14 @@ def _set_or_multiply(site: Site, operand: Jet, indices: Jet, updates: Jet) -> Se
     landed = sparsity.static_segment_sum(updates.jacobian, edges)
     old = sparsity.select(operand.jacobian, edges.degrees == 0)
     return linear_jets(site, operands, sparsity.add(old, landed))
+
+
+def _set_by_reading(site: Site, old: Array, indices: Array, updates: Array) -> Array:
+    """Compute `x.at[i].set(u)` as a gather from `u`, which stays sparse if `i` is traced."""
+    numbers, mode = site.params["dimension_numbers"], site.params["mode"]
+    positions = jnp.arange(updates.size, dtype=np.int32).reshape(updates.shape)
+    source = lax.scatter(jnp.full(old.shape, -1, np.int32), indices, positions, numbers, mode=mode)
+    return jnp.where(source < 0, old, updates.ravel()[jnp.maximum(source, 0)])
 
 
 def _extreme(site: Site, *operands: Jet) -> Sequence[Result]:
