@@ -8,7 +8,7 @@ promise to keep. `tests/test_internals.py` fails when the package uses anything 
 | The parameter `_prim`, and its `traced` and `in_avals` | JAX's upgrade flags turn primitives into classes. |
 | A primitive's `impl` | It tells our primitives from others of the same name. |
 | A stand-in for a trace, set by `take_current_trace` and `set_current_trace`, with `process_primitive`, `process_custom_jvp_call`, `process_custom_vjp_call` and `process_shard_map` | It notices a derivative rule whose variables change after the call. |
-| A trace's `default_process_primitive` | Our rule for partial evaluation falls back to JAX's. |
+| A trace's `default_process_primitive` and `to_jaxpr_tracer`, and its tracers' `is_known` | Our rule for partial evaluation falls back to JAX's where it can. |
 | The `stores` of a `WrappedFun`, and the `__closure__` of JAX's cache for a rule | The same check runs a rule twice. |
 | The classes `CustomVJPException` and `NamedAxisEffect`, by name | JAX exports neither. |
 | A type's `inner_aval`, `mat` and `vma` | They show a mutable array, and what varies inside `shard_map`. |
@@ -283,6 +283,11 @@ def devices(ctx: Any) -> Sequence[Any]:
 def under_trace(trace: Any) -> AbstractContextManager[Any]:
     """Return a context in which `trace` gets every primitive that is bound."""
     return _TRACES.set_current_trace(trace)
+
+
+def is_unknown(trace: Any, operand: Any) -> bool:
+    """Tell whether partial evaluation has to stage whatever reads this operand."""
+    return not trace.to_jaxpr_tracer(operand).is_known()
 
 
 def evaluate_whole(trace: Any, primitive: core.Primitive, operands: Any, params: Any) -> Any:

@@ -92,16 +92,16 @@ def trace(fn: Callable[..., object], *args: Array) -> Traced:
     """Return the graph of `fn`, whose rules mean what they did at their calls."""
     graph, rules_capture = _watched(fn, args, nullcontext)
     if rules_capture and (first := _read_by_rules_alone(graph)):
+        try:
+            concrete = _watched(fn, args, jax.ensure_compile_time_eval)
+        except Exception as error:  # In a `shard_map`, JAX cannot compute every constant at once.
+            raise _closes_over(next(iter(first.values()))[1]) from error
         # A local constant is no tracer now. Of the others, only an enclosing trace's are the same.
-        concrete, _ = _watched(fn, args, jax.ensure_compile_time_eval)
-        second = _read_by_rules_alone(concrete)
+        second = _read_by_rules_alone(concrete[0])
         for key in second.keys() - first.keys():
-            raise NotImplementedError(
-                f"{_location(second[key][1])}: this function's custom derivative rule closes over "
-                "an array that was computed around the call, and the rule runs later. Pass the "
-                "array to the function as an argument."
-            )
-        graph = graph if first.keys() == second.keys() else concrete
+            raise _closes_over(second[key][1])
+        if first.keys() != second.keys():
+            graph, rules_capture = concrete
     _refuse_one_rule_for_two_bodies(graph)
     graph = freeze_rounded(graph)
     captured: dict[Value, Any] = {value: value.constant for value in graph.traced_constants()}
@@ -264,6 +264,15 @@ def _refuse_one_rule_for_two_bodies(graph: Graph) -> None:
                 body = _body(call, given=_read(rule))
                 if bodies.setdefault(_content(rule), body) != body:
                     raise _changed(call)
+
+
+def _closes_over(call: Node) -> NotImplementedError:
+    """Return the error for a rule that reads a tracer of a finished trace."""
+    return NotImplementedError(
+        f"{_location(call)}: this function's custom derivative rule closes over an array that was "
+        "computed around the call, and the rule runs later. Pass the array to the function as an "
+        "argument."
+    )
 
 
 def _changed(call: Node | LaplacianCall) -> ValueError:

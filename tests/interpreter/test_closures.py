@@ -99,6 +99,16 @@ def test_a_traced_local_is_refused(kind, wrap):
         jax.jit(f)(2.0, X)
 
 
+def test_a_local_constant_that_jax_cannot_compute_in_a_shard_map_is_named():
+    def f(x):
+        return by_jvp(sine(jnp.arange(3.0).sum()))(x).mean()
+
+    mesh, on = jax.sharding.Mesh(jax.devices()[:3], "i"), jax.sharding.PartitionSpec("i")
+    sharded = jax.shard_map(jax.vmap(laplacian(f)), mesh=mesh, in_specs=on, out_specs=on)
+    with pytest.raises(NotImplementedError, match=r"test_closures.py.*closes over.*as an argument"):
+        jax.eval_shape(sharded, np.ones((3, 2)))
+
+
 def test_a_loop_variable_around_a_shard_map_is_refused():
     def f(x, bind=lambda body, k: body):
         for k in (1.0, 2.0):

@@ -62,7 +62,7 @@ class Target(NamedTuple):
 
     def block_size(self, graph: Graph, varying: Collection[Node]) -> int:
         """Return how many walkers a device takes at once. They differ in the nodes `varying`."""
-        stored = product_bytes(varying) if self.differentiated else 0
+        stored = product_bytes(varying) + _carry_bytes(varying) if self.differentiated else 0
         each = max(peak_bytes(graph, varying) + stored, 1)
         return max(int(self._budget() // each), min(_FEW, _FEW_BYTES // each), 1)
 
@@ -100,6 +100,16 @@ def product_bytes(nodes: Iterable[Node]) -> int:
         else node.params.get("length", 1)
         * sum(product_bytes(flatten(jaxpr).nodes) for jaxpr in compat.jaxprs(node.params))
         for node in nodes
+    )
+
+
+def _carry_bytes(nodes: Iterable[Node]) -> int:
+    """Return the bytes of the carries in all steps of the scans, which a backward pass stores."""
+    scans = (node for node in nodes if node.name == "scan")
+    return sum(
+        node.params["length"] * _bytes(carry)
+        for node in scans
+        for carry in node.outputs[: compat.scan_counts(node.params)[1]]
     )
 
 

@@ -318,8 +318,16 @@ def _transpose(
 
 
 def _split_by_inlining(trace: Any, *operands: Array, **params: Any) -> list[Array]:
-    """Hand partial evaluation the body's equations, since only some results may be linear."""
-    if not params["schedule"].split:
+    """Hand partial evaluation the body's equations, if some results are known and others not.
+
+    Otherwise the equation stays whole, and so keeps its blocks.
+    """
+    graph = params["schedule"].graph(*params["body"], False)
+    pairs = zip(graph.inputs, operands, strict=True)
+    unknown = {value for value, x in pairs if compat.is_unknown(trace, x)}
+    reached = downstream(graph.nodes, unknown)
+    mixed = unknown and any(y.node not in reached for y in graph.outputs)
+    if not (mixed and params["schedule"].split):
         return compat.evaluate_whole(trace, _primitive, operands, params)
     with compat.under_trace(trace):
         return _run(params["body"], params["schedule"], None, *operands)

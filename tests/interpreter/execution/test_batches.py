@@ -468,3 +468,45 @@ def test_checkify_reports_a_nan_in_the_results():
     checked = jax.jit(checkify.checkify(fn, checkify.nan_checks))
     assert checked(W, -np.abs(XS))[0].get() is None
     assert "nan" in checked(0 * W, np.abs(XS))[0].get()
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "scan"])
+def test_an_energy_that_is_not_differentiated_keeps_its_blocks_under_grad(blocks, how):
+    def around(fn):
+        def loss(w, xs):
+            return over_walkers(fn)(lax.stop_gradient(w), xs)[2] @ jnp.sin(xs @ w).sum((1, 2))
+
+        def steps(w, xs):
+            return lax.scan(lambda xs, _: (xs / 2, loss(w, xs)), xs, length=2)[1].sum()
+
+        return jax.grad(steps if how == "scan" else jax.checkpoint(loss))
+
+    assert loops(around(energy()), W, XS) > loops(around(energy(chunk_size=WHOLE)), W, XS)
+    assert_same(around, W, XS)
+
+
+@pytest.mark.parametrize("around", [over_walkers, lambda fn: jax.grad(total(fn))], ids=["", "grad"])
+def test_a_rule_that_reads_a_local_constant_gets_blocks(blocks, around):
+    def f(w, x):
+        k = jnp.arange(1.0, 4.0)
+        wave = jax.custom_jvp(lambda x: jnp.sin(k * x))
+        wave.defjvp(lambda xs, ts: (wave(*xs), k * jnp.cos(k * xs[0]) * ts[0]))
+        return model(w, wave(x))
+
+    assert loops(around(energy(f)), W, XS)
+    plain = energy(lambda w, x: model(w, jnp.sin(np.arange(1.0, 4.0) * x)), chunk_size=WHOLE)
+    jax.tree.map(assert_close, *(jax.jit(around(fn))(W, XS) for fn in (energy(f), plain)))
+
+
+def test_a_block_of_a_backward_pass_allows_for_the_steps_of_a_scan(monkeypatch):
+    monkeypatch.setattr(batches, "_KEPT", 0)
+
+    def f(length, w, x):
+        h = jnp.tanh(x @ w)
+        return lax.scan(lambda h, _: (jnp.sin(h * h.mean()), None), h, length=length)[0].sum()
+
+    xs = jax.ShapeDtypeStruct((4096, 5, 3), float)
+    short, long = (
+        temporary_bytes(jax.grad(total(energy(partial(f, n)))), W, xs) for n in (20, 200)
+    )
+    assert long < 2 * short
