@@ -322,15 +322,16 @@ def _split_by_inlining(trace: Any, *operands: Array, **params: Any) -> list[Arra
 
     Otherwise the equation stays whole, and so keeps its blocks.
     """
-    graph = params["schedule"].graph(*params["body"], False)
-    pairs = zip(graph.inputs, operands, strict=True)
-    unknown = {value for value, x in pairs if compat.is_unknown(trace, x)}
-    reached = downstream(graph.nodes, unknown)
-    mixed = unknown and any(y.node not in reached for y in graph.outputs)
-    if not (mixed and params["schedule"].split):
-        return compat.evaluate_whole(trace, _primitive, operands, params)
-    with compat.under_trace(trace):
-        return _run(params["body"], params["schedule"], None, *operands)
+    body, schedule = params["body"], params["schedule"]
+    if schedule.split:
+        graph = schedule.graph(body[0], False)
+        pairs = zip(graph.inputs, operands, strict=True)
+        unknown = {value for value, x in pairs if compat.is_unknown(trace, x)}
+        reached = downstream(graph.nodes, unknown)
+        if unknown and any(y.node not in reached for y in graph.outputs):
+            with compat.under_trace(trace):
+                return _run(body, schedule, None, *operands)
+    return compat.evaluate_whole(trace, _primitive, operands, params)
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
